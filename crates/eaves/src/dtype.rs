@@ -90,6 +90,7 @@ impl F8E4M3 {
     }
 
     /// The nearest value, ties to even. Anything beyond ±448 saturates; NaN stays NaN.
+    #[inline(always)]
     pub fn from_f32(value: f32) -> Self {
         Self(round_to_fp8(value, 3, 7, 448.0))
     }
@@ -103,11 +104,13 @@ impl F8E5M2 {
     }
 
     /// The nearest value, ties to even. Anything beyond ±57,344 saturates; NaN stays NaN.
+    #[inline(always)]
     pub fn from_f32(value: f32) -> Self {
         Self(round_to_fp8(value, 2, 15, 57344.0))
     }
 }
 
+#[inline(always)]
 fn round_to_fp8(value: f32, fraction_bits: u32, bias: u32, largest: f32) -> u8 {
     let sign = (value.to_bits() >> 24) as u8 & 0x80;
     if value.is_nan() {
@@ -153,7 +156,8 @@ pub(crate) fn f32_to_f16(value: f32) -> u16 {
 #[inline(always)]
 pub(crate) fn f32_to_bf16(value: f32) -> u16 {
     let bits = value.to_bits();
-    let rounded = if value.is_nan() { bits | 0x40_0000 } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) };
+    let rounded =
+        if value.is_nan() { bits | 0x40_0000 } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) };
     (rounded >> 16) as u16
 }
 

@@ -33,7 +33,12 @@ impl<'a> View<'a> {
     }
 
     /// Views the array whose first element is `data[offset]`. Every element must lie within `data`.
-    pub fn strided<T: Element>(data: &'a [T], offset: usize, shape: &[usize], strides: &[isize]) -> Result<Self> {
+    pub fn strided<T: Element>(
+        data: &'a [T],
+        offset: usize,
+        shape: &[usize],
+        strides: &[isize],
+    ) -> Result<Self> {
         Self::within(data.as_ptr().cast(), T::DTYPE, data.len(), offset, shape, strides)
     }
 
@@ -43,8 +48,17 @@ impl<'a> View<'a> {
     /// Every element that `shape` and `strides` reach from `origin` must be readable, and must not be
     /// written, for `'a`.
     #[inline(never)]
-    pub unsafe fn from_raw(origin: *const u8, dtype: DType, shape: &[usize], strides: &[isize]) -> Result<Self> {
-        ensure!(shape.len() == strides.len(), Value, "shape {shape:?} and strides {strides:?} differ in rank");
+    pub unsafe fn from_raw(
+        origin: *const u8,
+        dtype: DType,
+        shape: &[usize],
+        strides: &[isize],
+    ) -> Result<Self> {
+        ensure!(
+            shape.len() == strides.len(),
+            Value,
+            "shape {shape:?} and strides {strides:?} differ in rank"
+        );
         let count = shape.iter().try_fold(1_isize, |n, &size| n.checked_mul(size.max(1).try_into().ok()?));
         ensure!(count.is_some(), Value, "shape {shape:?} has more elements than an isize can count");
         let empty = shape.contains(&0);
@@ -56,7 +70,11 @@ impl<'a> View<'a> {
             let size = dtype.size();
             ensure!(origin.addr() & (size - 1) == 0, Value, "{dtype} data must be aligned to {size} bytes");
             let strides = view.strides();
-            ensure!(view.span().is_some(), Value, "strides {strides:?} of a {shape:?} array overflow an address");
+            ensure!(
+                view.span().is_some(),
+                Value,
+                "strides {strides:?} of a {shape:?} array overflow an address"
+            );
         }
         Ok(view)
     }
@@ -70,13 +88,26 @@ impl<'a> View<'a> {
     }
 
     #[inline(never)]
-    fn within(data: *const u8, dtype: DType, len: usize, offset: usize, shape: &[usize], strides: &[isize]) -> Result<Self> {
-        let outside = || error!(Value, "shape {shape:?} with strides {strides:?} at offset {offset} leaves a slice of {len} elements");
+    fn within(
+        data: *const u8,
+        dtype: DType,
+        len: usize,
+        offset: usize,
+        shape: &[usize],
+        strides: &[isize],
+    ) -> Result<Self> {
+        let outside = || {
+            error!(
+                Value,
+                "shape {shape:?} with strides {strides:?} at offset {offset} leaves a slice of {len} elements"
+            )
+        };
         if offset > len {
             return Err(outside());
         }
         // SAFETY: the view is dropped unread unless its bytes pass the bounds check below.
-        let view = unsafe { Self::from_raw(data.wrapping_add(offset * dtype.size()), dtype, shape, strides) }?;
+        let view =
+            unsafe { Self::from_raw(data.wrapping_add(offset * dtype.size()), dtype, shape, strides) }?;
         let bytes = view.bytes();
         let inside = bytes.start >= data.addr() && bytes.end <= data.addr() + len * dtype.size();
         if view.is_empty() || inside { Ok(view) } else { Err(outside()) }
@@ -103,6 +134,17 @@ impl<'a> View<'a> {
 
     pub(crate) fn is_empty(&self) -> bool {
         self.shape.contains(&0)
+    }
+
+    /// The same elements along one axis, if they are dense and row-major.
+    pub(crate) fn flattened(&self) -> Option<Self> {
+        let dense = row_major(&self.shape);
+        let mut axes = self.shape.iter().zip(self.strides.iter().zip(&dense));
+        (self.is_empty() || axes.all(|(&size, (own, dense))| size == 1 || own == dense)).then(|| Self {
+            shape: Shape::from_elem(self.shape.iter().product(), 1),
+            strides: Strides::from_elem(1, 1),
+            ..*self
+        })
     }
 
     /// The addresses from the lowest element to the end of the highest.
@@ -135,7 +177,12 @@ impl<'a> ViewMut<'a> {
     }
 
     /// Views the array whose first element is `data[offset]`. Every element must lie within `data`.
-    pub fn strided<T: Element>(data: &'a mut [T], offset: usize, shape: &[usize], strides: &[isize]) -> Result<Self> {
+    pub fn strided<T: Element>(
+        data: &'a mut [T],
+        offset: usize,
+        shape: &[usize],
+        strides: &[isize],
+    ) -> Result<Self> {
         View::within(data.as_mut_ptr().cast(), T::DTYPE, data.len(), offset, shape, strides).map(Self::wrap)
     }
 
@@ -144,7 +191,12 @@ impl<'a> ViewMut<'a> {
     /// # Safety
     /// Every element that `shape` and `strides` reach from `origin` must be writable for `'a`, and
     /// nothing outside the call that receives the view may use it meanwhile.
-    pub unsafe fn from_raw(origin: *mut u8, dtype: DType, shape: &[usize], strides: &[isize]) -> Result<Self> {
+    pub unsafe fn from_raw(
+        origin: *mut u8,
+        dtype: DType,
+        shape: &[usize],
+        strides: &[isize],
+    ) -> Result<Self> {
         // SAFETY: the caller's promise covers reading too.
         unsafe { View::from_raw(origin, dtype, shape, strides) }.map(Self::wrap)
     }

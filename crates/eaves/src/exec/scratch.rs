@@ -1,0 +1,75 @@
+//! Working memory that each thread keeps between calls.
+
+use std::cell::Cell;
+
+use crate::Result;
+use crate::error::error;
+use crate::real::Real;
+
+/// A cache line, so that no vector straddles two.
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+struct Line([u8; 64]);
+
+/// A thread keeps no more than this between calls.
+const KEPT_BYTES: usize = 4 << 20;
+
+thread_local! {
+    static KEPT: Cell<Vec<Line>> = const { Cell::new(Vec::new()) };
+}
+
+/// A vector of `len` copies of `value`, or an error where `vec!` would abort.
+pub(crate) fn filled<T: Clone>(len: usize, value: T) -> Result<Vec<T>> {
+    let mut vector = Vec::new();
+    reserve(&mut vector, len)?;
+    vector.resize(len, value);
+    Ok(vector)
+}
+
+/// Makes room for `more` elements, or gives an error.
+pub(crate) fn reserve<T>(vector: &mut Vec<T>, more: usize) -> Result<()> {
+    let bytes = more.saturating_mul(size_of::<T>());
+    vector
+        .try_reserve(more)
+        .map_err(|_| error!(OutOfMemory, "could not allocate {bytes} bytes of working memory"))
+}
+
+/// This thread's working memory, on loan. It holds whatever was last left in it.
+pub(crate) struct Scratch(Vec<Line>);
+
+impl Scratch {
+    pub(super) fn borrow() -> Self {
+        Self(KEPT.try_with(Cell::take).unwrap_or_default())
+    }
+
+    /// The bytes that [`carve`](Self::carve) needs.
+    pub fn bytes<T>(lengths: &[usize]) -> usize {
+        lengths.iter().map(|len| (len * size_of::<T>()).next_multiple_of(size_of::<Line>())).sum()
+    }
+
+    /// Aligned buffers of these lengths.
+    pub fn carve<T: Real, const N: usize>(&mut self, lengths: [usize; N]) -> Result<[&mut [T]; N]> {
+        let lines = Self::bytes::<T>(&lengths) / size_of::<Line>();
+        if self.0.len() < lines {
+            self.0 = Vec::new();
+            self.0 = filled(lines, Line([0; 64]))?;
+        }
+        // SAFETY: the lines are initialised and aligned, and any bits are a `Real`.
+        let mut rest = unsafe { self.0.align_to_mut::<T>().1 };
+        Ok(lengths.map(|len| {
+            let (buffer, after) =
+                std::mem::take(&mut rest).split_at_mut(Self::bytes::<T>(&[len]) / size_of::<T>());
+            rest = after;
+            &mut buffer[..len]
+        }))
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if size_of_val(self.0.as_slice()) <= KEPT_BYTES {
+            // This fails only while the thread ends, when the memory is simply freed.
+            let _ = KEPT.try_with(|kept| kept.set(std::mem::take(&mut self.0)));
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! A forward task: attend to each chunk of keys, fold the chunks in order, and write the rows.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, PoisonError};
+
+use super::{Buffers, Context, Partial, Targets, repair};
+use crate::Result;
+use crate::exec::{Scratch, filled, reserve};
+use crate::micro::{PairedProducts, Routines, STRIP};
+use crate::plan::{Kernel, Schedule, Task};
+use crate::problem::Problem;
+use crate::real::Real;
+use crate::visibility::{KEY_TILE, Visibility, cut};
+
+/// Where a chunk of a split unit leaves its result for whichever sibling ends last.
+struct Slot<T> {
+    result: Mutex<Vec<T>>,
+    /// In the unit's first slot: how many of its chunks have ended.
+    ended: AtomicUsize,
+}
+
+/// A forward call that is ready to run.
+pub(crate) struct Forward<'a, T: 'static> {
+    routines: &'static Routines<T>,
+    /// For bf16 and for int16.
+    pairs: [Option<&'static PairedProducts<T>>; 2],
+    visibility: &'a Visibility<'a>,
+    tasks: &'a [Task],
+    targets: &'a Targets<'a>,
+    slots: Vec<Slot<T>>,
+}
+
+/// The rows and the stride of a task's partial results.
+fn partial_shape(problem: &Problem<'_>, task: &Task) -> (usize, usize) {
+    let (rows, lanes) = (task.queries.len(), problem.lanes());
+    (
+        if task.method.kernel == Kernel::Decode { rows } else { rows.next_multiple_of(lanes) },
+        problem.v.width.next_multiple_of(lanes),
+    )
+}
+
+/// The lengths of a task's buffers, in the order that [`Forward::run`] names them.
+fn lengths(problem: &Problem<'_>, task: &Task) -> [usize; 11] {
+    let ((rows, values), kernel) = (partial_shape(problem, task), task.method.kernel);
+    let elements = problem.k.width.next_multiple_of(problem.lanes());
+    let only_if = |needed: bool, length: usize| if needed { length } else { 0 };
+    let partial = Partial::<f32>::len(rows, values);
+    let (blocked, tile) =
+        (if rows > STRIP { rows.next_multiple_of(STRIP) } else { rows }, (KEY_TILE + 2) * rows.min(STRIP));
+    let spare = only_if(problem.mask.is_some() || problem.bias.is_some(), tile);
+    let paired = matches!(kernel, Kernel::PrefillBf16 | Kernel::PrefillInt16);
+    [
+        tile,
+        blocked * elements,
+        only_if(kernel != Kernel::Decode, blocked * values),
+        partial,
+        KEY_TILE * elements,
+        KEY_TILE * values,
+        spare,
+        spare,
+        only_if(paired, (KEY_TILE + 1) * elements.max(values).max(STRIP)),
+        only_if(cut(task.keys.clone(), task.method.chunk).size_hint().0 > 1, partial),
+        only_if(kernel == Kernel::PrefillInt16, partial),
+    ]
+}
+
+/// The working memory of these tasks on this many threads.
+pub(crate) fn scratch_bytes(problem: &Problem<'_>, tasks: &[Task], threads: usize) -> usize {
+    let bytes = if problem.is_double() { Scratch::bytes::<f64> } else { Scratch::bytes::<f32> };
+    let per_thread = tasks.iter().map(|task| bytes(&lengths(problem, task))).max().unwrap_or(0);
+    let waiting =
+        tasks.iter().filter(|task| task.siblings.is_some()).map(|task| partial_shape(problem, task));
+    threads * per_thread
+        + waiting.map(|(rows, stride)| bytes(&[Partial::<f32>::len(rows, stride)])).sum::<usize>()
+}
+
+impl<'a, T: Real> Forward<'a, T> {
+    pub fn new(
+        routines: &'static Routines<T>,
+        pairs: [Option<&'static PairedProducts<T>>; 2],
+        visibility: &'a Visibility<'a>,
+        schedule: &'a Schedule<'_>,
+        targets: &'a Targets<'a>,
+    ) -> Result<Self> {
+        let mut slots = Vec::new();
+        reserve(&mut slots, schedule.split_tasks)?;
+        slots.resize_with(schedule.split_tasks, || Slot {
+            result: Mutex::default(),
+            ended: AtomicUsize::new(0),
+        });
+        Ok(Self { routines, pairs, visibility, tasks: &schedule.tasks, targets, slots })
+    }
+
+    /// # Safety
+    /// Each index may be run only once.
+    pub unsafe fn run(&self, index: usize, scratch: &mut Scratch) -> Result<()> {
+        let task = &self.tasks[index];
+        let (queries, kernel) = (&task.queries, task.method.kernel);
+        let mut context = Context::new(self.routines, self.visibility.item(task.item), queries.first_head);
+        context.pairs = self.pairs[usize::from(kernel == Kernel::PrefillInt16)];
+        let (rows, stride) = partial_shape(context.problem(), task);
+        let [scores, q, sums, whole, k, v, by_query, by_key, paired, part, second] =
+            scratch.carve::<T, _>(lengths(context.problem(), task))?;
+        let mut buffers = Buffers { q, sums, k, v, scores, spare: [by_query, by_key], paired };
+
+        let mut chunks = cut(task.keys.clone(), task.method.chunk);
+        let mut total = Partial::new(whole, rows, stride);
+        repair::attend(
+            &context,
+            queries,
+            chunks.next().unwrap_or(0..0),
+            kernel,
+            &mut buffers,
+            &mut total,
+            second,
+        );
+        for keys in chunks {
+            let mut part = Partial::new(part, rows, stride);
+            repair::attend(&context, queries, keys, kernel, &mut buffers, &mut part, second);
+            total.fold(self.routines, queries.len(), &mut part);
+        }
+
+        if let Some((before, from_here)) = task.siblings {
+            let own = index - (self.tasks.len() - self.slots.len());
+            let slots = &self.slots[own - before..own + from_here];
+            let take = |slot: &Slot<T>, new| {
+                std::mem::replace(&mut *slot.result.lock().unwrap_or_else(PoisonError::into_inner), new)
+            };
+            let mut copy = filled(whole.len(), T::ZERO)?;
+            copy.copy_from_slice(whole);
+            take(&slots[before], copy);
+            if slots[0].ended.fetch_add(1, Ordering::AcqRel) + 1 < slots.len() {
+                return Ok(());
+            }
+            whole.copy_from_slice(&take(&slots[0], Vec::new()));
+            for slot in &slots[1..] {
+                let mut part = take(slot, Vec::new());
+                Partial::new(whole, rows, stride).fold(
+                    self.routines,
+                    queries.len(),
+                    &mut Partial::new(&mut part, rows, stride),
+                );
+            }
+        }
+        // SAFETY: the schedule gives each row to one task, or to siblings of which only the last gets here.
+        unsafe { Partial::new(whole, rows, stride).finish(&context, queries, self.targets) };
+        Ok(())
+    }
+}

@@ -1,0 +1,81 @@
+//! One task's work: loops over tiles, in safe code, around the routines of [`micro`](crate::micro).
+//! Nothing here knows of threads or of an instruction set.
+
+mod decode;
+mod forward;
+mod operands;
+mod partial;
+mod prefill;
+mod repair;
+mod scores;
+
+pub(crate) use forward::{Forward, scratch_bytes};
+use partial::Partial;
+pub(crate) use partial::{Targets, relative};
+
+use crate::micro::{PairedProducts, Routines};
+use crate::problem::{Problem, Sequence};
+use crate::real::Real;
+use crate::tensor::{Plane, Rows};
+use crate::visibility::Scene;
+
+/// The inputs of one item's group of heads, and the loops to run on them.
+struct Context<'a, T: 'static> {
+    routines: &'static Routines<T>,
+    pairs: Option<&'static PairedProducts<T>>,
+    scene: Scene<'a>,
+    q: Plane<'a>,
+    k: Sequence<'a>,
+    v: Sequence<'a>,
+}
+
+/// Which stored numbers go into a product. The others are taken as zero; see [`repair`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Values {
+    AsStored,
+    Finite,
+    /// Small enough that their inverse is a normal number.
+    Scalable,
+}
+
+impl Values {
+    fn admits<T: Real>(self, value: T) -> bool {
+        match self {
+            Self::AsStored => true,
+            Self::Finite => value.is_finite(),
+            Self::Scalable => value.abs() < T::of(1e37),
+        }
+    }
+}
+
+/// A forward task's working memory.
+struct Buffers<'s, T> {
+    q: &'s mut [T],
+    sums: &'s mut [T],
+    k: &'s mut [T],
+    v: &'s mut [T],
+    scores: &'s mut [T],
+    spare: scores::Spare<'s, T>,
+    paired: &'s mut [T],
+}
+
+impl<'a, T: Real> Context<'a, T> {
+    fn new(routines: &'static Routines<T>, scene: Scene<'a>, first_head: usize) -> Self {
+        let (problem, item) = (scene.problem, scene.item.index);
+        let (k, v) = problem.sequences(item, first_head);
+        Self { routines, pairs: None, scene, q: problem.q.item(item), k, v }
+    }
+
+    fn problem(&self) -> &'a Problem<'a> {
+        self.scene.problem
+    }
+
+    /// Copies rows into `copy` as `T`, padded with zeros to `stride`.
+    fn stage(&self, rows: &Rows<'_>, values: Values, copy: &mut [T], stride: usize) {
+        self.routines.widen(rows, T::ONE, copy, stride);
+        if values != Values::AsStored {
+            let copy = &mut copy[..rows.starts().len() * stride];
+            copy.iter_mut().for_each(|value| *value = if values.admits(*value) { *value } else { T::ZERO });
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! Moving rows between the caller's arrays and scratch memory.
+
+use crate::DType;
+use crate::real::Real;
+use crate::simd::{Simd, scalar};
+use crate::tensor::{Rows, RowsMut};
+
+/// Expands `$body` once for each listed type, so that conversions in its loops see a constant.
+macro_rules! with_type {
+    ($value:expr, [$($known:ident),*], |$dtype:ident| $body:expr, else $other:expr) => {
+        match $value {
+            $(DType::$known => {
+                let $dtype = DType::$known;
+                $body
+            })*
+            _ => $other,
+        }
+    };
+}
+
+/// [`with_type`] for the types that keys and values can have beside `$simd`'s own.
+macro_rules! with_stored_type {
+    ($simd:ident, $value:expr, |$dtype:ident| $body:expr) => {
+        if <$simd::Real as crate::real::Real>::is(DType::F64) {
+            super::convert::with_type!($value, [F64], |$dtype| $body, else ())
+        } else {
+            super::convert::with_type!($value, [F32, BF16, F16, F8E4M3, F8E5M2], |$dtype| $body, else ())
+        }
+    };
+}
+
+pub(super) use {with_stored_type, with_type};
+
+/// `to[row * stride..] = row * factor`, with zeros from the row's end to the stride.
+#[inline(always)]
+pub(super) fn widen<S: Simd>(simd: S, rows: &Rows<'_>, factor: S::Real, to: &mut [S::Real], stride: usize) {
+    let suits = stride % S::LANES == 0 && rows.width() <= stride && rows.starts().len() * stride <= to.len();
+    debug_assert!(suits);
+    if suits {
+        // SAFETY: just checked.
+        with_type!(rows.dtype(), [F32, F64, BF16, F16, F8E4M3, F8E5M2, Bool], |dtype| unsafe {
+            widen_rows(simd, dtype, rows, factor, to.as_mut_ptr(), stride)
+        }, else ())
+    }
+}
+
+#[inline(always)]
+unsafe fn widen_rows<S: Simd>(
+    simd: S,
+    dtype: DType,
+    rows: &Rows<'_>,
+    factor: S::Real,
+    mut to: *mut S::Real,
+    stride: usize,
+) {
+    let (width, step) = (rows.width(), rows.step());
+    let whole = if rows.is_dense() { width - width % S::LANES } else { 0 };
+    // SAFETY: `Rows` holds readable rows of this width, and `widen` checked the room in `to`.
+    unsafe {
+        for &row in rows.starts() {
+            let mut column = 0;
+            while column < stride {
+                let part = if column < whole {
+                    simd.load_as(dtype, row.add(column * dtype.size()))
+                } else {
+                    simd.zero()
+                };
+                simd.store(to.add(column), simd.mul(part, simd.splat(factor)));
+                column += S::LANES;
+            }
+            if whole != 0 && whole != width {
+                let last = width - S::LANES;
+                simd.store(
+                    to.add(last),
+                    simd.mul(simd.load_as(dtype, row.add(last * dtype.size())), simd.splat(factor)),
+                );
+            } else {
+                for column in whole..width {
+                    *to.add(column) =
+                        scalar::read::<S::Real>(dtype, row.offset(column as isize * step)) * factor;
+                }
+            }
+            to = to.add(stride);
+        }
+    }
+}
+
+/// `row = from[row * stride..] * factors[row]`, rounded once.
+#[inline(always)]
+pub(super) fn narrow<S: Simd>(
+    simd: S,
+    from: &[S::Real],
+    stride: usize,
+    factors: &[S::Real],
+    to: &RowsMut<'_>,
+) {
+    let rows = to.rows();
+    let (width, step) = (rows.width(), rows.step());
+    let suits = width <= stride && rows.starts().len() * stride <= from.len();
+    debug_assert!(suits && rows.starts().len() <= factors.len());
+    if !suits {
+        return;
+    }
+    let whole = if rows.is_dense() { width - width % S::LANES } else { 0 };
+    // SAFETY: `RowsMut` holds writable rows of this width, and `from` was just checked.
+    with_type!(rows.dtype(), [F32, F64, BF16, F16, F8E4M3, F8E5M2], |dtype| unsafe {
+        for (index, (&row, &factor)) in rows.starts().iter().zip(factors).enumerate() {
+            let (from, row) = (from.as_ptr().add(index * stride), row.cast_mut());
+            let mut column = 0;
+            while column < whole {
+                simd.store_as(dtype, row.add(column * dtype.size()), simd.mul(simd.load(from.add(column)), simd.splat(factor)));
+                column += S::LANES;
+            }
+            for column in whole..width {
+                scalar::write(dtype, row.offset(column as isize * step), *from.add(column) * factor);
+            }
+        }
+    }, else ())
+}
+
+/// Transposes `from`, `lines` by `width`, into `to`. Both are in whole vectors.
+#[inline(always)]
+pub(super) fn transpose<S: Simd>(simd: S, from: &[S::Real], lines: usize, width: usize, to: &mut [S::Real]) {
+    let suits = lines * width <= from.len().min(to.len());
+    debug_assert!(suits && (lines | width) % S::LANES == 0);
+    if suits {
+        for line in (0..lines / S::LANES).map(|square| square * S::LANES) {
+            for column in (0..width / S::LANES).map(|square| square * S::LANES) {
+                // SAFETY: the square lies within `lines * width`, which both slices hold.
+                unsafe {
+                    let (from, to) = (
+                        from.as_ptr().add(line * width + column),
+                        to.as_mut_ptr().add(column * lines + line),
+                    );
+                    simd.transpose(from, width, to, lines);
+                }
+            }
+        }
+    }
+}
+
+/// `sum = sum * keep + part * weight`, in whole vectors and then one by one.
+#[inline(always)]
+pub(super) fn blend<S: Simd>(_: S, sum: &mut [S::Real], keep: S::Real, part: &[S::Real], weight: S::Real) {
+    for (sum, &part) in sum.iter_mut().zip(part) {
+        *sum = *sum * keep + part * weight;
+    }
+}
+
+#[inline(always)]
+pub(super) fn all_finite<S: Simd>(_: S, data: &[S::Real]) -> bool {
+    let mut all = true;
+    for value in data {
+        all &= value.is_finite();
+    }
+    all
+}
+
+/// Reads both slices once, in four streams, to measure memory.
+#[inline(always)]
+pub(super) fn read_through<S: Simd>(simd: S, a: &Rows<'_>, b: &Rows<'_>) -> S::Real {
+    let mut sums = [simd.zero(); 4];
+    if let ([first], [second], true) = (a.starts(), b.starts(), a.is_dense() && b.is_dense()) {
+        let bytes = (a.width() * a.dtype().size()).min(b.width() * b.dtype().size());
+        let half = bytes / size_of::<S::Vector>() / 2;
+        for vector in 0..half {
+            for (sum, (start, skip)) in
+                sums.iter_mut().zip([(first, 0), (first, half), (second, 0), (second, half)])
+            {
+                // SAFETY: both rows are dense and at least `bytes` long.
+                *sum = simd.max(*sum, unsafe {
+                    simd.load(start.add((skip + vector) * size_of::<S::Vector>()).cast())
+                });
+            }
+        }
+    }
+    let [a, b, c, d] = simd.sum4(sums);
+    a + b + c + d
+}

@@ -1,0 +1,118 @@
+//! Preparing operands for paired 16-bit products: scaling to integers, and joining two numbers a lane.
+
+use super::softmax::{across, down};
+use super::{Lanes, STRIP};
+use crate::real::Real;
+use crate::simd::{Pairs, Simd, math};
+
+/// The largest integer that a value is scaled to. It shares 31 bits with the sum of a tile's weights.
+const VALUE_LIMIT: f64 = 16383.0;
+/// Leaves room for rounding half a step up on each of a tile's keys.
+const WEIGHT_SUM_LIMIT: f64 = 130_900.0;
+const INT16_LIMIT: f64 = 32766.0;
+/// Magnitudes below this are scaled as if they were this, so that factors stay finite.
+const SMALLEST_SCALED: f64 = 1e-30;
+
+/// Which numbers to join: `from[line * stride + lane]` with the one `apart` further on.
+#[derive(Clone, Copy)]
+pub(crate) struct Joining<'a, T> {
+    pub from: &'a [T],
+    pub stride: usize,
+    pub apart: usize,
+    /// A factor for each half of each line, and one for each lane.
+    pub scales: Option<(&'a [T], &'a Lanes<T>)>,
+}
+
+/// Fills `to`, in lines of `width`.
+///
+/// # Safety
+/// The CPU must have `P`'s instructions.
+#[inline(always)]
+pub(super) unsafe fn join<S: Simd, P: Pairs<S>>(
+    simd: S,
+    joining: &Joining<'_, S::Real>,
+    to: &mut [S::Real],
+    width: usize,
+) {
+    let &Joining { from, stride, apart, scales } = joining;
+    for lane in (0..width / S::LANES).map(|vector| vector * S::LANES) {
+        let mut source = lane;
+        if let Some((halves, lanes)) = scales {
+            let (scale, mut at) = (simd.get(lanes, lane), lane);
+            for &[first, second] in halves.as_chunks::<2>().0 {
+                let low = simd.mul(simd.mul(simd.get(from, source), simd.splat(first)), scale);
+                let high = simd.mul(simd.mul(simd.get(from, source + apart), simd.splat(second)), scale);
+                // SAFETY: the caller's promise.
+                simd.set(to, at, unsafe { P::pair(simd, low, high) });
+                (source, at) = (source + stride, at + width);
+            }
+        } else {
+            down!(at in to, from lane, by width, {
+                // SAFETY: the caller's promise.
+                simd.set(to, at, unsafe { P::pair(simd, simd.get(from, source), simd.get(from, source + apart)) });
+                source += stride;
+            });
+        }
+    }
+}
+
+/// Scales each row to the range of 16-bit integers, and records the size of one step: NaN for a row
+/// that cannot be represented. With `for_dot`, the product of any two such rows fits in 32 bits.
+#[inline(always)]
+pub(super) fn scale_rows<S: Simd>(
+    simd: S,
+    rows: &mut [S::Real],
+    stride: usize,
+    for_dot: bool,
+    steps: &mut [S::Real],
+) {
+    let of = S::Real::of;
+    // The square root of 2^31, less what rounding can add to a row's length.
+    let norm_limit = of(46339.0) - of(stride as f64).sqrt() * of(0.5);
+    for (index, step) in steps.iter_mut().enumerate() {
+        let Some(row) = rows.get_mut(index * stride..(index + 1) * stride) else { return };
+        let mut peaks = simd.splat(of(SMALLEST_SCALED));
+        down!(at in row, from 0, by S::LANES, {
+            peaks = simd.max(simd.abs(simd.get(row, at)), peaks);
+        });
+        let peak = math::largest(simd, peaks);
+        let (inverse, mut squares) = (S::Real::ONE / peak, simd.zero());
+        down!(at in row, from 0, by S::LANES, {
+            let unit = simd.mul(simd.get(row, at), simd.splat(inverse));
+            squares = simd.mul_add(unit, unit, squares);
+        });
+        let squares = simd.sum4([squares; 4])[0];
+        let limit =
+            if for_dot { -(-of(INT16_LIMIT)).max(-norm_limit / squares.sqrt()) } else { of(VALUE_LIMIT) };
+        // Adding `squares * 0` passes on a NaN or an infinity in the row.
+        let factor = limit * inverse + squares * S::Real::ZERO;
+        let usable = peak > of(SMALLEST_SCALED) || squares == S::Real::ZERO || !for_dot;
+        *step = if usable && factor > S::Real::ZERO { S::Real::ONE / factor } else { of(f64::NAN) };
+        down!(at in row, from 0, by S::LANES, {
+            simd.set(row, at, simd.mul(simd.get(row, at), simd.splat(factor)));
+        });
+    }
+}
+
+/// For weights times their value's step: the factor that scales each lane to integers whose products
+/// with the values sum within 32 bits, and its inverse.
+#[inline(always)]
+pub(super) fn scale_weights<S: Simd>(
+    simd: S,
+    weights: &[S::Real],
+    width: usize,
+    value_steps: &[S::Real],
+    factors: &mut [Lanes<S::Real>; 2],
+) {
+    across!(lane in width, {
+        let (mut peak, mut sum, mut at) = (simd.splat(S::Real::of(SMALLEST_SCALED)), simd.zero(), lane);
+        for &step in value_steps {
+            let weight = simd.mul(simd.get(weights, at), simd.splat(step));
+            (peak, sum, at) = (simd.max(weight, peak), simd.add(sum, weight), at + width);
+        }
+        let by_peak = simd.mul(peak, simd.splat(S::Real::of(1.0 / INT16_LIMIT)));
+        let step = simd.max(by_peak, simd.mul(sum, simd.splat(S::Real::of(1.0 / WEIGHT_SUM_LIMIT))));
+        simd.set(&mut factors[0], lane, simd.div(simd.splat(S::Real::ONE), step));
+        simd.set(&mut factors[1], lane, step);
+    });
+}

@@ -1,0 +1,186 @@
+//! The register-tiled matrix product behind every step of prefill and backward.
+//!
+//! ```text
+//! for each tile of rows of A, and of vectors across B:
+//!     sums = 0
+//!     for d in depth: sums[row][vector] += splat(A[row][d]) * B[d][vector]
+//!     C = sums * scales + C * keep
+//! ```
+//!
+//! A is read one element at a time, so it may have any strides. Each sum starts from zero and runs in
+//! order of depth, so a lane's bits do not depend on the tile that it falls in.
+
+use super::{Lanes, STRIP};
+use crate::real::Real;
+use crate::simd::{Multiply, Simd};
+use crate::tensor::Matrix;
+
+/// `C = A B`, with B and C `width` wide. The options work on a C no wider than a strip.
+pub(crate) struct Product<'a, T> {
+    a: Matrix<'a, T>,
+    b: &'a [T],
+    c: &'a mut [T],
+    width: usize,
+    /// Adds to what C holds.
+    pub accumulate: bool,
+    /// Adds to what C holds, times this factor for each lane.
+    pub keep: Option<&'a Lanes<T>>,
+    /// Multiplies each lane of the product.
+    pub lane_scale: Option<&'a Lanes<T>>,
+    /// Multiplies each row of the product.
+    pub row_scale: Option<&'a [T]>,
+    /// Raised to the largest result in each lane.
+    pub max: Option<&'a mut Lanes<T>>,
+}
+
+impl<'a, T> Product<'a, T> {
+    #[inline]
+    pub fn new(a: Matrix<'a, T>, b: &'a [T], c: &'a mut [T], width: usize) -> Self {
+        let [rows, depth] = a.shape();
+        assert!(depth * width <= b.len() && rows * width <= c.len());
+        Self { a, b, c, width, accumulate: false, keep: None, lane_scale: None, row_scale: None, max: None }
+    }
+}
+
+/// # Safety
+/// The CPU must have `M`'s instructions.
+#[inline(always)]
+pub(super) unsafe fn multiply<S: Simd, M: Multiply<S>>(simd: S, product: &mut Product<'_, S::Real>) {
+    let mut lane = 0;
+    loop {
+        // SAFETY: each arm takes no more vectors than the width has left.
+        lane += unsafe {
+            match ((product.width - lane) / S::LANES).min(S::TILE_VECTORS) {
+                0 => return,
+                1 => columns::<S, M, 1>(simd, product, lane),
+                2 => columns::<S, M, 2>(simd, product, lane),
+                3 => columns::<S, M, 3>(simd, product, lane),
+                _ => columns::<S, M, 4>(simd, product, lane),
+            }
+        };
+    }
+}
+
+/// All rows of `VECTORS` vectors from `lane` on; returns how many lanes that was.
+#[inline(always)]
+unsafe fn columns<S: Simd, M: Multiply<S>, const VECTORS: usize>(
+    simd: S,
+    product: &mut Product<'_, S::Real>,
+    lane: usize,
+) -> usize {
+    let tallest = S::ACCUMULATORS / VECTORS;
+    let mut row = 0;
+    loop {
+        // SAFETY: each arm takes no more rows than A has left.
+        row += unsafe {
+            match product.a.shape()[0] - row {
+                0 => return VECTORS * S::LANES,
+                8.. if tallest >= 8 => tile::<S, M, VECTORS, 8>(simd, product, row, lane),
+                // Eight rows go as two fours, because two rows alone would wait on latency.
+                6 | 7 | 9.. if tallest == 6 => tile::<S, M, VECTORS, 6>(simd, product, row, lane),
+                4.. => tile::<S, M, VECTORS, 4>(simd, product, row, lane),
+                2.. => tile::<S, M, VECTORS, 2>(simd, product, row, lane),
+                1 => tile::<S, M, VECTORS, 1>(simd, product, row, lane),
+            }
+        };
+    }
+}
+
+/// One register tile; returns its height.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "indices mirror the pseudocode, and unroll into registers")]
+unsafe fn tile<S: Simd, M: Multiply<S>, const VECTORS: usize, const ROWS: usize>(
+    simd: S,
+    product: &mut Product<'_, S::Real>,
+    row: usize,
+    lane: usize,
+) -> usize {
+    let ([row_stride, depth_stride], width) = (product.a.strides(), product.width);
+    let mut sums = [[simd.zero(); VECTORS]; ROWS];
+    // SAFETY: the callers keep the tile within A's rows and the width, and `Product::new` checked that B
+    // and C are long enough for those.
+    unsafe {
+        let mut a = product.a.origin().wrapping_offset(row as isize * row_stride);
+        let mut b = product.b.as_ptr().wrapping_add(lane);
+        for _ in 0..product.a.shape()[1] {
+            let mut across = [simd.zero(); VECTORS];
+            for v in 0..VECTORS {
+                across[v] = simd.load(b.add(v * S::LANES));
+            }
+            for r in 0..ROWS {
+                let element = simd.splat(*a.offset(r as isize * row_stride));
+                for v in 0..VECTORS {
+                    sums[r][v] = M::mul_add(simd, element, across[v], sums[r][v]);
+                }
+            }
+            (a, b) = (a.wrapping_offset(depth_stride), b.wrapping_add(width));
+        }
+
+        let c = product.c.as_mut_ptr().add(row * width + lane);
+        let first = lane.min(STRIP - VECTORS * S::LANES);
+        macro_rules! update {
+            (|$r:ident, $v:ident, $sum:ident| $new:expr) => {
+                for $r in 0..ROWS {
+                    for $v in 0..VECTORS {
+                        let $sum = sums[$r][$v];
+                        sums[$r][$v] = $new;
+                    }
+                }
+            };
+        }
+        update!(|r, v, sum| M::total(simd, sum));
+        if M::SCALED {
+            if let Some(scale) = product.lane_scale {
+                update!(|r, v, sum| simd.mul(sum, simd.get(scale, first + v * S::LANES)));
+            }
+            if let Some(scale) = product.row_scale.and_then(|scale| scale.get(row..)?.first_chunk::<ROWS>()) {
+                update!(|r, v, sum| simd.mul(sum, simd.splat(scale[r])));
+            }
+        }
+        if let Some(keep) = product.keep {
+            update!(|r, v, sum| simd.mul_add(
+                simd.load(c.add(r * width + v * S::LANES)),
+                simd.get(keep, first + v * S::LANES),
+                sum
+            ));
+        } else if product.accumulate {
+            update!(|r, v, sum| simd.add(simd.load(c.add(r * width + v * S::LANES)), sum));
+        }
+        for r in 0..ROWS {
+            for v in 0..VECTORS {
+                simd.store(c.add(r * width + v * S::LANES), sums[r][v]);
+            }
+        }
+        if let Some(max) = &mut product.max {
+            for v in 0..VECTORS {
+                let mut largest = simd.get(*max, first + v * S::LANES);
+                for r in 0..ROWS {
+                    largest = simd.max(sums[r][v], largest);
+                }
+                simd.set(*max, first + v * S::LANES, largest);
+            }
+        }
+    }
+    ROWS
+}
+
+/// Independent chains of multiplications that touch no memory; returns how many lanes were multiplied.
+///
+/// # Safety
+/// The CPU must have `M`'s instructions.
+#[inline(always)]
+pub(super) unsafe fn burst<S: Simd, M: Multiply<S>>(simd: S, rounds: u64) -> f64 {
+    const MOST: usize = 24;
+    let mut chains = std::hint::black_box([simd.zero(); MOST]);
+    let factor = std::hint::black_box(simd.splat(S::Real::ONE));
+    let mut sums = chains;
+    for _ in 0..rounds {
+        for sum in &mut sums[..S::ACCUMULATORS] {
+            // SAFETY: the caller's promise.
+            *sum = unsafe { M::mul_add(simd, *sum, factor, *sum) };
+        }
+    }
+    chains = sums;
+    std::hint::black_box(chains);
+    rounds as f64 * (S::ACCUMULATORS * S::LANES) as f64
+}

@@ -1,0 +1,180 @@
+//! AVX2 with FMA and F16C.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use super::{Multiply, Pairs, Simd, intrinsics, scalar};
+use crate::DType;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx2(());
+
+impl Simd for Avx2 {
+    type Real = f32;
+    type Vector = __m256;
+    type Mask = __m256;
+    const LANES: usize = 8;
+    const TILE_VECTORS: usize = 2;
+    const ACCUMULATORS: usize = 12;
+
+    #[inline(always)]
+    unsafe fn new() -> Self {
+        Self(())
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> __m256 = _mm256_set1_ps(value);
+        fn add(a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
+        fn sub(a: __m256, b: __m256) -> __m256 = _mm256_sub_ps(a, b);
+        fn mul(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
+        fn div(a: __m256, b: __m256) -> __m256 = _mm256_div_ps(a, b);
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
+        fn max(a: __m256, b: __m256) -> __m256 = _mm256_max_ps(a, b);
+        fn abs(a: __m256) -> __m256 = _mm256_andnot_ps(_mm256_set1_ps(-0.0), a);
+        fn less(a: __m256, b: __m256) -> __m256 = _mm256_cmp_ps::<_CMP_LT_OQ>(a, b);
+        fn equal(a: __m256, b: __m256) -> __m256 = _mm256_cmp_ps::<_CMP_EQ_OQ>(a, b);
+        fn select(mask: __m256, yes: __m256, no: __m256) -> __m256 = _mm256_blendv_ps(no, yes, mask);
+        // At -127 the exponent field is zero, so the power is exactly zero.
+        fn split(x: __m256) -> (__m256, __m256) = {
+            let x = _mm256_max_ps(_mm256_set1_ps(-127.0), x);
+            let floor = _mm256_floor_ps(x);
+            (floor, _mm256_sub_ps(x, floor))
+        };
+        fn times_pow2(x: __m256, floor: __m256) -> __m256 = {
+            let exponent = _mm256_add_epi32(_mm256_cvttps_epi32(floor), _mm256_set1_epi32(127));
+            _mm256_mul_ps(x, _mm256_castsi256_ps(_mm256_slli_epi32::<23>(exponent)))
+        };
+        fn prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T1>(address.cast());
+        fn nonzero_bits(bytes: &[u8; 64]) -> u64 = {
+            let [low, high] = transmute::<[u8; 64], [__m256i; 2]>(*bytes);
+            let low = _mm256_movemask_epi8(_mm256_cmpeq_epi8(low, _mm256_setzero_si256())) as u32;
+            let high = _mm256_movemask_epi8(_mm256_cmpeq_epi8(high, _mm256_setzero_si256())) as u32;
+            !(u64::from(low) | u64::from(high) << 32)
+        };
+        fn sum4(vectors: [__m256; 4]) -> [f32; 4] = {
+            let [a, b, c, d] = vectors;
+            let ab = _mm256_add_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            let cd = _mm256_add_ps(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+            let all = _mm256_add_ps(_mm256_shuffle_ps::<0x44>(ab, cd), _mm256_shuffle_ps::<0xee>(ab, cd));
+            transmute::<__m128, [f32; 4]>(_mm_add_ps(_mm256_castps256_ps128(all), _mm256_extractf128_ps::<1>(all)))
+        };
+    }
+
+    #[inline(always)]
+    unsafe fn load_as(self, dtype: DType, from: *const u8) -> __m256 {
+        // SAFETY: `self` proves the instructions, and each arm reads 8 elements.
+        unsafe {
+            match dtype {
+                DType::BF16 => {
+                    let wide = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()));
+                    _mm256_castsi256_ps(_mm256_slli_epi32::<16>(wide))
+                }
+                DType::F16 => _mm256_cvtph_ps(_mm_loadu_si128(from.cast())),
+                DType::F8E5M2 => _mm256_cvtph_ps(_mm256_castsi256_si128(e5m2_as_f16(_mm_loadu_si64(from)))),
+                DType::F8E4M3 => {
+                    let halves = _mm256_castsi256_si128(e4m3_as_f16(_mm_loadu_si64(from)));
+                    self.mul(_mm256_cvtph_ps(halves), self.splat(256.0))
+                }
+                DType::Bool => {
+                    let hidden = _mm256_cmpeq_epi32(
+                        _mm256_cvtepu8_epi32(_mm_loadu_si64(from)),
+                        _mm256_setzero_si256(),
+                    );
+                    _mm256_and_ps(_mm256_castsi256_ps(hidden), self.splat(f32::NEG_INFINITY))
+                }
+                _ => scalar::load_lanes(self, dtype, from),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_as(self, dtype: DType, to: *mut u8, vector: __m256) {
+        // SAFETY: `self` proves the instructions, and each arm writes 8 elements.
+        unsafe {
+            match dtype {
+                DType::F16 => {
+                    _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector))
+                }
+                _ => scalar::store_lanes(self, dtype, to, vector),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn transpose(self, from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
+        // SAFETY: `self` proves the instructions, and the caller's promise covers both squares.
+        unsafe {
+            for column in [0, 4] {
+                let mut lines = [self.zero(); 4];
+                for (row, line) in lines.iter_mut().enumerate() {
+                    let first = from.add(row * from_stride + column);
+                    *line = _mm256_loadu2_m128(first.add(4 * from_stride), first);
+                }
+                let [a, b, c, d] = lines;
+                let (ab, cd) = (_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d));
+                self.store(to.add(column * to_stride), _mm256_shuffle_ps::<0x44>(ab, cd));
+                self.store(to.add((column + 1) * to_stride), _mm256_shuffle_ps::<0xee>(ab, cd));
+                let (ab, cd) = (_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d));
+                self.store(to.add((column + 2) * to_stride), _mm256_shuffle_ps::<0x44>(ab, cd));
+                self.store(to.add((column + 3) * to_stride), _mm256_shuffle_ps::<0xee>(ab, cd));
+            }
+        }
+    }
+}
+
+/// Sixteen e5m2 numbers as f16, whose conversion keeps subnormals whatever the flush setting.
+///
+/// # Safety
+/// Needs AVX2.
+#[inline(always)]
+pub(super) unsafe fn e5m2_as_f16(bytes: __m128i) -> __m256i {
+    // SAFETY: the caller's promise.
+    unsafe { _mm256_slli_epi16::<8>(_mm256_cvtepu8_epi16(bytes)) }
+}
+
+/// Sixteen e4m3fn numbers as f16, each divided by 256.
+///
+/// # Safety
+/// Needs AVX2.
+#[inline(always)]
+pub(super) unsafe fn e4m3_as_f16(bytes: __m128i) -> __m256i {
+    // SAFETY: the caller's promise.
+    unsafe {
+        // The top exponent bit holds a copy of the sign. Only the NaN code carries into it on adding one,
+        // so the exclusive or clears it for numbers and sets it for NaN.
+        let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(bytes));
+        let carried = _mm256_add_epi16(shifted, _mm256_set1_epi16(0x80));
+        _mm256_xor_si256(shifted, _mm256_and_si256(carried, _mm256_set1_epi16(0x4000)))
+    }
+}
+
+/// `vpmaddwd` and an add.
+pub(crate) struct Int16;
+
+impl Multiply<Avx2> for Int16 {
+    #[inline(always)]
+    unsafe fn mul_add(_: Avx2, a: __m256, b: __m256, sum: __m256) -> __m256 {
+        // SAFETY: the token proves the instructions.
+        unsafe {
+            let products = _mm256_madd_epi16(_mm256_castps_si256(a), _mm256_castps_si256(b));
+            _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(sum), products))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn total(_: Avx2, sum: __m256) -> __m256 {
+        // SAFETY: the token proves the instructions.
+        unsafe { _mm256_cvtepi32_ps(_mm256_castps_si256(sum)) }
+    }
+}
+
+impl Pairs<Avx2> for Int16 {
+    #[inline(always)]
+    unsafe fn pair(_: Avx2, low: __m256, high: __m256) -> __m256 {
+        // SAFETY: the token proves the instructions.
+        unsafe {
+            let high = _mm256_slli_epi32::<16>(_mm256_cvtps_epi32(high));
+            _mm256_castsi256_ps(_mm256_blend_epi16::<0xaa>(_mm256_cvtps_epi32(low), high))
+        }
+    }
+}

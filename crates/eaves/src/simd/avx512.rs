@@ -1,0 +1,179 @@
+//! AVX-512 F, DQ, BW and VL, with the paired products of VNNI and BF16.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use super::avx2::{e4m3_as_f16, e5m2_as_f16};
+use super::{Multiply, Pairs, Simd, intrinsics, scalar};
+use crate::DType;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx512(());
+
+impl Simd for Avx512 {
+    type Real = f32;
+    type Vector = __m512;
+    type Mask = __mmask16;
+    const LANES: usize = 16;
+    const TILE_VECTORS: usize = 4;
+    const ACCUMULATORS: usize = 24;
+
+    #[inline(always)]
+    unsafe fn new() -> Self {
+        Self(())
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> __m512 = _mm512_set1_ps(value);
+        fn add(a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
+        fn sub(a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);
+        fn mul(a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);
+        fn div(a: __m512, b: __m512) -> __m512 = _mm512_div_ps(a, b);
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
+        fn max(a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
+        fn abs(a: __m512) -> __m512 = _mm512_abs_ps(a);
+        fn less(a: __m512, b: __m512) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b);
+        fn equal(a: __m512, b: __m512) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(a, b);
+        fn select(mask: __mmask16, yes: __m512, no: __m512) -> __m512 = _mm512_mask_blend_ps(mask, no, yes);
+        // `vscalefps` takes the floor itself, and `vreduceps` gives zero for an infinity.
+        fn split(x: __m512) -> (__m512, __m512) =
+            (x, _mm512_reduce_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(x));
+        fn times_pow2(x: __m512, floor: __m512) -> __m512 = _mm512_scalef_ps(x, floor);
+        fn prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T1>(address.cast());
+        fn nonzero_bits(bytes: &[u8; 64]) -> u64 = {
+            let bytes = transmute::<[u8; 64], __m512i>(*bytes);
+            _mm512_test_epi8_mask(bytes, bytes)
+        };
+        fn sum4(vectors: [__m512; 4]) -> [f32; 4] = {
+            let [a, b, c, d] = vectors;
+            let ab = _mm512_add_ps(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+            let cd = _mm512_add_ps(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+            let all = _mm512_add_ps(_mm512_shuffle_ps::<0x44>(ab, cd), _mm512_shuffle_ps::<0xee>(ab, cd));
+            let half = _mm256_add_ps(_mm512_castps512_ps256(all), _mm512_extractf32x8_ps::<1>(all));
+            transmute::<__m128, [f32; 4]>(_mm_add_ps(_mm256_castps256_ps128(half), _mm256_extractf128_ps::<1>(half)))
+        };
+    }
+
+    #[inline(always)]
+    unsafe fn load_as(self, dtype: DType, from: *const u8) -> __m512 {
+        // SAFETY: `self` proves the instructions, and each arm reads 16 elements.
+        unsafe {
+            match dtype {
+                DType::BF16 => {
+                    let wide = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()));
+                    _mm512_castsi512_ps(_mm512_slli_epi32::<16>(wide))
+                }
+                DType::F16 => _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())),
+                DType::F8E5M2 => _mm512_cvtph_ps(e5m2_as_f16(_mm_loadu_si128(from.cast()))),
+                DType::F8E4M3 => {
+                    self.mul(_mm512_cvtph_ps(e4m3_as_f16(_mm_loadu_si128(from.cast()))), self.splat(256.0))
+                }
+                DType::Bool => {
+                    let hidden = _mm_cmpeq_epi8_mask(_mm_loadu_si128(from.cast()), _mm_setzero_si128());
+                    _mm512_maskz_mov_ps(hidden, self.splat(f32::NEG_INFINITY))
+                }
+                _ => scalar::load_lanes(self, dtype, from),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_as(self, dtype: DType, to: *mut u8, vector: __m512) {
+        // SAFETY: `self` proves the instructions, and each arm writes 16 elements.
+        unsafe {
+            match dtype {
+                DType::F16 => {
+                    _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector))
+                }
+                _ => scalar::store_lanes(self, dtype, to, vector),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn transpose(self, from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
+        // SAFETY: `self` proves the instructions, and the caller's promise covers both squares.
+        unsafe {
+            // The loads move the 128-bit quarters, which leaves only cheap shuffles within them.
+            for column in [0, 4, 8, 12] {
+                let mut lines = [self.zero(); 4];
+                for (row, line) in lines.iter_mut().enumerate() {
+                    let first = from.add(row * from_stride + column);
+                    *line = _mm512_castps128_ps512(_mm_loadu_ps(first));
+                    *line = _mm512_insertf32x4::<1>(*line, _mm_loadu_ps(first.add(4 * from_stride)));
+                    *line = _mm512_insertf32x4::<2>(*line, _mm_loadu_ps(first.add(8 * from_stride)));
+                    *line = _mm512_insertf32x4::<3>(*line, _mm_loadu_ps(first.add(12 * from_stride)));
+                }
+                let [a, b, c, d] = lines;
+                let (ab, cd) = (_mm512_unpacklo_ps(a, b), _mm512_unpacklo_ps(c, d));
+                self.store(to.add(column * to_stride), _mm512_shuffle_ps::<0x44>(ab, cd));
+                self.store(to.add((column + 1) * to_stride), _mm512_shuffle_ps::<0xee>(ab, cd));
+                let (ab, cd) = (_mm512_unpackhi_ps(a, b), _mm512_unpackhi_ps(c, d));
+                self.store(to.add((column + 2) * to_stride), _mm512_shuffle_ps::<0x44>(ab, cd));
+                self.store(to.add((column + 3) * to_stride), _mm512_shuffle_ps::<0xee>(ab, cd));
+            }
+        }
+    }
+}
+
+/// `vpdpwssd` with VNNI; without it, `vpmaddwd` and an add.
+pub(crate) struct Int16<const VNNI: bool>;
+
+impl<const VNNI: bool> Multiply<Avx512> for Int16<VNNI> {
+    #[inline(always)]
+    unsafe fn mul_add(_: Avx512, a: __m512, b: __m512, sum: __m512) -> __m512 {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (a, b, sum) = (_mm512_castps_si512(a), _mm512_castps_si512(b), _mm512_castps_si512(sum));
+            let sum = if VNNI {
+                _mm512_dpwssd_epi32(sum, a, b)
+            } else {
+                _mm512_add_epi32(sum, _mm512_madd_epi16(a, b))
+            };
+            _mm512_castsi512_ps(sum)
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn total(_: Avx512, sum: __m512) -> __m512 {
+        // SAFETY: the token proves the instructions.
+        unsafe { _mm512_cvtepi32_ps(_mm512_castps_si512(sum)) }
+    }
+}
+
+impl<const VNNI: bool> Pairs<Avx512> for Int16<VNNI> {
+    #[inline(always)]
+    unsafe fn pair(_: Avx512, low: __m512, high: __m512) -> __m512 {
+        // SAFETY: the token proves the instructions.
+        unsafe {
+            let high = _mm512_slli_epi32::<16>(_mm512_cvtps_epi32(high));
+            _mm512_castsi512_ps(_mm512_mask_blend_epi16(0xaaaa_aaaa, _mm512_cvtps_epi32(low), high))
+        }
+    }
+}
+
+/// `vdpbf16ps`, which needs AVX-512 BF16.
+pub(crate) struct Bf16;
+
+impl Multiply<Avx512> for Bf16 {
+    #[inline(always)]
+    unsafe fn mul_add(_: Avx512, a: __m512, b: __m512, sum: __m512) -> __m512 {
+        // SAFETY: the caller's promise.
+        unsafe { _mm512_dpbf16_ps(sum, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b)) }
+    }
+}
+
+impl Pairs<Avx512> for Bf16 {
+    #[inline(always)]
+    unsafe fn pair(_: Avx512, low: __m512, high: __m512) -> __m512 {
+        const INTERLEAVE: [u16; 32] = [
+            0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13,
+            29, 14, 30, 15, 31,
+        ];
+        // SAFETY: the caller's promise.
+        unsafe {
+            let halves = transmute::<__m512bh, __m512i>(_mm512_cvtne2ps_pbh(high, low));
+            _mm512_castsi512_ps(_mm512_permutexvar_epi16(transmute::<[u16; 32], __m512i>(INTERLEAVE), halves))
+        }
+    }
+}

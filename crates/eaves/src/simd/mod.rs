@@ -1,0 +1,211 @@
+//! A small vector trait, and one thin file for each instruction set. Nothing here knows of attention.
+
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx512;
+pub(crate) mod math;
+pub(crate) mod portable;
+pub(crate) mod scalar;
+
+use crate::DType;
+use crate::real::Real;
+
+/// The most lanes that any back end has.
+pub(crate) const MAX_LANES: usize = 16;
+
+/// Vector operations. Holding a value proves that the CPU has the instructions, so arithmetic is safe.
+///
+/// Every method must be `#[inline(always)]`, to take on the target features of its caller.
+pub(crate) trait Simd: Copy {
+    type Real: Real;
+    type Vector: Copy;
+    type Mask: Copy;
+    const LANES: usize;
+    /// The most vectors across a register tile, up to 4.
+    const TILE_VECTORS: usize;
+    /// How many registers a tile may fill with sums, leaving room for its operands.
+    const ACCUMULATORS: usize;
+
+    /// # Safety
+    /// The CPU must have this instruction set.
+    unsafe fn new() -> Self;
+
+    fn splat(self, value: Self::Real) -> Self::Vector;
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `a * b + c`, fused where the CPU can.
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// NaN where `b` is NaN; unspecified where only `a` is.
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn abs(self, a: Self::Vector) -> Self::Vector;
+    fn less(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
+    fn equal(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
+    fn select(self, mask: Self::Mask, yes: Self::Vector, no: Self::Vector) -> Self::Vector;
+
+    /// For `x` below the largest exponent: a handle on its floor for `times_pow2`, and the rest, in
+    /// [0, 1]. For -inf the rest is finite, and for NaN it is NaN.
+    fn split(self, x: Self::Vector) -> (Self::Vector, Self::Vector);
+    /// `x * 2^floor`. May be zero where the power is below the normal range, and is for -inf.
+    fn times_pow2(self, x: Self::Vector, floor: Self::Vector) -> Self::Vector;
+
+    /// The sum of each vector's lanes.
+    fn sum4(self, vectors: [Self::Vector; 4]) -> [Self::Real; 4];
+
+    /// # Safety
+    /// `LANES` elements must be readable.
+    #[inline(always)]
+    unsafe fn load(self, from: *const Self::Real) -> Self::Vector {
+        // SAFETY: the caller's promise; a vector is its lanes in order.
+        unsafe { from.cast::<Self::Vector>().read_unaligned() }
+    }
+
+    /// # Safety
+    /// `LANES` elements must be writable.
+    #[inline(always)]
+    unsafe fn store(self, to: *mut Self::Real, vector: Self::Vector) {
+        // SAFETY: as for `load`.
+        unsafe { to.cast::<Self::Vector>().write_unaligned(vector) }
+    }
+
+    /// Loads and converts as [`scalar::read`] does. Callers pass a constant `dtype`.
+    ///
+    /// # Safety
+    /// `LANES` elements of `dtype` must be readable.
+    #[inline(always)]
+    unsafe fn load_as(self, dtype: DType, from: *const u8) -> Self::Vector {
+        // SAFETY: the caller's promise.
+        unsafe { scalar::load_lanes(self, dtype, from) }
+    }
+
+    /// Converts and stores as [`scalar::write`] does. Callers pass a constant `dtype`.
+    ///
+    /// # Safety
+    /// `LANES` elements of `dtype` must be writable.
+    #[inline(always)]
+    unsafe fn store_as(self, dtype: DType, to: *mut u8, vector: Self::Vector) {
+        // SAFETY: the caller's promise.
+        unsafe { scalar::store_lanes(self, dtype, to, vector) }
+    }
+
+    /// Transposes a square of `LANES` lines.
+    ///
+    /// # Safety
+    /// Both squares must be valid, and apart.
+    unsafe fn transpose(
+        self,
+        from: *const Self::Real,
+        from_stride: usize,
+        to: *mut Self::Real,
+        to_stride: usize,
+    );
+
+    /// One bit for each byte that is not zero.
+    #[inline(always)]
+    fn nonzero_bits(self, bytes: &[u8; 64]) -> u64 {
+        const LOW_SEVEN: u64 = 0x7f7f_7f7f_7f7f_7f7f;
+        const GATHER_HIGH_BITS: u64 = 0x0002_0408_1020_4081;
+        let mut bits = 0;
+        for (index, word) in bytes.as_chunks::<8>().0.iter().enumerate() {
+            let word = u64::from_le_bytes(*word);
+            let high_bits = (((word & LOW_SEVEN) + LOW_SEVEN) | word) & !LOW_SEVEN;
+            bits |= high_bits.wrapping_mul(GATHER_HIGH_BITS) >> 56 << (8 * index);
+        }
+        bits
+    }
+
+    /// Asks for a cache line ahead of its use. Any address is allowed.
+    #[inline(always)]
+    fn prefetch(self, _address: *const u8) {}
+
+    #[inline(always)]
+    fn zero(self) -> Self::Vector {
+        self.splat(Self::Real::ZERO)
+    }
+
+    /// The vector at `data[at..]`. Out of range is a bug, which gives zeros so that loops need no panic.
+    #[inline(always)]
+    fn get(self, data: &[Self::Real], at: usize) -> Self::Vector {
+        debug_assert!(Self::fits(data, at));
+        // SAFETY: `fits` is the bounds check.
+        if Self::fits(data, at) { unsafe { self.load(data.as_ptr().add(at)) } } else { self.zero() }
+    }
+
+    /// Stores at `data[at..]`. Out of range is a bug, which stores nothing.
+    #[inline(always)]
+    fn set(self, data: &mut [Self::Real], at: usize, vector: Self::Vector) {
+        debug_assert!(Self::fits(data, at));
+        if Self::fits(data, at) {
+            // SAFETY: `fits` is the bounds check.
+            unsafe { self.store(data.as_mut_ptr().add(at), vector) }
+        }
+    }
+
+    /// Whether a whole vector lies at `data[at..]`.
+    #[inline(always)]
+    fn fits(data: &[Self::Real], at: usize) -> bool {
+        at < data.len().saturating_sub(Self::LANES - 1)
+    }
+
+    /// The lanes, then zeros.
+    #[inline(always)]
+    fn to_array(self, vector: Self::Vector) -> [Self::Real; MAX_LANES] {
+        let mut lanes = [Self::Real::ZERO; MAX_LANES];
+        self.set(&mut lanes, 0, vector);
+        lanes
+    }
+}
+
+/// A way to multiply and accumulate: plain floats, or two 16-bit products into each 32-bit lane.
+///
+/// # Safety
+/// Each method needs the instructions that its implementation names.
+pub(crate) trait Multiply<S: Simd> {
+    /// Whether results may need scaling. Floats are scaled beforehand, which keeps their code short.
+    const SCALED: bool = true;
+
+    unsafe fn mul_add(simd: S, a: S::Vector, b: S::Vector, sum: S::Vector) -> S::Vector;
+
+    /// An accumulated sum as floats.
+    #[inline(always)]
+    unsafe fn total(_simd: S, sum: S::Vector) -> S::Vector {
+        sum
+    }
+}
+
+/// A [`Multiply`] whose operands hold two 16-bit numbers in each lane.
+pub(crate) trait Pairs<S: Simd>: Multiply<S> {
+    /// Rounds both to nearest even and joins them lane by lane.
+    ///
+    /// # Safety
+    /// As for [`Multiply`].
+    unsafe fn pair(simd: S, low: S::Vector, high: S::Vector) -> S::Vector;
+}
+
+/// Plain floating-point products.
+pub(crate) struct Floats;
+
+impl<S: Simd> Multiply<S> for Floats {
+    const SCALED: bool = false;
+
+    #[inline(always)]
+    unsafe fn mul_add(simd: S, a: S::Vector, b: S::Vector, sum: S::Vector) -> S::Vector {
+        simd.mul_add(a, b, sum)
+    }
+}
+
+/// Defines methods that are one expression of intrinsics each.
+#[cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), expect(unused_macros))]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $kind),*) -> $result {
+            // SAFETY: `self` proves that the CPU has the instructions.
+            unsafe { $body }
+        }
+    )*};
+}
+#[allow(unused_imports, reason = "the portable back end has no intrinsics")]
+use intrinsics;

@@ -1,0 +1,78 @@
+//! Four lanes in plain Rust, for the compiler to vectorise. It also serves f64 on every CPU.
+
+use std::marker::PhantomData;
+
+use super::Simd;
+use crate::real::Real;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Portable<T>(PhantomData<T>);
+
+impl<T> Default for Portable<T> {
+    fn default() -> Self {
+        Self(PhantomData)
+    }
+}
+
+macro_rules! lanewise {
+    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty = |$lane:ident| $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $kind),*) -> $result {
+            [{ let $lane = 0; $body }, { let $lane = 1; $body }, { let $lane = 2; $body }, { let $lane = 3; $body }]
+        }
+    )*};
+}
+
+impl<T: Real> Simd for Portable<T> {
+    type Real = T;
+    type Vector = [T; 4];
+    type Mask = [bool; 4];
+    const LANES: usize = 4;
+    // Sized for SSE2's 16 registers, where a product needs a temporary and four f64 take two.
+    const TILE_VECTORS: usize = 8 / size_of::<T>();
+    const ACCUMULATORS: usize = 32 / size_of::<T>();
+
+    #[inline(always)]
+    unsafe fn new() -> Self {
+        Self::default()
+    }
+
+    lanewise! {
+        fn splat(value: T) -> [T; 4] = |_i| value;
+        fn add(a: [T; 4], b: [T; 4]) -> [T; 4] = |i| a[i] + b[i];
+        fn sub(a: [T; 4], b: [T; 4]) -> [T; 4] = |i| a[i] - b[i];
+        fn mul(a: [T; 4], b: [T; 4]) -> [T; 4] = |i| a[i] * b[i];
+        fn div(a: [T; 4], b: [T; 4]) -> [T; 4] = |i| a[i] / b[i];
+        // Unfused: without the instruction, `mul_add` would call a slow software routine.
+        fn mul_add(a: [T; 4], b: [T; 4], c: [T; 4]) -> [T; 4] = |i| a[i] * b[i] + c[i];
+        fn max(a: [T; 4], b: [T; 4]) -> [T; 4] = |i| a[i].max(b[i]);
+        fn abs(a: [T; 4]) -> [T; 4] = |i| a[i].abs();
+        fn less(a: [T; 4], b: [T; 4]) -> [bool; 4] = |i| a[i] < b[i];
+        fn equal(a: [T; 4], b: [T; 4]) -> [bool; 4] = |i| a[i] == b[i];
+        fn select(mask: [bool; 4], yes: [T; 4], no: [T; 4]) -> [T; 4] = |i| if mask[i] { yes[i] } else { no[i] };
+        fn times_pow2(x: [T; 4], floor: [T; 4]) -> [T; 4] =
+            |i| x[i] * (floor[i] + (T::ROUNDER + T::EXPONENT_BIAS)).low_bits_as_exponent();
+        fn sum4(vectors: [[T; 4]; 4]) -> [T; 4] =
+            |i| (vectors[i][0] + vectors[i][2]) + (vectors[i][1] + vectors[i][3]);
+    }
+
+    #[inline(always)]
+    fn split(self, x: [T; 4]) -> ([T; 4], [T; 4]) {
+        let x = self.max(self.splat(-T::EXPONENT_BIAS), x);
+        let nearest = self.sub(self.add(x, self.splat(T::ROUNDER)), self.splat(T::ROUNDER));
+        let floor = self.sub(nearest, self.select(self.less(x, nearest), self.splat(T::ONE), self.zero()));
+        (floor, self.sub(x, floor))
+    }
+
+    #[inline(always)]
+    unsafe fn transpose(self, from: *const T, from_stride: usize, to: *mut T, to_stride: usize) {
+        // SAFETY: the caller's promise covers both squares.
+        unsafe {
+            let (a, b) = (self.load(from), self.load(from.add(from_stride)));
+            let (c, d) = (self.load(from.add(2 * from_stride)), self.load(from.add(3 * from_stride)));
+            for lane in 0..4 {
+                self.store(to.add(lane * to_stride), [a[lane], b[lane], c[lane], d[lane]]);
+            }
+        }
+    }
+}

@@ -1,0 +1,438 @@
+//! Checked addressing of the caller's arrays: the only place that turns indices into pointers.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use crate::real::Real;
+use crate::simd::scalar;
+use crate::{DType, View, ViewMut};
+
+/// The size and byte stride of an axis. A broadcast axis has its full size and no stride.
+#[derive(Clone, Copy)]
+struct Axis {
+    size: usize,
+    stride: isize,
+}
+
+impl Axis {
+    #[inline]
+    fn offset(self, index: usize) -> isize {
+        assert!(index < self.size);
+        index as isize * self.stride
+    }
+}
+
+/// How an array's axes are ordered.
+#[derive(Clone, Copy)]
+pub(crate) enum Layout<'a> {
+    /// `[..., heads, rows, columns]`
+    Batched,
+    /// `[tokens, heads, columns]`, where an item's rows run from its boundary to the next.
+    Packed(&'a [i64]),
+}
+
+impl Layout<'_> {
+    /// These sizes in the order of the layout's last three axes.
+    pub fn order(self, heads: usize, rows: usize, width: usize) -> [usize; 3] {
+        if matches!(self, Self::Batched) { [heads, rows, width] } else { [rows, heads, width] }
+    }
+}
+
+/// An array seen as `[item, head, row, column]`.
+#[derive(Clone)]
+pub(crate) struct Tensor<'a> {
+    batch: SmallVec<[Axis; 2]>,
+    layout: Layout<'a>,
+    whole: Plane<'a>,
+}
+
+impl<'a> Tensor<'a> {
+    /// Broadcasts `view` to `batch + last`, or gives `None`. With `columns` false, the view lacks the last
+    /// axis. `last` is in the layout's own order.
+    pub fn new(
+        view: &View<'a>,
+        batch: &[usize],
+        last: [usize; 3],
+        layout: Layout<'a>,
+        columns: bool,
+    ) -> Option<Self> {
+        let mut given = view.shape().iter().zip(view.strides()).rev();
+        let mut take = |size: usize| match given.next() {
+            None | Some((1, _)) => Some(Axis { size, stride: 0 }),
+            Some((&own, &stride)) => {
+                (own == size).then(|| Axis { size, stride: stride * view.dtype().size() as isize })
+            }
+        };
+        let columns = if columns { take(last[2])? } else { Axis { size: last[2], stride: 0 } };
+        let (inner, outer) = (take(last[1])?, take(last[0])?);
+        let batch = batch.iter().rev().map(|&size| take(size)).collect::<Option<_>>()?;
+        let (heads, rows) = if matches!(layout, Layout::Batched) { (outer, inner) } else { (inner, outer) };
+        let whole =
+            Plane { origin: view.origin(), dtype: view.dtype(), heads, rows, columns, borrow: PhantomData };
+        given.next().is_none().then_some(Self { batch, layout, whole })
+    }
+
+    /// The item with this row-major index in the batch.
+    pub fn item(&self, index: usize) -> Plane<'a> {
+        if let Layout::Packed(boundaries) = self.layout {
+            return self.whole.slice_rows(boundaries[index] as usize..boundaries[index + 1] as usize);
+        }
+        let mut plane = self.whole;
+        let mut rest = index;
+        for axis in &self.batch {
+            let position = if rest < axis.size {
+                std::mem::take(&mut rest)
+            } else {
+                let position = rest % axis.size;
+                rest /= axis.size;
+                position
+            };
+            plane.origin = plane.origin.wrapping_offset(axis.offset(position));
+        }
+        plane
+    }
+
+    /// Keeps one of each run of broadcast items, heads and rows.
+    pub fn distinct(&self) -> Self {
+        let mut tensor = self.clone();
+        for axis in tensor.batch.iter_mut().chain([&mut tensor.whole.heads, &mut tensor.whole.rows]) {
+            axis.size = if axis.stride == 0 { axis.size.min(1) } else { axis.size };
+        }
+        tensor
+    }
+
+    /// The index in [`distinct`](Self::distinct) of an item.
+    pub fn distinct_item(&self, mut index: usize) -> usize {
+        let (mut distinct, mut step) = (0, 1);
+        for axis in &self.batch {
+            if axis.stride != 0 {
+                distinct += index % axis.size * step;
+                step *= axis.size;
+            }
+            index /= axis.size;
+        }
+        distinct
+    }
+
+    pub fn items(&self) -> usize {
+        match self.layout {
+            Layout::Batched => self.batch.iter().map(|axis| axis.size).product(),
+            Layout::Packed(boundaries) => boundaries.len() - 1,
+        }
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.whole.dtype
+    }
+
+    pub fn heads(&self) -> usize {
+        self.whole.heads.size
+    }
+
+    /// The rows of one item, or of all items when they are packed.
+    pub fn rows(&self) -> usize {
+        self.whole.rows.size
+    }
+
+    pub fn width(&self) -> usize {
+        self.whole.columns.size
+    }
+
+    /// Whether the elements of a row are adjacent.
+    pub fn has_dense_rows(&self) -> bool {
+        self.whole.has_dense_rows()
+    }
+}
+
+/// One item of a [`Tensor`]: `[head, row, column]`.
+#[derive(Clone, Copy)]
+pub(crate) struct Plane<'a> {
+    origin: *const u8,
+    dtype: DType,
+    heads: Axis,
+    rows: Axis,
+    columns: Axis,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+// SAFETY: a plane is a shared borrow of plain numbers; writing through one takes `unsafe`.
+unsafe impl Send for Plane<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Plane<'_> {}
+
+impl<'a> Plane<'a> {
+    /// A row-major array that fills `words`.
+    pub fn dense(words: &'a [u64], dtype: DType, shape: [usize; 3]) -> Self {
+        Self::over(words.as_ptr().cast(), size_of_val(words), dtype, shape)
+    }
+
+    /// A row-major array of one head.
+    pub fn of<T: Real>(data: &'a [T], rows: usize, width: usize) -> Self {
+        Self::over(data.as_ptr().cast(), size_of_val(data), T::DTYPE, [1, rows, width])
+    }
+
+    fn over(origin: *const u8, bytes: usize, dtype: DType, shape: [usize; 3]) -> Self {
+        let mut stride = dtype.size();
+        let [columns, rows, heads] = [shape[2], shape[1], shape[0]].map(|size| {
+            let axis = Axis { size, stride: stride as isize };
+            stride = stride.saturating_mul(size);
+            axis
+        });
+        assert!(stride <= bytes);
+        Self { origin, dtype, heads, rows, columns, borrow: PhantomData }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows.size
+    }
+
+    fn has_dense_rows(&self) -> bool {
+        self.columns.size <= 1 || self.columns.stride == self.dtype.size() as isize
+    }
+
+    fn slice_rows(mut self, rows: Range<usize>) -> Self {
+        assert!(rows.start <= rows.end && rows.end <= self.rows.size);
+        self.origin = self.origin.wrapping_offset((rows.start as isize).wrapping_mul(self.rows.stride));
+        self.rows.size = rows.len();
+        self
+    }
+
+    pub fn slice_columns(mut self, columns: Range<usize>) -> Self {
+        assert!(columns.start <= columns.end && columns.end <= self.columns.size);
+        self.origin = self.origin.wrapping_offset((columns.start as isize).wrapping_mul(self.columns.stride));
+        self.columns.size = columns.len();
+        self
+    }
+
+    #[inline]
+    fn row(&self, head: usize, row: usize) -> *const u8 {
+        self.origin.wrapping_offset(self.heads.offset(head) + self.rows.offset(row))
+    }
+
+    /// One element, converted.
+    pub fn get<T: Real>(&self, head: usize, row: usize, column: usize) -> T {
+        // SAFETY: `Axis::offset` checks each index.
+        unsafe { scalar::read(self.dtype, self.row(head, row).offset(self.columns.offset(column))) }
+    }
+
+    /// Some rows where they lie, if they are dense rows of `T`.
+    pub fn matrix<T: Real>(&self, head: usize, rows: Range<usize>) -> Option<Matrix<'a, T>> {
+        let part = self.slice_rows(rows);
+        (T::is(self.dtype) && self.has_dense_rows()).then(|| Matrix {
+            origin: part.origin.wrapping_offset(self.heads.offset(head)).cast(),
+            shape: [part.rows.size, self.columns.size],
+            strides: [self.rows.stride / size_of::<T>() as isize, 1],
+            borrow: PhantomData,
+        })
+    }
+}
+
+/// A two-dimensional array of `T` with any strides, all of whose elements are readable.
+#[derive(Clone, Copy)]
+pub(crate) struct Matrix<'a, T> {
+    origin: *const T,
+    shape: [usize; 2],
+    strides: [isize; 2],
+    borrow: PhantomData<&'a [T]>,
+}
+
+impl<'a, T> Matrix<'a, T> {
+    #[inline]
+    pub fn new(data: &'a [T], rows: usize, columns: usize, stride: usize) -> Self {
+        assert!(rows == 0 || (rows - 1) * stride + columns <= data.len());
+        Self {
+            origin: data.as_ptr(),
+            shape: [rows, columns],
+            strides: [stride as isize, 1],
+            borrow: PhantomData,
+        }
+    }
+
+    #[inline]
+    pub fn slice_rows(mut self, rows: Range<usize>) -> Self {
+        assert!(rows.start <= rows.end && rows.end <= self.shape[0]);
+        self.origin = self.origin.wrapping_offset((rows.start as isize).wrapping_mul(self.strides[0]));
+        self.shape[0] = rows.len();
+        self
+    }
+
+    #[inline]
+    pub fn transposed(mut self) -> Self {
+        self.shape.reverse();
+        self.strides.reverse();
+        self
+    }
+
+    #[inline(always)]
+    pub fn origin(&self) -> *const T {
+        self.origin
+    }
+
+    #[inline(always)]
+    pub fn shape(&self) -> [usize; 2] {
+        self.shape
+    }
+
+    #[inline(always)]
+    pub fn strides(&self) -> [isize; 2] {
+        self.strides
+    }
+}
+
+/// A list of readable rows of one type and width, from any heads or pages.
+pub(crate) struct Rows<'a> {
+    starts: SmallVec<[*const u8; 128]>,
+    dtype: DType,
+    columns: Axis,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+impl<'a> Rows<'a> {
+    #[inline]
+    pub fn new() -> Self {
+        let columns = Axis { size: 0, stride: 0 };
+        Self { starts: SmallVec::new(), dtype: DType::F32, columns, borrow: PhantomData }
+    }
+
+    #[inline]
+    pub fn clear(&mut self) -> &mut Self {
+        self.starts.clear();
+        self
+    }
+
+    #[inline]
+    fn adopt(&mut self, plane: &Plane<'a>) {
+        if self.starts.is_empty() {
+            (self.dtype, self.columns) = (plane.dtype, plane.columns);
+        }
+        assert!(
+            self.dtype == plane.dtype
+                && self.width() == plane.columns.size
+                && self.step() == plane.columns.stride
+        );
+    }
+
+    /// Appends consecutive rows of one head.
+    #[inline]
+    pub fn run(&mut self, plane: &Plane<'a>, head: usize, rows: Range<usize>) -> &mut Self {
+        self.adopt(plane);
+        let first = plane.slice_rows(rows.clone()).origin.wrapping_offset(plane.heads.offset(head));
+        let (known, stride) = (self.starts.len(), plane.rows.stride);
+        self.starts.reserve(rows.len());
+        // SAFETY: the room was just reserved. Unlike `extend`, this loop vectorises.
+        unsafe {
+            let spare = self.starts.as_mut_ptr().add(known);
+            (0..rows.len())
+                .for_each(|row| spare.add(row).write(first.wrapping_offset(row as isize * stride)));
+            self.starts.set_len(known + rows.len());
+        }
+        self
+    }
+
+    /// Appends rows by head and row index.
+    #[inline]
+    pub fn pick(&mut self, plane: &Plane<'a>, rows: impl Iterator<Item = (usize, usize)>) -> &mut Self {
+        self.adopt(plane);
+        self.starts.extend(rows.map(|(head, row)| plane.row(head, row)));
+        self
+    }
+
+    #[inline(always)]
+    pub fn starts(&self) -> &[*const u8] {
+        &self.starts
+    }
+
+    #[inline(always)]
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    #[inline(always)]
+    pub fn width(&self) -> usize {
+        self.columns.size
+    }
+
+    /// Bytes from one element of a row to the next.
+    #[inline(always)]
+    pub fn step(&self) -> isize {
+        self.columns.stride
+    }
+
+    #[inline(always)]
+    pub fn is_dense(&self) -> bool {
+        self.step() == self.dtype.size() as isize
+    }
+}
+
+/// A writable [`Tensor`], which the tasks of a call share by each taking rows of its own.
+pub(crate) struct TensorMut<'a>(Tensor<'a>);
+
+impl<'a> TensorMut<'a> {
+    /// `tensor` must have been made from `view`.
+    pub fn new(view: &'a ViewMut<'_>, tensor: Tensor<'a>) -> Self {
+        assert!(tensor.whole.origin == view.view().origin());
+        Self(tensor)
+    }
+
+    pub fn layout(&self) -> &Tensor<'a> {
+        &self.0
+    }
+
+    /// # Safety
+    /// While the result lives, nothing else may use the rows that are reached through it.
+    pub unsafe fn claim(&self, item: usize) -> PlaneMut<'a> {
+        PlaneMut(self.0.item(item))
+    }
+}
+
+/// A [`Plane`] whose holder may write the rows that it uses.
+pub(crate) struct PlaneMut<'a>(Plane<'a>);
+
+impl<'a> PlaneMut<'a> {
+    /// As [`Plane::dense`].
+    pub fn dense(words: &'a mut [u64], dtype: DType, shape: [usize; 3]) -> Self {
+        Self(Plane::over(words.as_mut_ptr().cast(), size_of_val(words), dtype, shape))
+    }
+
+    pub fn set<T: Real>(&mut self, head: usize, row: usize, column: usize, value: T) {
+        let plane = &self.0;
+        // SAFETY: `Axis::offset` checks each index, and the constructors grant the right to write.
+        unsafe {
+            scalar::write(
+                plane.dtype,
+                plane.row(head, row).offset(plane.columns.offset(column)).cast_mut(),
+                value,
+            )
+        }
+    }
+
+    /// One row as a slice. The plane must hold initialised, dense rows of `T`.
+    pub fn row<T: Real>(&mut self, head: usize, row: usize) -> &mut [T] {
+        let plane = &self.0;
+        assert!(T::is(plane.dtype) && plane.has_dense_rows() && plane.columns.size > 0);
+        // SAFETY: the type and the indices were just checked, and the constructors grant the right to write.
+        unsafe { std::slice::from_raw_parts_mut(plane.row(head, row).cast_mut().cast(), plane.columns.size) }
+    }
+
+    /// Lists rows for writing, in the room of `list`.
+    #[inline]
+    pub fn pick<'r>(
+        &'r mut self,
+        list: &'r mut Rows<'a>,
+        rows: impl Iterator<Item = (usize, usize)>,
+    ) -> RowsMut<'r> {
+        RowsMut(list.clear().pick(&self.0, rows))
+    }
+}
+
+/// [`Rows`] that may be written.
+pub(crate) struct RowsMut<'a>(&'a Rows<'a>);
+
+impl RowsMut<'_> {
+    #[inline(always)]
+    pub fn rows(&self) -> &Rows<'_> {
+        self.0
+    }
+}
