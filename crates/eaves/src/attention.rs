@@ -29,7 +29,7 @@ impl<'a> Outputs<'a> {
         Self { lse: Some(lse), ..self }
     }
 
-    /// Also writes what the backward call needs: like [`lse`](Self::lse), with a last axis of 2. Each row's
+    /// Also writes what [`backward`](crate::backward) needs: like [`lse`](Self::lse), with a last axis of 2. Each row's
     /// maximum and sum are kept apart, because a very low bias would swallow the sum in an lse.
     pub fn stats(self, stats: ViewMut<'a>) -> Self {
         Self { stats: Some(stats), ..self }

@@ -25,6 +25,9 @@
 
 mod attention;
 mod backend;
+mod backward;
+mod cache;
+mod copy;
 mod dtype;
 mod error;
 mod exec;
@@ -43,6 +46,8 @@ mod visibility;
 
 pub use attention::{Outputs, attention, output_shape};
 pub use backend::{Backend, backends, default_backend};
+pub use backward::{Gradients, Saved, backward};
+pub use cache::KvCache;
 pub use dtype::{DType, Element, F8E4M3, F8E5M2};
 pub use error::{Error, ErrorKind, Result};
 pub use exec::{Executor, default_threads};

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
+use crate::exec::Line;
 use crate::real::Real;
 use crate::simd::scalar;
 use crate::{DType, View, ViewMut};
@@ -72,6 +73,14 @@ impl<'a> Tensor<'a> {
         let whole =
             Plane { origin: view.origin(), dtype: view.dtype(), heads, rows, columns, borrow: PhantomData };
         given.next().is_none().then_some(Self { batch, layout, whole })
+    }
+
+    /// An array in its own shape, with ones for any of the last three axes that it lacks.
+    pub fn whole(view: &View<'a>) -> Self {
+        let (batch, own) = view.shape().split_at(view.shape().len().saturating_sub(3));
+        let mut last = [1; 3];
+        last[3 - own.len()..].copy_from_slice(own);
+        Self::new(view, batch, last, Layout::Batched, true).expect("a shape broadcasts to itself")
     }
 
     /// The item with this row-major index in the batch.
@@ -163,9 +172,9 @@ unsafe impl Send for Plane<'_> {}
 unsafe impl Sync for Plane<'_> {}
 
 impl<'a> Plane<'a> {
-    /// A row-major array that fills `words`.
-    pub fn dense(words: &'a [u64], dtype: DType, shape: [usize; 3]) -> Self {
-        Self::over(words.as_ptr().cast(), size_of_val(words), dtype, shape)
+    /// A row-major array that lies in `lines`.
+    pub fn dense(lines: &'a [Line], dtype: DType, shape: [usize; 3]) -> Self {
+        Self::over(lines.as_ptr().cast(), size_of_val(lines), dtype, shape)
     }
 
     /// A row-major array of one head.
@@ -392,8 +401,8 @@ pub(crate) struct PlaneMut<'a>(Plane<'a>);
 
 impl<'a> PlaneMut<'a> {
     /// As [`Plane::dense`].
-    pub fn dense(words: &'a mut [u64], dtype: DType, shape: [usize; 3]) -> Self {
-        Self(Plane::over(words.as_mut_ptr().cast(), size_of_val(words), dtype, shape))
+    pub fn dense(lines: &'a mut [Line], dtype: DType, shape: [usize; 3]) -> Self {
+        Self(Plane::over(lines.as_mut_ptr().cast(), size_of_val(lines), dtype, shape))
     }
 
     pub fn set<T: Real>(&mut self, head: usize, row: usize, column: usize, value: T) {
@@ -408,9 +417,10 @@ impl<'a> PlaneMut<'a> {
         }
     }
 
-    /// One row as a slice. The plane must hold initialised, dense rows of `T`.
-    pub fn row<T: Real>(&mut self, head: usize, row: usize) -> &mut [T] {
-        let plane = &self.0;
+    /// Part of a row as a slice. The plane must hold initialised, dense rows of `T`.
+    #[inline]
+    pub fn slice<T: Real>(&mut self, head: usize, row: usize, columns: Range<usize>) -> &mut [T] {
+        let plane = self.0.slice_columns(columns);
         assert!(T::is(plane.dtype) && plane.has_dense_rows() && plane.columns.size > 0);
         // SAFETY: the type and the indices were just checked, and the constructors grant the right to write.
         unsafe { std::slice::from_raw_parts_mut(plane.row(head, row).cast_mut().cast(), plane.columns.size) }

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 pub(crate) use float_state::with_float_state;
-pub(crate) use scratch::{Scratch, filled, reserve};
+pub(crate) use scratch::{Line, Scratch, filled, reserve};
 
 use crate::error::{ensure, error};
 use crate::{Error, Options, Result};

@@ -9,7 +9,11 @@ use crate::real::Real;
 /// A cache line, so that no vector straddles two.
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
-struct Line([u8; 64]);
+pub(crate) struct Line([u8; 64]);
+
+impl Line {
+    pub const ZERO: Self = Self([0; 64]);
+}
 
 /// A thread keeps no more than this between calls.
 const KEPT_BYTES: usize = 4 << 20;
@@ -52,7 +56,7 @@ impl Scratch {
         let lines = Self::bytes::<T>(&lengths) / size_of::<Line>();
         if self.0.len() < lines {
             self.0 = Vec::new();
-            self.0 = filled(lines, Line([0; 64]))?;
+            self.0 = filled(lines, Line::ZERO)?;
         }
         // SAFETY: the lines are initialised and aligned, and any bits are a `Real`.
         let mut rest = unsafe { self.0.align_to_mut::<T>().1 };

@@ -81,7 +81,8 @@ fn with_stream<T: Real>(
     use_it: &mut dyn FnMut(&Stream<'_>),
 ) {
     let (width, count) = (context.routines.padded(source.store.width), rows.starts().len());
-    if values == Values::AsStored && rows.is_dense() && width == source.store.width {
+    let readable = context.routines.converts_on_load || T::is(rows.dtype());
+    if values == Values::AsStored && readable && rows.is_dense() && width == source.store.width {
         return use_it(&Stream { rows, next });
     }
     context.stage(rows, values, copy, width);

@@ -1,6 +1,7 @@
 //! One task's work: loops over tiles, in safe code, around the routines of [`micro`](crate::micro).
 //! Nothing here knows of threads or of an instruction set.
 
+mod backward;
 mod decode;
 mod forward;
 mod operands;
@@ -9,6 +10,7 @@ mod prefill;
 mod repair;
 mod scores;
 
+pub(crate) use backward::{Backward, Recorded, Sums};
 pub(crate) use forward::{Forward, scratch_bytes};
 use partial::Partial;
 pub(crate) use partial::{Targets, relative};
@@ -39,6 +41,10 @@ enum Values {
 }
 
 impl Values {
+    fn zero_the_rest<T: Real>(self, data: &mut [T]) {
+        data.iter_mut().for_each(|value| *value = if self.admits(*value) { *value } else { T::ZERO });
+    }
+
     fn admits<T: Real>(self, value: T) -> bool {
         match self {
             Self::AsStored => true,
@@ -74,8 +80,7 @@ impl<'a, T: Real> Context<'a, T> {
     fn stage(&self, rows: &Rows<'_>, values: Values, copy: &mut [T], stride: usize) {
         self.routines.widen(rows, T::ONE, copy, stride);
         if values != Values::AsStored {
-            let copy = &mut copy[..rows.starts().len() * stride];
-            copy.iter_mut().for_each(|value| *value = if values.admits(*value) { *value } else { T::ZERO });
+            values.zero_the_rest(&mut copy[..rows.starts().len() * stride]);
         }
     }
 }

@@ -23,7 +23,7 @@ use super::{Buffers, Context, Partial, Values};
 use crate::micro::{Running, STRIP};
 use crate::plan::{BLOCK_STRIPS, Kernel};
 use crate::real::Real;
-use crate::visibility::{KEY_TILE, Outlook, Queries, cut, hull, overlap};
+use crate::visibility::{KEY_TILE, Outlook, Queries, cut, hull};
 
 struct Strip<T> {
     queries: Queries,
@@ -51,9 +51,9 @@ pub(super) fn attend<T: Real>(
     let mut seen = 0..0;
     for (index, queries) in queries.parts(STRIP).enumerate() {
         let (width, outlook) = (routines.padded(queries.len()), context.scene.outlook(&queries));
-        if !overlap(&outlook.keys, &keys).is_empty() {
+        if let Some(keys) = outlook.narrow(&keys) {
             operands.pack_queries(index, &queries, width);
-            seen = hull(&seen, &overlap(&outlook.keys, &keys));
+            seen = hull(&seen, &keys);
         }
         strips.push(Strip { queries, width, outlook, running: Running::EMPTY, started: false });
     }

@@ -67,7 +67,7 @@ macro_rules! compile_routines {
             }
         )*
 
-        pub static ROUTINES: Routines<T> = Routines { lanes: S::LANES, floats: PRODUCTS, $($name),* };
+        pub static ROUTINES: Routines<T> = Routines { lanes: S::LANES, converts_on_load: S::CONVERTS_ON_LOAD, floats: PRODUCTS, $($name),* };
     };
 }
 

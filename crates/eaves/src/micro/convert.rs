@@ -18,13 +18,14 @@ macro_rules! with_type {
     };
 }
 
-/// [`with_type`] for the types that keys and values can have beside `$simd`'s own.
+/// [`with_type`] for the types that decode reads where they lie.
 macro_rules! with_stored_type {
     ($simd:ident, $value:expr, |$dtype:ident| $body:expr) => {
-        if <$simd::Real as crate::real::Real>::is(DType::F64) {
-            super::convert::with_type!($value, [F64], |$dtype| $body, else ())
-        } else {
+        if $simd::CONVERTS_ON_LOAD {
             super::convert::with_type!($value, [F32, BF16, F16, F8E4M3, F8E5M2], |$dtype| $body, else ())
+        } else if $value == <$simd::Real as crate::Element>::DTYPE {
+            let $dtype = <$simd::Real as crate::Element>::DTYPE;
+            $body
         }
     };
 }
@@ -34,7 +35,8 @@ pub(super) use {with_stored_type, with_type};
 /// `to[row * stride..] = row * factor`, with zeros from the row's end to the stride.
 #[inline(always)]
 pub(super) fn widen<S: Simd>(simd: S, rows: &Rows<'_>, factor: S::Real, to: &mut [S::Real], stride: usize) {
-    let suits = stride % S::LANES == 0 && rows.width() <= stride && rows.starts().len() * stride <= to.len();
+    let suits =
+        stride.is_multiple_of(S::LANES) && rows.width() <= stride && rows.starts().len() * stride <= to.len();
     debug_assert!(suits);
     if suits {
         // SAFETY: just checked.
@@ -122,7 +124,7 @@ pub(super) fn narrow<S: Simd>(
 #[inline(always)]
 pub(super) fn transpose<S: Simd>(simd: S, from: &[S::Real], lines: usize, width: usize, to: &mut [S::Real]) {
     let suits = lines * width <= from.len().min(to.len());
-    debug_assert!(suits && (lines | width) % S::LANES == 0);
+    debug_assert!(suits && (lines | width).is_multiple_of(S::LANES));
     if suits {
         for line in (0..lines / S::LANES).map(|square| square * S::LANES) {
             for column in (0..width / S::LANES).map(|square| square * S::LANES) {
@@ -139,11 +141,23 @@ pub(super) fn transpose<S: Simd>(simd: S, from: &[S::Real], lines: usize, width:
     }
 }
 
-/// `sum = sum * keep + part * weight`, in whole vectors and then one by one.
+/// `sum = sum * keep + part * weight`
 #[inline(always)]
 pub(super) fn blend<S: Simd>(_: S, sum: &mut [S::Real], keep: S::Real, part: &[S::Real], weight: S::Real) {
     for (sum, &part) in sum.iter_mut().zip(part) {
         *sum = *sum * keep + part * weight;
+    }
+}
+
+/// `dots[row] = a[row] · b[row]`, for rows of `stride` in whole vectors.
+#[inline(always)]
+pub(super) fn dot_rows<S: Simd>(simd: S, a: &[S::Real], b: &[S::Real], stride: usize, dots: &mut [S::Real]) {
+    for (row, dot) in dots.iter_mut().enumerate() {
+        let mut sum = simd.zero();
+        for at in (0..stride / S::LANES).map(|vector| row * stride + vector * S::LANES) {
+            sum = simd.mul_add(simd.get(a, at), simd.get(b, at), sum);
+        }
+        *dot = simd.sum4([sum; 4])[0];
     }
 }
 

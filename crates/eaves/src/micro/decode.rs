@@ -42,7 +42,7 @@ impl Stream<'_> {
 
 /// Calls `$body::<S, N>` for groups of N queries, as many at a time as the registers allow.
 macro_rules! in_groups {
-    ($queries:expr, $most:expr, |$first:ident| { $body:ident($($argument:expr),*) }) => {{
+    ($queries:expr, $most:expr, $first:ident => $body:ident($($argument:expr),*)) => {{
         let mut $first = 0;
         loop {
             $first += match ($queries - $first).min($most) {
@@ -69,9 +69,7 @@ pub(super) fn dot_keys<S: Simd>(
         let (q, scores, width) = (q.as_ptr(), scores.as_mut_ptr(), keys.rows.width());
         // SAFETY: `suits` checked the buffers for all queries.
         with_stored_type!(S, keys.rows.dtype(), |dtype| unsafe {
-            in_groups!(queries, (S::ACCUMULATORS - 1).max(4) / 4, |first| {
-                dot_group(simd, dtype, keys, q.add(first * width), scores.add(first * DECODE_TILE))
-            })
+            in_groups!(queries, (S::ACCUMULATORS - 1).max(4) / 4, first => dot_group(simd, dtype, keys, q.add(first * width), scores.add(first * DECODE_TILE)))
         })
     }
 }
@@ -132,16 +130,7 @@ pub(super) fn weigh_values<S: Simd>(
         let (out, weights, width) = (out.as_mut_ptr(), weights.as_ptr(), values.rows.width());
         // SAFETY: `suits` checked the buffers for all queries.
         with_stored_type!(S, values.rows.dtype(), |dtype| unsafe {
-            in_groups!(keep.len(), 4, |first| {
-                weigh_group(
-                    simd,
-                    dtype,
-                    values,
-                    weights.add(first * DECODE_TILE),
-                    keep.as_ptr().add(first),
-                    out.add(first * width),
-                )
-            })
+            in_groups!(keep.len(), 4, first => weigh_group(simd, dtype, values, weights.add(first * DECODE_TILE), keep.as_ptr().add(first), out.add(first * width)))
         })
     }
 }

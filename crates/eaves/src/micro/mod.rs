@@ -32,6 +32,7 @@ macro_rules! with_routines {
             convert::narrow(from: &[T], stride: usize, factors: &[T], to: &RowsMut<'_>);
             convert::transpose(from: &[T], lines: usize, width: usize, to: &mut [T]);
             convert::blend(sum: &mut [T], keep: T, part: &[T], weight: T);
+            convert::dot_rows(a: &[T], b: &[T], stride: usize, dots: &mut [T]);
             convert::all_finite(data: &[T]) -> bool;
             convert::read_through(a: &Rows<'_>, b: &Rows<'_>) -> T;
             decode::dot_keys(keys: &Stream<'_>, queries: usize, q: &[T], scores: &mut [T]);
@@ -59,6 +60,8 @@ macro_rules! declare_table {
         /// The loops of one instruction set. [`compiled`] hands a table out only if the CPU can run it.
         pub(crate) struct Routines<T> {
             pub lanes: usize,
+            /// Whether decode's loops read every stored type, and not only `T`.
+            pub converts_on_load: bool,
             pub floats: Products<T>,
             $($name: unsafe fn($($kind),*) $(-> $result)?,)*
         }

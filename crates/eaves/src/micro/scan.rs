@@ -1,5 +1,9 @@
 //! Summarising a row of a dense mask or bias.
 
+use std::ops::Shl;
+
+use half::{bf16, f16};
+
 use super::convert::with_type;
 use crate::DType;
 use crate::real::Real;
@@ -22,20 +26,14 @@ pub(crate) struct Sight {
 /// Summarises each row. `granule` is a multiple of 64.
 #[inline(always)]
 pub(super) fn summarise<S: Simd>(simd: S, rows: &Rows<'_>, granule: usize, sights: &mut [Sight]) {
-    // SAFETY: each row comes from `rows`, in its type.
-    with_type!(rows.dtype(), [F32, F64, BF16, F16, Bool], |dtype| for (&row, sight) in rows.starts().iter().zip(sights) {
-        *sight = unsafe { summarise_row(simd, dtype, rows, row, granule) };
-    }, else ())
+    for (&row, sight) in rows.starts().iter().zip(sights) {
+        // SAFETY: the row comes from `rows`.
+        *sight = unsafe { summarise_row(simd, rows, row, granule) };
+    }
 }
 
 #[inline(always)]
-unsafe fn summarise_row<S: Simd>(
-    simd: S,
-    dtype: DType,
-    rows: &Rows<'_>,
-    row: *const u8,
-    granule: usize,
-) -> Sight {
+unsafe fn summarise_row<S: Simd>(simd: S, rows: &Rows<'_>, row: *const u8, granule: usize) -> Sight {
     let mut sight = Sight { first: usize::MAX, ..Sight::default() };
     // Granules with keys hidden since the last visible one: mixed only if another visible one follows.
     let mut gap = 0;
@@ -43,7 +41,7 @@ unsafe fn summarise_row<S: Simd>(
     while start < rows.width() {
         let stop = rows.width().min(start + granule);
         // SAFETY: `start` is within the row.
-        let leading: S::Real = unsafe { scalar::read(dtype, row.offset(start as isize * rows.step())) };
+        let leading: S::Real = unsafe { term(rows, row, start) };
         let (mut first, mut end, mut plain) = (usize::MAX, 0, 0);
         if leading != S::Real::ZERO && leading != S::Real::HIDDEN {
             // A real bias must be read anyway, so the rest of its granule is not worth scanning.
@@ -52,7 +50,7 @@ unsafe fn summarise_row<S: Simd>(
             let mut key = start;
             while key < stop {
                 // SAFETY: `key` is within the row.
-                let (visible, zero) = unsafe { flags(simd, dtype, rows, row, key) };
+                let (visible, zero) = unsafe { flags(simd, rows, row, key) };
                 if visible != 0 {
                     first = first.min(key + visible.trailing_zeros() as usize);
                     end = key + 64 - visible.leading_zeros() as usize;
@@ -75,31 +73,59 @@ unsafe fn summarise_row<S: Simd>(
     Sight { first: sight.first.min(sight.end), ..sight }
 }
 
-/// For up to 64 keys from `key`: which are visible, and which of those have no bias.
+/// # Safety
+/// `row` must come from `rows`, and `key` be below their width.
 #[inline(always)]
-unsafe fn flags<S: Simd>(simd: S, dtype: DType, rows: &Rows<'_>, row: *const u8, key: usize) -> (u64, u64) {
-    let (mut visible, mut zero) = ([0; 64], [0; 64]);
+unsafe fn term<T: Real>(rows: &Rows<'_>, row: *const u8, key: usize) -> T {
+    let from = row.wrapping_offset(key as isize * rows.step());
+    // SAFETY: the caller's promise.
+    with_type!(rows.dtype(), [Bool, F32, BF16, F16, F64], |dtype| unsafe { scalar::read(dtype, from) }, else T::ZERO)
+}
+
+/// For up to 64 keys from `key`: which are visible, and which of those have no bias.
+///
+/// # Safety
+/// As for [`term`].
+#[inline(always)]
+unsafe fn flags<S: Simd>(simd: S, rows: &Rows<'_>, row: *const u8, key: usize) -> (u64, u64) {
+    let (mut visible, mut zero) = (0, 0);
     // SAFETY: every index read is below the row's width.
     unsafe {
-        if rows.is_dense() && rows.width() >= 64 {
+        if rows.is_dense() && rows.width() >= 64 && rows.dtype() != DType::F64 {
             // A short last part is read overlapping the one before.
-            let from = key.min(rows.width() - 64);
-            if dtype == DType::Bool {
-                let bits = simd.nonzero_bits(&*row.add(from).cast()) >> (key - from);
-                return (bits, bits);
-            }
-            for (index, (visible, zero)) in visible.iter_mut().zip(&mut zero).enumerate() {
-                let term: S::Real = scalar::read(dtype, row.add((from + index) * dtype.size()));
-                (*visible, *zero) = (u8::from(term != S::Real::HIDDEN), u8::from(term == S::Real::ZERO));
-            }
-            return (simd.nonzero_bits(&visible) >> (key - from), simd.nonzero_bits(&zero) >> (key - from));
+            let first = key.min(rows.width() - 64);
+            let from = row.add(first * rows.dtype().size());
+            (visible, zero) = match rows.dtype() {
+                DType::F32 => compare(simd, from.cast(), f32::NEG_INFINITY.to_bits()),
+                DType::Bool => [simd.nonzero_bits(&*from.cast()); 2].into(),
+                DType::BF16 => compare(simd, from.cast(), bf16::NEG_INFINITY.to_bits()),
+                _ => compare(simd, from.cast(), f16::NEG_INFINITY.to_bits()),
+            };
+            return (visible >> (key - first), zero >> (key - first));
         }
-        let (mut visible, mut zero) = (0, 0);
         for index in 0..(rows.width() - key).min(64) {
-            let term: S::Real = scalar::read(dtype, row.offset((key + index) as isize * rows.step()));
+            let term: S::Real = term(rows, row, key + index);
             visible |= u64::from(term != S::Real::HIDDEN) << index;
             zero |= u64::from(term == S::Real::ZERO) << index;
         }
-        (visible, zero)
     }
+    (visible, zero)
+}
+
+/// Which of 64 floats, read as their bits, are not `hidden`, and which are zero of either sign.
+///
+/// # Safety
+/// 64 elements must be readable.
+#[inline(always)]
+unsafe fn compare<S: Simd, B: Copy + Default + PartialEq + Shl<u32, Output = B>>(
+    simd: S,
+    from: *const [B; 64],
+    hidden: B,
+) -> (u64, u64) {
+    let (mut visible, mut zero) = ([0; 64], [0; 64]);
+    // SAFETY: the caller's promise.
+    for ((&bits, visible), zero) in unsafe { &*from }.iter().zip(&mut visible).zip(&mut zero) {
+        (*visible, *zero) = (u8::from(bits != hidden), u8::from(bits << 1 == B::default()));
+    }
+    (simd.nonzero_bits(&visible), simd.nonzero_bits(&zero))
 }

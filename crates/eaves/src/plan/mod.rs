@@ -6,11 +6,13 @@
 
 mod explain;
 mod method;
+mod rounds;
 
 use std::ops::Range;
 
 pub use explain::{Plan, Step, explain};
 pub(crate) use method::{Kernel, Method};
+pub(crate) use rounds::{Block, Rounds, Sharing};
 
 use crate::Result;
 use crate::exec::{Team, reserve};

@@ -1,6 +1,7 @@
 //! A call's arguments, checked once. All validation is in this module, and none of it is generic.
 
 mod arrays;
+mod gradients;
 mod options;
 mod outputs;
 mod store;

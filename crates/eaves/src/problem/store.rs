@@ -23,23 +23,21 @@ pub(crate) struct Store<'a> {
     pub dtype: DType,
     pub heads: usize,
     pub width: usize,
-    pub has_dense_rows: bool,
 }
 
 impl<'a> Store<'a> {
     /// With a table, `[item, page]`, the array's items are pages.
     pub fn new(array: Tensor<'a>, table: Option<Plane<'a>>) -> Self {
-        let (dtype, heads, width, has_dense_rows) =
-            (array.dtype(), array.heads(), array.width(), array.has_dense_rows());
+        let (dtype, heads, width) = (array.dtype(), array.heads(), array.width());
         let place = match table {
             Some(table) => Place::Pages { pages: array, table },
             None => Place::Array(array),
         };
-        Self { place, dtype, heads, width, has_dense_rows }
+        Self { place, dtype, heads, width }
     }
 
     pub fn listed(pages: &'a dyn PageList, dtype: DType, [heads, page_size, width]: [usize; 3]) -> Self {
-        Self { place: Place::List { pages, page_size }, dtype, heads, width, has_dense_rows: true }
+        Self { place: Place::List { pages, page_size }, dtype, heads, width }
     }
 
     /// The keys of one item and head.

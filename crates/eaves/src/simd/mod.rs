@@ -26,6 +26,8 @@ pub(crate) trait Simd: Copy {
     const TILE_VECTORS: usize;
     /// How many registers a tile may fill with sums, leaving room for its operands.
     const ACCUMULATORS: usize;
+    /// Whether `load_as` is quick enough to earn a copy of decode's loops for each stored type.
+    const CONVERTS_ON_LOAD: bool = true;
 
     /// # Safety
     /// The CPU must have this instruction set.

@@ -31,6 +31,7 @@ impl<T: Real> Simd for Portable<T> {
     // Sized for SSE2's 16 registers, where a product needs a temporary and four f64 take two.
     const TILE_VECTORS: usize = 8 / size_of::<T>();
     const ACCUMULATORS: usize = 32 / size_of::<T>();
+    const CONVERTS_ON_LOAD: bool = false;
 
     #[inline(always)]
     unsafe fn new() -> Self {

@@ -190,6 +190,11 @@ impl<'a> Scene<'a> {
 }
 
 impl Outlook {
+    /// The part of `keys` that is not plainly hidden from every query, if any.
+    pub fn narrow(&self, keys: &Range<usize>) -> Option<Range<usize>> {
+        Some(overlap(keys, &self.keys)).filter(|keys| !keys.is_empty())
+    }
+
     /// `keys` must lie within one [`KEY_TILE`].
     pub fn tile(&self, keys: &Range<usize>) -> Option<Tile> {
         let keys = overlap(keys, &self.keys);
