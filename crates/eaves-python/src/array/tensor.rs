@@ -1,0 +1,78 @@
+//! torch tensors, through DLPack's C exchange interface.
+//!
+//! That interface reports a pointer and strides whatever state the tensor is in, so the states in which
+//! they mislead are checked here. Gradients are the concern of [`crate::torch::intercepts`].
+
+use dlpark::TensorRef;
+use eaves::DType;
+use pyo3::exceptions::PyValueError;
+use pyo3::intern;
+use pyo3::prelude::*;
+
+use super::{Access, Array, Layout, Source, dense_strides, dlpack, ensure_input};
+use crate::Object;
+use crate::torch::Torch;
+
+pub(super) fn borrow<'py>(
+    torch: &'static Torch,
+    name: &'static str,
+    tensor: &Object<'py>,
+    access: Access,
+) -> PyResult<Array<'py>> {
+    let py = tensor.py();
+    let layout = layout(torch, name, tensor)?;
+    let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
+    if !layout.shape.contains(&0) {
+        let offset: usize = tensor.call_method0(intern!(py, "storage_offset"))?.extract()?;
+        let size = layout.dtype.size();
+        if layout.origin.is_null() || layout.origin.addr() == offset.wrapping_mul(size) {
+            if access == Access::Read && tensor.call_method0("_is_zerotensor")?.is_truthy()? {
+                return borrow(torch, name, &tensor.call_method0("clone")?, access);
+            }
+            let message =
+                format!("{name} has no data (it is fake, a wrapper or freed); it must be in CPU memory");
+            return Err(PyValueError::new_err(message));
+        }
+        let reach = |end: usize, (&n, &stride): (&usize, &isize)| {
+            end.saturating_add((n - 1).saturating_mul(stride as usize))
+        };
+        let needed = layout.shape.iter().zip(&layout.strides).fold(offset + 1, reach).saturating_mul(size);
+        let held: usize = storage.call_method0(intern!(py, "nbytes"))?.extract()?;
+        if held < needed {
+            let message =
+                format!("{name}'s storage has {held} bytes, but its shape and strides need {needed}");
+            return Err(PyValueError::new_err(message));
+        }
+    }
+    if layout.is_misaligned() || tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
+        ensure_input(name, access, "misaligned or lazily negated")?;
+        return borrow(torch, name, &tensor.call_method0("clone")?, access);
+    }
+    let source = Source::Torch { torch, _storage: Some(storage) };
+    Ok(Array { name, object: tensor.clone(), layout, source, access })
+}
+
+/// Allocates with torch, as a tensor imported through DLPack could not be resized.
+pub(super) fn allocate<'py>(
+    torch: &'static Torch,
+    py: Python<'py>,
+    name: &'static str,
+    shape: &[usize],
+    order: &[usize],
+    dtype: DType,
+) -> PyResult<Array<'py>> {
+    let object = torch.empty(py, shape, &dense_strides(shape, order.iter().copied()), dtype)?;
+    let layout = layout(torch, name, &object)?;
+    Ok(Array { name, object, layout, source: Source::Torch { torch, _storage: None }, access: Access::Write })
+}
+
+fn layout(torch: &Torch, name: &str, tensor: &Object<'_>) -> PyResult<Layout> {
+    let Some(exchange) = torch.exchange() else {
+        return Ok(dlpack::import(name, &tensor.call_method0("detach")?)?.0);
+    };
+    let layout = exchange.with_tensor_view_no_sync(tensor.as_borrowed(), |raw, _| {
+        // SAFETY: the exchange interface keeps the shape and strides readable until this closure returns.
+        dlpack::layout(name, unsafe { TensorRef::from_raw(raw) })
+    });
+    layout.map_err(|error| dlpack::unreadable(tensor.py(), name, error))?
+}

@@ -1,0 +1,44 @@
+//! The core's errors, and this crate's, as Python exceptions.
+
+use eaves::{DType, ErrorKind};
+use pyo3::exceptions::{PyKeyboardInterrupt, PyMemoryError, PyTypeError, PyValueError};
+use pyo3::prelude::*;
+
+use crate::Object;
+
+#[cold]
+pub fn to_python(error: eaves::Error) -> PyErr {
+    let message = error.to_string();
+    match error.kind() {
+        ErrorKind::Type => PyTypeError::new_err(message),
+        ErrorKind::OutOfMemory => PyMemoryError::new_err(message),
+        ErrorKind::Interrupted => PyKeyboardInterrupt::new_err(message),
+        _ => PyValueError::new_err(message),
+    }
+}
+
+#[cold]
+pub fn wrong_type(name: &str, got: &Object<'_>, needs: &str) -> PyErr {
+    let kind = got.get_type().name().map(|kind| kind.to_string()).unwrap_or_default();
+    PyTypeError::new_err(format!("{name} must be {needs}, but got {kind}"))
+}
+
+#[cold]
+pub fn wrong_value(name: &str, got: &Object<'_>, needs: &str) -> PyErr {
+    PyValueError::new_err(format!("{name} must be {needs}, but got {got:?}"))
+}
+
+#[cold]
+pub fn wrong_dtype(name: &str, got: &str) -> PyErr {
+    PyTypeError::new_err(format!(
+        "{name} has dtype {got}; arrays must be f32, f64, bf16, f16, fp8 e4m3fn or fp8 e5m2, \
+         masks bool, and page tables int32 or int64"
+    ))
+}
+
+#[cold]
+pub fn wrong_result(dtype: DType) -> PyErr {
+    PyTypeError::new_err(format!(
+        "the result would be {dtype}; q, outs and out_dtype must be f32, f64, bf16 or f16"
+    ))
+}

@@ -1,0 +1,216 @@
+//! The forward calls.
+
+use eaves::{DType, Options, Outputs};
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+
+use crate::array::{Array, Shape};
+use crate::error::to_python;
+use crate::numbers::{Numbers, float};
+use crate::settings::Settings;
+use crate::{Object, host, torch};
+
+/// The arrays that a forward call writes.
+pub struct Results<'py> {
+    out: Array<'py>,
+    callers_out: Option<Object<'py>>,
+    lse: Option<Array<'py>>,
+    stats: Option<Array<'py>>,
+}
+
+impl<'py> Results<'py> {
+    pub fn new(
+        q: &Array<'py>,
+        shape: &[usize],
+        settings: &Settings<'py>,
+        keep_stats: bool,
+    ) -> PyResult<Self> {
+        settings.check_batch(shape)?;
+        let given = settings.out.as_ref().map(|out| Array::output("out", out)).transpose()?;
+        let dtype = settings.out_dtype(q, given.as_ref())?;
+        let rows = shape.split_last().map_or(shape, |(_, rows)| rows);
+        let per_row = |name, extra: &[usize]| {
+            q.new_dense(name, &rows.iter().chain(extra).copied().collect::<Shape>(), sum_dtype(q))
+        };
+        Ok(Self {
+            out: given.map_or_else(|| q.new_alike("out", shape, dtype), Ok)?,
+            callers_out: settings.out.clone(),
+            lse: settings.return_lse.then(|| per_row("lse", &[])).transpose()?,
+            stats: keep_stats.then(|| per_row("stats", &[2])).transpose()?,
+        })
+    }
+
+    /// Runs `call` on the outputs, and returns `out` alone or in a tuple with the others.
+    pub fn fill(
+        mut self,
+        q: &Array<'py>,
+        keys: usize,
+        options: Options<'_>,
+        threads: Option<usize>,
+        call: impl FnOnce(Outputs<'_>, &Options<'_>) -> eaves::Result<()> + Send,
+    ) -> PyResult<Object<'py>> {
+        let py = q.object().py();
+        let work = work(q, &self.out, keys);
+        let mut outputs = Outputs::new(self.out.view_mut()?);
+        if let Some(lse) = &mut self.lse {
+            outputs = outputs.lse(lse.view_mut()?);
+        }
+        if let Some(stats) = &mut self.stats {
+            outputs = outputs.stats(stats.view_mut()?);
+        }
+        let outcome = host::run(py, options, threads, work, |options| call(outputs, options));
+        if self.callers_out.is_some() && !outcome.as_ref().is_err_and(|error| is_refusal(py, error)) {
+            self.out.mark_written()?;
+        }
+        outcome?;
+
+        let out = self.callers_out.map_or_else(|| q.adopt(self.out), Ok)?;
+        if self.lse.is_none() && self.stats.is_none() {
+            return Ok(out);
+        }
+        let others = self.lse.into_iter().chain(self.stats).map(|array| q.adopt(array));
+        let all: Vec<_> = std::iter::once(Ok(out)).chain(others).collect::<PyResult<_>>()?;
+        Ok(PyTuple::new(py, all)?.into_any())
+    }
+}
+
+/// Roughly the multiplications of a call in which each query meets `keys` keys.
+pub fn work(q: &Array<'_>, out: &Array<'_>, keys: usize) -> usize {
+    let rows = out.shape().iter().rev().skip(1).fold(1_usize, |rows, &size| rows.saturating_mul(size));
+    rows.saturating_mul(q.size_from_end(1).saturating_add(out.size_from_end(1)).max(1))
+        .saturating_mul(keys.max(1))
+}
+
+/// The most keys that a query can meet.
+pub fn keys(k: &Array<'_>, settings: &Settings<'_>) -> usize {
+    let pages = settings.page_table.as_ref().map_or(1, |table| table.size_from_end(1));
+    k.size_from_end(if settings.is_varlen() { 3 } else { 2 }).saturating_mul(pages)
+}
+
+fn sum_dtype(q: &Array<'_>) -> DType {
+    if q.dtype() == DType::F64 { DType::F64 } else { DType::F32 }
+}
+
+fn is_refusal(py: Python<'_>, error: &PyErr) -> bool {
+    error.is_instance_of::<PyValueError>(py) || error.is_instance_of::<PyTypeError>(py)
+}
+
+pub fn inputs<'py>(q: &Object<'py>, k: &Object<'py>, v: &Object<'py>) -> PyResult<[Array<'py>; 3]> {
+    Ok([Array::input("q", q)?, Array::input("k", k)?, Array::input("v", v)?])
+}
+
+fn attend<'py>(
+    [q, k, v]: &[Array<'py>; 3],
+    settings: &Settings<'py>,
+    keep_stats: bool,
+) -> PyResult<Object<'py>> {
+    let (queries, stored_keys, values) = (q.view()?, k.view()?, v.view()?);
+    settings.with_options(|options| {
+        let shape = eaves::output_shape(&queries, &stored_keys, &values, &options).map_err(to_python)?;
+        let results = Results::new(q, &shape, settings, keep_stats)?;
+        results.fill(q, keys(k, settings), options, settings.threads, |outputs, options| {
+            eaves::attention(&queries, &stored_keys, &values, outputs, options)
+        })
+    })
+}
+
+/// Runs a call out of torch's sight. `keep_stats` adds what the backward pass needs to the results.
+#[pyfunction]
+pub fn forward<'py>(
+    q: &Object<'py>,
+    k: &Object<'py>,
+    v: &Object<'py>,
+    options: &Bound<'py, PyDict>,
+    keep_stats: bool,
+) -> PyResult<Object<'py>> {
+    attend(&inputs(q, k, v)?, &Settings::read(options)?, keep_stats)
+}
+
+/// Runs a call, or returns `None` if torch must see it.
+#[pyfunction]
+pub fn attention<'py>(
+    q: &Object<'py>,
+    k: &Object<'py>,
+    v: &Object<'py>,
+    options: &Bound<'py, PyDict>,
+) -> PyResult<Option<Object<'py>>> {
+    let arguments = [q, k, v].into_iter().cloned().chain(options.iter().map(|(_, value)| value));
+    if torch::intercepts(q.py(), arguments)? { Ok(None) } else { forward(q, k, v, options, false).map(Some) }
+}
+
+/// The drop-in's short cut for plain calls without dropout. It returns `None` for all others, mistaken
+/// ones included, and `_drop_in.py` then applies torch's contract in full.
+#[pyfunction]
+#[pyo3(signature = (q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa, /))]
+#[expect(clippy::too_many_arguments, reason = "they are torch's")]
+pub fn drop_in<'py>(
+    q: &Object<'py>,
+    k: &Object<'py>,
+    v: &Object<'py>,
+    attn_mask: &Object<'py>,
+    dropout_p: &Object<'py>,
+    is_causal: &Object<'py>,
+    scale: &Object<'py>,
+    enable_gqa: &Object<'py>,
+) -> PyResult<Option<Object<'py>>> {
+    let py = q.py();
+    let attempt = || {
+        let arguments = [q, k, v, attn_mask, scale].into_iter().cloned();
+        if torch::intercepts(py, arguments)? || dropout_p.extract::<f64>()? != 0.0 {
+            return Ok(None);
+        }
+        let mut settings = Settings::default();
+        settings.scale = scale.extract()?;
+        settings.causal = is_causal.extract()?;
+        if settings.causal {
+            settings.q_offset = Some(Numbers::one("q_offset", 0));
+        }
+        let grouped: bool = enable_gqa.extract()?;
+        let arrays = inputs(q, k, v)?;
+        let (dtype, heads) = (arrays[0].dtype(), arrays[0].size_from_end(3));
+        if !arrays.iter().all(|array| array.dtype() == dtype && (grouped || array.size_from_end(3) == heads))
+        {
+            return Ok(None);
+        }
+        if !attn_mask.is_none() {
+            let mask = Array::input("attn_mask", attn_mask)?;
+            match mask.dtype() {
+                _ if settings.causal => return Ok(None),
+                DType::Bool => settings.mask = Some(mask),
+                float if float == dtype || float == DType::F32 => settings.bias = Some(mask),
+                _ => return Ok(None),
+            }
+        }
+        attend(&arrays, &settings, false).map(Some)
+    };
+    attempt().or_else(|error: PyErr| if is_refusal(py, &error) { Ok(None) } else { Err(error) })
+}
+
+/// Joins results over disjoint sets of keys.
+#[pyfunction]
+pub fn merge<'py>(
+    py: Python<'py>,
+    outs: Vec<Object<'py>>,
+    lses: Vec<Object<'py>>,
+    sinks: Option<Object<'py>>,
+) -> PyResult<(Object<'py>, Object<'py>)> {
+    let borrow = |name, parts: &[Object<'py>]| -> PyResult<Vec<_>> {
+        parts.iter().map(|part| Array::input(name, part)).collect()
+    };
+    let (outs, lses) = (borrow("outs", &outs)?, borrow("lses", &lses)?);
+    let sinks = sinks.map(|sinks| Numbers::read_flat("sinks", &sinks, float)).transpose()?;
+    let (Some(first), Some(first_lse)) = (outs.first(), lses.first()) else {
+        return Err(PyValueError::new_err("outs and lses must hold at least one part, but one is empty"));
+    };
+    let mut out = first.new_alike("out", first.shape(), first.dtype())?;
+    let mut lse = first.new_dense("lse", first_lse.shape(), sum_dtype(first_lse))?;
+
+    let out_parts: Vec<_> = outs.iter().map(Array::view).collect::<PyResult<_>>()?;
+    let lse_parts: Vec<_> = lses.iter().map(Array::view).collect::<PyResult<_>>()?;
+    let (out_view, lse_view, sinks) = (out.view_mut()?, lse.view_mut()?, sinks.as_ref().map(Numbers::values));
+    let work = first.elements().saturating_mul(outs.len());
+    host::detached(py, work, || eaves::merge(&out_parts, &lse_parts, sinks, out_view, lse_view))
+        .map_err(to_python)?;
+    Ok((first.adopt(out)?, first.adopt(lse)?))
+}

@@ -1,0 +1,32 @@
+//! `eaves._native`: turns Python objects into the core's views and options, and runs the call.
+//!
+//! The core validates shapes, types and values. This crate checks only what the core cannot see:
+//! that an object is an array, and that its memory is there.
+
+mod array;
+mod error;
+mod forward;
+mod host;
+mod inspect;
+mod numbers;
+mod settings;
+mod torch;
+
+use pyo3::prelude::*;
+
+type Object<'py> = Bound<'py, PyAny>;
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::forward::{attention, drop_in, forward, merge};
+    #[pymodule_export]
+    use crate::inspect::{
+        backends, compute_types, default_threads, describe, explain, multiply_burst, read_once,
+    };
+    #[pymodule_export]
+    use crate::torch::{is_intercepted, is_traced};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

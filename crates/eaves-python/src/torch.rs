@@ -1,0 +1,184 @@
+//! What this module needs of torch, looked up once the program has imported it.
+
+use dlpark::python::consumer::exchange::ExchangeApi;
+use eaves::DType;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyTuple, PyType};
+
+use crate::Object;
+use crate::error::wrong_result;
+use crate::host::TorchThreads;
+
+struct Exchange(ExchangeApi);
+
+// SAFETY: DLPack requires the table to be constant and to live as long as the process.
+unsafe impl Send for Exchange {}
+// SAFETY: as above.
+unsafe impl Sync for Exchange {}
+
+pub struct Torch {
+    module: Py<PyAny>,
+    tensor: Py<PyType>,
+    parameter: Py<PyType>,
+    /// What inductor's graphs allocate with. It skips the dispatcher, which is most of `torch.empty`'s time.
+    empty_strided: Py<PyAny>,
+    is_grad_enabled: Py<PyAny>,
+    is_autocast_enabled: Py<PyAny>,
+    forward_ad: Py<PyAny>,
+    /// Each returns something true while operators are being recorded or transformed.
+    tracers: [Py<PyAny>; 3],
+    /// torch has it from 2.10.
+    exchange: Option<Exchange>,
+    threads: Option<TorchThreads>,
+}
+
+impl Torch {
+    /// torch, if the program has imported it. This never imports it.
+    pub fn loaded(py: Python<'_>) -> PyResult<Option<&'static Self>> {
+        static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
+        static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
+        if let Some(torch) = TORCH.get(py) {
+            return Ok(Some(torch));
+        }
+        match MODULES.import(py, "sys", "modules")?.get_item(intern!(py, "torch"))? {
+            // Importing it again waits for a thread that is still running its first import.
+            Some(module) if !module.is_none() => {
+                TORCH.get_or_try_init(py, || Self::look_up(py.import("torch")?.as_any())).map(Some)
+            }
+            _ => Ok(None),
+        }
+    }
+
+    fn look_up(module: &Object<'_>) -> PyResult<Self> {
+        let find = |path: &str| path.split('.').try_fold(module.clone(), |object, name| object.getattr(name));
+        let tensor = find("Tensor")?.cast_into::<PyType>()?;
+        Ok(Self {
+            module: module.clone().unbind(),
+            parameter: find("nn.Parameter")?.cast_into::<PyType>()?.unbind(),
+            empty_strided: find("_C._dynamo.guards._empty_strided_cpu")?.unbind(),
+            is_grad_enabled: find("is_grad_enabled")?.unbind(),
+            is_autocast_enabled: find("_C._is_any_autocast_enabled")?.unbind(),
+            forward_ad: find("autograd.forward_ad")?.unbind(),
+            tracers: [
+                find("_C._len_torch_dispatch_stack")?.unbind(),
+                find("_C._is_tracing")?.unbind(),
+                find("_C._are_functorch_transforms_active")?.unbind(),
+            ],
+            exchange: ExchangeApi::from_object(Self::sample(module, &tensor)?.as_borrowed())?.map(Exchange),
+            threads: TorchThreads::look_up(&find("__file__")?.extract::<std::path::PathBuf>()?),
+            tensor: tensor.unbind(),
+        })
+    }
+
+    /// An object whose type has `Tensor`'s exchange interface, made without running an operator, which
+    /// a tracer could record.
+    fn sample<'py>(module: &Object<'py>, tensor: &Bound<'py, PyType>) -> PyResult<Object<'py>> {
+        const ATTRIBUTE: &str = "__dlpack_c_exchange_api__";
+        let py = module.py();
+        let members = PyDict::new(py);
+        if let Some(capsule) = tensor.getattr_opt(ATTRIBUTE)? {
+            members.set_item(ATTRIBUTE, capsule)?;
+        }
+        py.get_type::<PyType>().call1(("Sample", (), members))?.call0()
+    }
+
+    pub fn exchange(&self) -> Option<&ExchangeApi> {
+        self.exchange.as_ref().map(|exchange| &exchange.0)
+    }
+
+    pub fn threads(&self) -> Option<&TorchThreads> {
+        self.threads.as_ref()
+    }
+
+    /// Whether the object is a tensor, and not of a subclass with behaviour of its own.
+    fn is_plain(&self, object: &Object<'_>) -> bool {
+        [self.tensor.as_ptr(), self.parameter.as_ptr()].contains(&object.get_type_ptr().cast())
+    }
+
+    /// Goes by the real type: `isinstance` believes whatever `__class__` says.
+    pub fn is_tensor(&self, object: &Object<'_>) -> bool {
+        self.is_plain(object) || object.get_type().is_subclass(self.tensor.bind(object.py())).unwrap_or(false)
+    }
+
+    fn is_tracing(&self, py: Python<'_>) -> PyResult<bool> {
+        for tracer in &self.tracers {
+            if tracer.bind(py).call0()?.is_truthy()? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn is_differentiated(&self, tensor: &Object<'_>) -> PyResult<bool> {
+        let py = tensor.py();
+        Ok(tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?
+            && self.is_grad_enabled.bind(py).call0()?.is_truthy()?)
+    }
+
+    fn is_autocasting(&self, py: Python<'_>) -> PyResult<bool> {
+        self.is_autocast_enabled.bind(py).call0()?.is_truthy()
+    }
+
+    /// Whether any tensor may carry a forward-mode tangent.
+    fn has_dual_level(&self, py: Python<'_>) -> PyResult<bool> {
+        Ok(self.forward_ad.bind(py).getattr(intern!(py, "_current_level"))?.extract::<i64>()? >= 0)
+    }
+
+    pub fn empty<'py>(
+        &self,
+        py: Python<'py>,
+        shape: &[usize],
+        strides: &[isize],
+        dtype: DType,
+    ) -> PyResult<Object<'py>> {
+        self.empty_strided.bind(py).call1((
+            PyTuple::new(py, shape)?,
+            PyTuple::new(py, strides)?,
+            self.dtype(py, dtype)?,
+        ))
+    }
+
+    pub fn increment_version(&self, tensor: &Object<'_>) -> PyResult<()> {
+        let graph = self.module.bind(tensor.py()).getattr("autograd")?.getattr("graph")?;
+        graph.call_method1("increment_version", (tensor,)).map(drop)
+    }
+
+    fn dtype<'py>(&self, py: Python<'py>, dtype: DType) -> PyResult<Object<'py>> {
+        self.module.bind(py).getattr(match dtype {
+            DType::F32 => intern!(py, "float32"),
+            DType::F64 => intern!(py, "float64"),
+            DType::BF16 => intern!(py, "bfloat16"),
+            DType::F16 => intern!(py, "float16"),
+            _ => return Err(wrong_result(dtype)),
+        })
+    }
+}
+
+/// Whether torch must see a call on these arguments, to differentiate, cast, record or redirect it.
+pub fn intercepts<'py>(py: Python<'py>, arguments: impl IntoIterator<Item = Object<'py>>) -> PyResult<bool> {
+    let Some(torch) = Torch::loaded(py)? else { return Ok(false) };
+    let mut any_tensor = false;
+    for tensor in arguments.into_iter().filter(|argument| !argument.is_none() && torch.is_tensor(argument)) {
+        if !torch.is_plain(&tensor) || torch.is_differentiated(&tensor)? {
+            return Ok(true);
+        }
+        any_tensor = true;
+    }
+    Ok(any_tensor && (torch.is_autocasting(py)? || torch.has_dual_level(py)? || torch.is_tracing(py)?))
+}
+
+/// [`intercepts`], for Python.
+#[pyfunction]
+pub fn is_intercepted<'py>(py: Python<'py>, arguments: Vec<Object<'py>>) -> PyResult<bool> {
+    intercepts(py, arguments)
+}
+
+/// Whether a call on these arguments must be an operator: a subclass is among them, or a tracer is active.
+#[pyfunction]
+pub fn is_traced(py: Python<'_>, arguments: Vec<Object<'_>>) -> PyResult<bool> {
+    let Some(torch) = Torch::loaded(py)? else { return Ok(false) };
+    Ok(arguments.iter().any(|object| torch.is_tensor(object) && !torch.is_plain(object))
+        || torch.is_tracing(py)?)
+}

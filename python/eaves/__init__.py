@@ -1,0 +1,32 @@
+"""Exact, fused attention for CPUs."""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+
+from . import _native
+from ._attention import attention, attention_varlen, merge
+from ._cache import KVCache
+from ._drop_in import scaled_dot_product_attention
+from ._plan import Plan, backends, compute_types, explain
+
+__all__ = [
+    "KVCache",
+    "Plan",
+    "attention",
+    "attention_varlen",
+    "backends",
+    "compute_types",
+    "explain",
+    "merge",
+    "scaled_dot_product_attention",
+]
+__version__: str = _native.VERSION
+
+
+def __getattr__(name: str) -> ModuleType:
+    # These import torch or transformers, so they load on first use.
+    if name in ("distributed", "torch", "transformers"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,149 @@
+"""Calls that torch has to see: it casts them, differentiates them or records them as operators."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from . import _native, _operators
+from ._arrays import LONG_NAMES, dtype_name
+
+_DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+def attention(q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
+    q, k, v = autocast_inputs(q, k, v, options)
+    arguments = {"q": q, "k": k, "v": v, **options}
+    wanted = differentiated(arguments)
+    compiling = torch.compiler.is_dynamo_compiling()
+    traced = compiling or _native.is_traced(list(arguments.values()))
+    if not wanted and not (traced and isinstance(q, Tensor)):
+        return _native.forward(q, k, v, options, False)
+
+    for name in ("q", "k", "v"):
+        if not isinstance(arguments[name], Tensor):
+            kind = type(arguments[name]).__name__
+            raise TypeError(f"{name} must be a tensor in a call that torch records, but got {kind}")
+    if wanted:
+        _check_differentiable(wanted, arguments)
+    target, return_lse = arguments.pop("out", None), arguments.pop("return_lse", False)
+    if target is not None:
+        arguments["out_dtype"] = target.dtype
+
+    # torch.func needs an autograd.Function; every other tracer needs to meet the operator itself.
+    as_operator = compiling or (traced and not torch._C._are_functorch_transforms_active())
+    function = _operators.attention if as_operator else _operators.Attention.apply
+    out, lse, _ = function(*_operands(arguments))
+    if target is not None:
+        if target.shape != out.shape:
+            raise ValueError(f"out has shape {list(target.shape)}; it must be {list(out.shape)}")
+        out = target.copy_(out)
+    return (out, lse) if return_lse else out
+
+
+def autocast(array: Any) -> Any:
+    """Casts as autocast does for torch's own attention."""
+    if (
+        isinstance(array, Tensor)
+        and array.dtype in (torch.float32, torch.bfloat16, torch.float16)
+        and torch.is_autocast_enabled("cpu")
+    ):
+        return array.to(torch.get_autocast_dtype("cpu"))
+    return array
+
+
+def autocast_inputs(q: Any, k: Any, v: Any, options: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+    if options.get("page_table") is not None:  # Casting would copy every page, used or not.
+        return autocast(q), k, v
+    return autocast(q), autocast(k), autocast(v)
+
+
+def differentiated(arguments: Mapping[str, object]) -> list[str]:
+    """The names of the arguments that need a gradient. Forward-mode tangents are refused."""
+    tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+    if forward_ad._current_level >= 0:
+        for name, tensor in tensors.items():
+            if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
+                raise NotImplementedError(f"{name} has a tangent, but eaves has no forward-mode derivative")
+    return [name for name, tensor in tensors.items() if tensor.requires_grad and torch.is_grad_enabled()]
+
+
+def _check_differentiable(wanted: list[str], arguments: Mapping[str, Any]) -> None:
+    obstacles = {
+        "out=": arguments.get("out") is not None,
+        "page_table": arguments.get("page_table") is not None,
+        "fp8 keys": arguments["k"].dtype in _FP8,
+    }
+    for obstacle, present in obstacles.items():
+        if present:
+            raise ValueError(
+                f"{wanted[0]} requires a gradient, but a call with {obstacle} has none; use torch.no_grad()"
+            )
+    for name in wanted:
+        if name not in _DIFFERENTIABLE:
+            raise ValueError(f"{name} requires a gradient, but eaves has none for it; detach it")
+
+
+def _operands(arguments: dict[str, Any]) -> list[Any]:
+    """The arguments in the operator's order and types."""
+    window = arguments.pop("window", None)
+    if window is not None:
+        if not isinstance(window, (tuple, list)) or len(window) != 2:
+            raise TypeError(f"window must be a pair (left, right), but got {window!r}")
+        arguments["window_left"], arguments["window_right"] = window
+    dtype = arguments.get("out_dtype")
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        arguments["out_dtype"] = getattr(torch, LONG_NAMES[dtype_name("out_dtype", dtype)])
+    seed = arguments.get("seed")
+    if isinstance(seed, int) and 1 << 63 <= seed < 1 << 64:
+        arguments["seed"] = seed - (1 << 64)
+
+    operands = [_as_tensor(name, arguments.pop(name, None)) for name in _operators.TENSORS]
+    operands += [arguments.pop(name, None) for name in _operators.SCALARS]
+    for name in arguments:
+        raise TypeError(f"{name} is not an option of eaves.attention")
+    return operands
+
+
+def _as_tensor(name: str, value: Any) -> Tensor | None:
+    if value is None or isinstance(value, Tensor):
+        return value
+    dtype = torch.float64 if name in ("sinks", "alibi_slopes", "k_scale", "v_scale") else None
+    try:
+        if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool):
+            return torch.full((), value, dtype=dtype or torch.int64, device="cpu")
+        return torch.as_tensor(value, dtype=dtype, device="cpu")
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise TypeError(f"{name} must convert to a tensor in a call that torch records: {error}") from None
+
+
+def merge(outs: Sequence[Any], lses: Sequence[Any], sinks: Any) -> tuple[Any, Any]:
+    """`eaves.merge` in torch's own operators, where it must be differentiated or recorded."""
+    parts = [*outs, *lses, sinks]
+    if not (
+        torch.compiler.is_dynamo_compiling()
+        or differentiated({f"part {index}": part for index, part in enumerate(parts)})
+        or _native.is_traced(parts)
+    ):
+        return _native.merge(outs, lses, sinks)
+    shapes = [list(out.shape) for out in outs]
+    rows = [list(lse.shape) for lse in lses]
+    if not outs or any(shape != shapes[0] for shape in shapes) or rows != [shape[:-1] for shape in shapes]:
+        raise ValueError(f"outs and lses have shapes {shapes} and {rows}; they must be [..., Ev] and [...]")
+
+    logits = list(lses)
+    if sinks is not None:
+        per_head = torch.as_tensor(sinks, dtype=lses[0].dtype).reshape(-1, 1)
+        logits.append(per_head.expand_as(lses[0]) if lses[0].ndim > 1 else per_head[0].expand_as(lses[0]))
+    stacked = torch.stack(logits)
+    unseen = stacked.isneginf()
+    blind = unseen.all(0)
+    stacked = stacked.masked_fill(blind, 0)
+    weights = stacked.softmax(0)[: len(outs), ..., None]
+    values = torch.stack(list(outs)).masked_fill(unseen[: len(outs), ..., None], 0)
+    return (weights * values).sum(0).to(outs[0].dtype), stacked.logsumexp(0).masked_fill(blind, -torch.inf)

@@ -1,0 +1,180 @@
+"""The kernels as torch operators, and their derivative.
+
+Both operators take the options as flat operands: first `TENSORS`, then `SCALARS`. Eager calls skip the
+dispatcher, which costs more than a small call, and use the `autograd.Function`s instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from . import _native
+
+TENSORS = (
+    *("q", "k", "v", "bias", "sinks"),  # Those with a gradient come first.
+    *("mask", "kv_lens", "q_offset", "alibi_slopes", "seed", "k_scale", "v_scale"),
+    *("page_table", "cu_seqlens_q", "cu_seqlens_k"),
+)
+SCALARS = {
+    "causal": "bool",
+    "window_left": "SymInt",
+    "window_right": "SymInt",
+    "scale": "float",
+    "softcap": "float",
+    "dropout_p": "float",
+    "compute": "str",
+    "flush_denormals": "bool",
+    "threads": "int",
+    "out_dtype": "ScalarType",
+}
+_GRADIENTS = 5
+_SCHEMA = ", ".join(
+    [f"Tensor {name}" for name in TENSORS[:3]]
+    + [f"Tensor? {name}" for name in TENSORS[3:]]
+    + [f"{kind}? {name}" for name, kind in SCALARS.items()]
+)
+
+
+def _unpack(operands: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor, dict[str, Any]]:
+    options = dict(zip((*TENSORS, *SCALARS), operands, strict=True))
+    options["window"] = options.pop("window_left"), options.pop("window_right")
+    return options.pop("q"), options.pop("k"), options.pop("v"), options
+
+
+def _forward(*operands: Any) -> Any:
+    """Returns out, lse and the row statistics that the backward pass needs."""
+    q, k, v, options = _unpack(operands)
+    return _native.forward(q, k, v, {**options, "return_lse": True}, True)
+
+
+def _fake_forward(*operands: Any) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v, options = _unpack(operands)
+    if options["cu_seqlens_q"] is not None:
+        rows = list(q.shape[:-1])
+    elif options["page_table"] is not None:
+        rows = [*_broadcast(q.shape[:-3], options["page_table"].shape[:-1]), *q.shape[-3:-1]]
+    elif max(q.ndim, k.ndim, v.ndim) == 2:
+        rows = [q.shape[0]]
+    else:
+        heads = q.shape[-3] if q.ndim > 2 else 1
+        rows = [*_broadcast(q.shape[:-3], k.shape[:-3], v.shape[:-3]), heads, q.shape[-2]]
+    shape = [*rows, v.shape[-1]]
+    out = torch.empty_permuted(
+        shape, _axis_order(q, len(shape)), dtype=options["out_dtype"] or q.dtype, device=q.device
+    )
+    sums = torch.float64 if q.dtype == torch.float64 else torch.float32
+    return out, q.new_empty(rows, dtype=sums), q.new_empty([*rows, 2], dtype=sums)
+
+
+def _broadcast(*shapes: Sequence[int]) -> Sequence[int]:
+    shape: Sequence[int] = torch.broadcast_shapes(*shapes)  # type: ignore[no-untyped-call]
+    return shape
+
+
+def _axis_order(q: Tensor, rank: int) -> list[int]:
+    """The order that the native `Array::new_alike` chooses, for symbolic sizes."""
+    order = list(range(rank))
+    if q.ndim == rank and q.numel() != 0:
+        places = [axis for axis in order[:-1] if q.shape[axis] > 1 and q.stride(axis) != 0]
+        for place, axis in zip(places, sorted(places, key=q.stride, reverse=True), strict=True):
+            order[place] = axis
+    return order
+
+
+def _new_gradients(
+    d_out: Tensor, d_lse: Tensor | None, out: Tensor, stats: Tensor, wanted: int, *operands: Any
+) -> tuple[Tensor, ...]:
+    """Bit i of `wanted` asks for operand i's gradient. An operator cannot return None for the others."""
+    return tuple(
+        torch.empty_like(operands[index]) if wanted >> index & 1 else stats.new_empty(0)
+        for index in range(_GRADIENTS)
+    )
+
+
+def _backward(
+    d_out: Tensor, d_lse: Tensor | None, out: Tensor, stats: Tensor, wanted: int, *operands: Any
+) -> tuple[Tensor, ...]:
+    gradients = _new_gradients(d_out, d_lse, out, stats, wanted, *operands)
+    *targets, d_sinks = _only(wanted, gradients)
+    q, k, v, options = _unpack(operands)
+    sums = _native.backward((q, k, v, out, stats), d_out, d_lse, options, targets, d_sinks is not None)
+    if d_sinks is not None:
+        d_sinks.copy_(torch.tensor(sums, dtype=torch.float64, device="cpu").view_as(d_sinks))
+    return gradients
+
+
+def _only(wanted: int, gradients: Sequence[Tensor]) -> list[Tensor | None]:
+    return [gradient if wanted >> index & 1 else None for index, gradient in enumerate(gradients)]
+
+
+attention = torch.library.custom_op(
+    "eaves::attention", _forward, mutates_args=(), schema=f"({_SCHEMA}) -> (Tensor, Tensor, Tensor)"
+)
+attention_backward = torch.library.custom_op(
+    "eaves::attention_backward",
+    _backward,
+    mutates_args=(),
+    schema=f"(Tensor d_out, Tensor? d_lse, Tensor out, Tensor stats, int wanted, {_SCHEMA})"
+    f" -> ({', '.join(['Tensor'] * _GRADIENTS)})",
+)
+
+
+class Attention(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*operands: Any) -> Any:
+        return (attention if _native.is_traced(operands) else _forward)(*operands)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        out, _, stats = output
+        ctx.mark_non_differentiable(stats)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(out, stats, *inputs[: len(TENSORS)])
+        ctx.scalars = inputs[len(TENSORS) :]
+
+    @staticmethod
+    def backward(ctx: Any, *output_gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        d_out, d_lse, _ = output_gradients
+        out, stats, *tensors = ctx.saved_tensors
+        if d_out is None:
+            d_out = out.new_zeros(()).expand_as(out)
+        wanted = sum(1 << index for index in range(_GRADIENTS) if ctx.needs_input_grad[index])
+        # Gradient mode is on here only if the caller may differentiate again.
+        function = AttentionBackward.apply if torch.is_grad_enabled() else AttentionBackward.forward
+        gradients = function(d_out, d_lse, out, stats, wanted, *tensors, *ctx.scalars)
+        return (*_only(wanted, gradients), *[None] * (len(ctx.needs_input_grad) - _GRADIENTS))
+
+
+class AttentionBackward(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*operands: Any) -> Any:
+        # The batched gradients of `is_grads_batched` look like plain tensors, but have no storage.
+        direct = not torch.compiler.is_dynamo_compiling() and not _native.is_traced(operands)
+        stored = direct and all(torch._C._has_storage(d) for d in operands[:2] if d is not None)
+        return (_backward if stored else attention_backward)(*operands)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *output_gradients: Tensor | None) -> NoReturn:
+        raise NotImplementedError(
+            "eaves has no second derivative of attention; use torch's MATH back end for that call"
+        )
+
+
+attention.register_fake(_fake_forward)
+attention.register_autograd(Attention.backward, setup_context=Attention.setup_context)
+attention_backward.register_fake(_new_gradients)
+attention_backward.register_autograd(
+    AttentionBackward.backward, setup_context=AttentionBackward.setup_context
+)
