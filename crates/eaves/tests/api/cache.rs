@@ -1,0 +1,142 @@
+//! `KvCache` against plain lists of rows.
+
+use eaves::{DType, KvCache};
+use proptest::collection::vec;
+use proptest::prelude::*;
+
+use crate::case::{Case, Inputs, Sizes};
+use crate::reference;
+use crate::strategy::{self, cases, for_all};
+use crate::tensor::{Layout, Random, Tensor};
+
+/// For each item, the seed of each token's keys and values.
+#[derive(Clone)]
+struct Model(Vec<Vec<u64>>);
+
+impl Model {
+    fn longest(&self) -> usize {
+        self.0.iter().map(Vec::len).max().unwrap_or(0)
+    }
+
+    /// k and v, with values that every storage type holds exactly, and `padding` past each length.
+    fn arrays(&self, case: &Case, tokens: usize, padding: f64) -> [Tensor; 2] {
+        let n = case.sizes;
+        [(n.width, 0), (n.value_width, 1 << 20)].map(|(width, salt)| {
+            Tensor::from_fn(
+                case.types.wide(),
+                &[self.0.len(), n.kv_heads, tokens, width],
+                case.layouts[1],
+                |at| {
+                    let (item, head, token) = (
+                        at / width / tokens / n.kv_heads,
+                        at / width / tokens % n.kv_heads,
+                        at / width % tokens,
+                    );
+                    let value = |seed| {
+                        Random(seed + (salt + head * width + at % width) as u64).below(13) as f64 / 4.0 - 1.5
+                    };
+                    self.0[item].get(token).map_or(padding, value)
+                },
+            )
+        })
+    }
+
+    fn assert_held_by(&self, cache: &KvCache, case: &Case) {
+        let lengths: Vec<usize> = self.0.iter().map(Vec::len).collect();
+        assert_eq!(cache.lengths(), lengths);
+        let [k, v] = self.arrays(case, self.longest(), 0.0);
+        let [mut read_k, mut read_v] =
+            [&k, &v].map(|like| Tensor::nan(like.dtype, &like.shape, case.layouts[0]));
+        cache.read(read_k.view_mut(), read_v.view_mut()).unwrap();
+        assert!(read_k.values() == k.values() && read_v.values() == v.values());
+
+        let mut case = Case {
+            sizes: Sizes { batch: lengths.len(), keys: self.longest(), ..case.sizes },
+            ..case.clone()
+        };
+        case.variant.kv_scales = false;
+        case.variant.dropout = false;
+        let without_lengths = Inputs { k, v, kv_lens: None, ..case.inputs() };
+        let kv_lens = Some(lengths.iter().map(|&length| length as i64).collect());
+        let mut dense = Inputs { kv_lens, ..without_lengths.clone() };
+        let expected = reference::attention(&dense, None);
+        [dense.k, dense.v] =
+            [&dense.k, &dense.v].map(|real| Tensor::dense(case.types.kv, &real.shape, &real.values()));
+        for path in case.paths() {
+            let mut answer = case.empty_outputs();
+            without_lengths
+                .with_options(&path, |o| cache.attend(&dense.q.view(), answer.outputs(), &o))
+                .unwrap();
+            answer.assert_matches(&expected, &dense.plan(&path));
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    Append { tokens: usize, ragged: bool },
+    Crop,
+    Reorder { batch: usize },
+}
+
+fn apply(step: &Step, cache: &mut KvCache, model: &mut Model, case: &Case, random: &mut Random) {
+    let batch = model.0.len();
+    match *step {
+        Step::Append { tokens, ragged } => {
+            let counts: Vec<_> =
+                (0..batch).map(|_| if ragged { random.below(tokens + 1) } else { tokens } as i64).collect();
+            let new = Model(
+                counts.iter().map(|&n| (0..n).map(|_| random.below(1 << 30) as u64).collect()).collect(),
+            );
+            let [k, v] = new.arrays(case, tokens, f64::NAN);
+            cache.append(&k.view(), &v.view(), ragged.then_some(&counts)).unwrap();
+            model.0.iter_mut().zip(new.0).for_each(|(item, new)| item.extend(new));
+        }
+        Step::Crop => {
+            model.0.iter_mut().for_each(|item| item.truncate(random.below(item.len() + 1)));
+            cache.crop(&model.0.iter().map(|item| item.len() as i64).collect::<Vec<_>>()).unwrap();
+        }
+        Step::Reorder { batch: new_batch } => {
+            let indices: Vec<_> = (0..new_batch).map(|_| random.below(batch) as i64).collect();
+            cache.reorder(&indices).unwrap();
+            model.0 = indices.iter().map(|&index| model.0[index as usize].clone()).collect();
+        }
+    }
+}
+
+#[test]
+fn follows_appends_crops_and_reorders_and_leaves_its_clones_alone() {
+    let append = (prop_oneof![0..3_usize, 0..400_usize], any::<bool>());
+    let step = prop_oneof![
+        3 => append.prop_map(|(tokens, ragged)| Step::Append { tokens, ragged }),
+        1 => Just(Step::Crop),
+        1 => (1..4_usize).prop_map(|batch| Step::Reorder { batch }),
+    ];
+    for_all(50, (cases(strategy::small()), vec(step, 1..8)), |(case, steps)| {
+        let (n, random) = (case.sizes, &mut Random(case.seed));
+        let scale = case.variant.kv_scales.then_some(&[0.5][..]);
+        let cache = KvCache::new(n.batch, n.kv_heads, n.width, n.value_width, case.types.kv).unwrap();
+        let (mut cache, mut model) =
+            (cache.with_scales(scale, scale).unwrap(), Model(vec![Vec::new(); n.batch]));
+        let (early, late) = steps.split_at(steps.len() / 2);
+        early.iter().for_each(|step| apply(step, &mut cache, &mut model, &case, random));
+        let (cloned_cache, cloned_model) = (cache.clone(), model.clone());
+        late.iter().for_each(|step| apply(step, &mut cache, &mut model, &case, random));
+        model.assert_held_by(&cache, &case);
+        cloned_model.assert_held_by(&cloned_cache, &case);
+    });
+}
+
+#[test]
+fn a_refused_change_leaves_it_as_it_was() {
+    let case = Case::plain([2, 2, 2, 1, 0, 4, 4]);
+    let (mut cache, mut model) = (KvCache::new(2, 2, 4, 4, DType::F32).unwrap(), Model(vec![Vec::new(); 2]));
+    apply(&Step::Append { tokens: 3, ragged: false }, &mut cache, &mut model, &case, &mut Random(0));
+    let [good, narrow] = [4, 3].map(|width| Tensor::nan(DType::F32, &[2, 2, 1, width], Layout::RowMajor));
+    cache.append(&good.view(), &narrow.view(), None).unwrap_err();
+    cache.append(&good.view(), &good.view(), Some(&[1, 2])).unwrap_err();
+    cache.crop(&[1, 4]).unwrap_err();
+    cache.crop(&[1, -1]).unwrap_err();
+    cache.reorder(&[1, 2]).unwrap_err();
+    model.assert_held_by(&cache, &case);
+}

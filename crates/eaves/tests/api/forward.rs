@@ -1,0 +1,213 @@
+//! The forward pass through each of its entry points.
+
+use eaves::{DType, Options};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
+
+use crate::case::{Answer, Case, Inputs, Sizes, Variant};
+use crate::reference::{self, Expected};
+use crate::strategy::{self, cases, for_all};
+use crate::tensor::{Layout, Random, Tensor};
+
+#[test]
+fn across_tile_edges() {
+    for_all(500, cases(strategy::tile_edges()), |case| case.inputs().check_forward());
+}
+
+#[test]
+fn across_key_chunks() {
+    for_all(100, cases(strategy::chunk_edges()), |case| case.inputs().check_forward());
+}
+
+#[test]
+fn across_blocks_of_queries() {
+    for_all(40, cases(strategy::many_queries()), |case| case.inputs().check_forward());
+}
+
+#[test]
+fn with_wide_heads() {
+    for_all(60, cases(strategy::wide_heads()), |case| case.inputs().check_forward());
+}
+
+#[test]
+fn every_small_count_of_queries_and_keys() {
+    for (queries, keys) in (0..=66).flat_map(|queries| (0..=18).map(move |keys| (queries, keys))) {
+        Case::plain([1, 1, 1, queries, keys, 3, keys + queries % 2]).inputs().check_forward();
+    }
+}
+
+#[test]
+fn a_nan_key_reaches_exactly_the_rows_that_see_it() {
+    for_all(150, (cases(strategy::tile_edges()), any::<usize>()), |(mut case, key)| {
+        case.variant.causal = true;
+        let (keys, mut inputs) = (case.sizes.keys, case.inputs());
+        inputs.overwrite_keys([f64::NAN; 2], |row| row % keys == key % keys);
+        inputs.check_forward();
+    });
+}
+
+#[test]
+fn leading_axes_broadcast_and_k_and_v_may_differ_in_heads() {
+    for queries in [1, 37] {
+        let random = &mut Random(1);
+        let shapes: [&[usize]; 3] = [&[2, 1, 6, queries, 8], &[3, 2, 50, 8], &[3, 50, 5]];
+        let [q, k, v] = shapes.map(|shape| Tensor::random(DType::F32, shape, Layout::RowMajor, random));
+        // Writes out one matrix for each of the 2 x 3 x 6 heads.
+        let expanded = |from: &Tensor, matrix_of: fn(usize) -> usize| {
+            let (values, [rows, width]) = (from.values(), *from.shape.last_chunk().unwrap());
+            let value = |at| values[matrix_of(at / (rows * width)) * rows * width + at % (rows * width)];
+            Tensor::from_fn(DType::F32, &[6, 6, rows, width], Layout::RowMajor, value)
+        };
+        let mut inputs = Case::plain([6, 6, 6, queries, 50, 8, 5]).inputs();
+        inputs.q = expanded(&q, |head| head / 18 * 6 + head % 6);
+        inputs.k = expanded(&k, |head| head % 18 / 3);
+        inputs.v = expanded(&v, |head| head % 6 / 2);
+
+        let (q, k, v, options) = (q.view(), k.view(), v.view(), Options::new());
+        let shape = eaves::output_shape(&q, &k, &v, &options).unwrap();
+        assert_eq!(shape, [2, 3, 6, queries, 5]);
+        let mut out = Tensor::nan(DType::F32, &shape, Layout::RowMajor);
+        eaves::attention(&q, &k, &v, out.view_mut(), &options).unwrap();
+        out.assert_close("out", &reference::attention(&inputs, None).out, |_| 4e-6);
+    }
+}
+
+/// Spreads k or v over pages in the order of `table`. Unused slots and one spare page hold NaN.
+fn paged(dense: &Tensor, table: &[f64], page_size: usize, layout: Layout) -> Tensor {
+    let (&[_, heads, keys, width], values) = (&dense.shape[..], dense.values()) else { unreachable!() };
+    let (shape, per_item) = ([table.len() + 1, heads, page_size, width], keys.div_ceil(page_size));
+    let mut pages = vec![f64::NAN; shape.iter().product()];
+    for (row, values) in values.chunks(width).enumerate() {
+        let (item, head, key) = (row / keys / heads, row / keys % heads, row % keys);
+        let page = table[item * per_item + key / page_size] as usize;
+        pages[((page * heads + head) * page_size + key % page_size) * width..][..width]
+            .copy_from_slice(values);
+    }
+    Tensor::new(dense.dtype, &shape, layout, &pages)
+}
+
+#[test]
+fn paged_keys() {
+    let sizes = prop_oneof![4 => strategy::tile_edges(), 1 => strategy::chunk_edges()];
+    for_all(100, (cases(sizes), select(&[1, 5, 16, 128, 200][..])), |(mut case, page_size)| {
+        let per_item = case.sizes.keys.div_ceil(page_size);
+        case.sizes.keys = per_item * page_size;
+        case.variant.kv_lens = true;
+        let (mut inputs, batch) = (case.inputs(), case.sizes.batch);
+        let expected = reference::attention(&inputs, None);
+        inputs.overwrite_keys([f64::NAN; 2], |key| !expected.seen[key]);
+
+        let mut table: Vec<f64> = (1..=batch * per_item).map(|page| page as f64).collect();
+        let mut random = Random(case.seed);
+        (1..table.len()).for_each(|at| table.swap(at, random.below(at + 1)));
+        inputs.k = paged(&inputs.k, &table, page_size, case.layouts[1]);
+        inputs.v = paged(&inputs.v, &table, page_size, case.layouts[1]);
+        let used = |at: usize| {
+            ((at % per_item * page_size) as i64) < inputs.kv_lens.as_ref().unwrap()[at / per_item]
+        };
+        let dtype = [DType::I32, DType::I64][random.below(2)];
+        let table = Tensor::from_fn(dtype, &[batch, per_item], case.layouts[2], |at| {
+            if used(at) { table[at] } else { -1.0 }
+        });
+        let table = table.view();
+        for path in case.paths() {
+            let path = path.page_table(&table);
+            inputs.run(&path).assert_matches(&expected, &inputs.plan(&path));
+        }
+    });
+}
+
+/// `[H, tokens, width]` to `[tokens, H, width]`.
+fn token_major(values: &[f64], heads: usize, width: usize) -> impl Iterator<Item = f64> {
+    let tokens = values.len() / heads / width;
+    (0..values.len())
+        .map(move |at| values[(at / width % heads * tokens + at / width / heads) * width + at % width])
+}
+
+#[test]
+fn packed_sequences() {
+    let lengths = vec((prop_oneof![0..3_usize, 0..80_usize], prop_oneof![0..3_usize, 0..300_usize]), 1..5);
+    for_all(80, (cases(strategy::small()), lengths), |(mut case, lengths)| {
+        case.variant = Variant {
+            mask: None,
+            bias: None,
+            kv_lens: false,
+            q_offset: false,
+            dropout: false,
+            ..case.variant
+        };
+        let (n, shared) = (case.sizes, case.inputs());
+        let (mut packed, mut expected) = ([(); 3].map(|()| Vec::new()), Expected::default());
+        let (mut cu_queries, mut cu_keys) = (vec![0], vec![0]);
+        for (item, &(queries, keys)) in lengths.iter().enumerate() {
+            let sizes = Sizes { batch: 1, queries, keys, ..n };
+            let Inputs { case, q, k, v, .. } = Case { sizes, seed: item as u64, ..case.clone() }.inputs();
+            for (all, part) in packed.iter_mut().zip([&q, &k, &v]) {
+                all.extend(token_major(&part.values(), part.shape[1], part.shape[3]));
+            }
+            let alone = reference::attention(&Inputs { case, q, k, v, ..shared.clone() }, None);
+            expected.out.extend(token_major(&alone.out, n.heads, n.value_width));
+            expected.lse.extend(token_major(&alone.lse, n.heads, 1));
+            cu_queries.push(cu_queries[item] + queries as i64);
+            cu_keys.push(cu_keys[item] + keys as i64);
+        }
+        let [queries, keys] = [&cu_queries, &cu_keys].map(|sums| sums[lengths.len()] as usize);
+        let inputs = Inputs {
+            q: Tensor::new(case.types.q, &[queries, n.heads, n.width], case.layouts[0], &packed[0]),
+            k: Tensor::new(case.types.kv, &[keys, n.kv_heads, n.width], case.layouts[1], &packed[1]),
+            v: Tensor::new(case.types.kv, &[keys, n.kv_heads, n.value_width], case.layouts[1], &packed[2]),
+            ..shared
+        };
+        for path in case.paths() {
+            let (path, wide) = (path.varlen(&cu_queries, &cu_keys), case.types.wide());
+            let mut answer = Answer {
+                out: Tensor::nan(case.types.out, &[queries, n.heads, n.value_width], case.layouts[0]),
+                lse: Tensor::nan(wide, &[queries, n.heads], case.layouts[2]),
+                stats: Tensor::nan(wide, &[queries, n.heads, 2], case.layouts[2]),
+            };
+            let (q, k, v) = (inputs.q.view(), inputs.k.view(), inputs.v.view());
+            inputs.with_options(&path, |o| eaves::attention(&q, &k, &v, answer.outputs(), &o)).unwrap();
+            answer.assert_matches(&expected, &inputs.plan(&path));
+        }
+    });
+}
+
+#[test]
+fn merging_parts_gives_the_whole() {
+    for_all(80, (cases(strategy::small()), 1..4_usize), |(mut case, parts)| {
+        case.variant.mask = None;
+        let whole = case.inputs();
+        let (keys, path) = (case.sizes.keys, &case.paths()[usize::from(case.types.q == DType::BF16)]);
+        let part = |part| {
+            let mask =
+                Tensor::from_fn(DType::Bool, &[keys], Layout::RowMajor, |key| f64::from(key % parts == part));
+            let mut inputs = Inputs { mask: Some(mask), sinks: None, ..whole.clone() };
+            inputs.case.types.out = case.types.wide();
+            inputs.run(path)
+        };
+        let parts: Vec<_> = (0..parts).map(part).collect();
+        let (outs, lses): (Vec<_>, Vec<_>) =
+            parts.iter().map(|part| (part.out.view(), part.lse.view())).unzip();
+        let mut merged = case.empty_outputs();
+        eaves::merge(&outs, &lses, whole.sinks.as_deref(), merged.out.view_mut(), merged.lse.view_mut())
+            .unwrap();
+        merged.assert_matches(&reference::attention(&whole, None), &whole.plan(path));
+    });
+}
+
+#[test]
+fn dropout_has_one_pattern_on_every_path_and_the_stated_rate() {
+    for queries in [1, 70] {
+        let case = Case::plain([2, 8, 4, queries, 260, 1, 1]);
+        let pattern = case.inputs().dropout_factors(&Options::new());
+        for path in case.paths() {
+            assert!(case.inputs().dropout_factors(&path) == pattern);
+        }
+        let mean = pattern.iter().sum::<f64>() / pattern.len() as f64;
+        assert!((mean - 1.0).abs() < 4.0 * (1.0 / 3.0 / pattern.len() as f64).sqrt(), "{mean}");
+        let rows: Vec<_> = pattern.chunks(260).collect();
+        assert!((1..rows.len()).all(|row| !rows[..row].contains(&rows[row])), "two rows share a pattern");
+        assert!(Case { seed: 1, ..case }.inputs().dropout_factors(&Options::new()) != pattern);
+    }
+}

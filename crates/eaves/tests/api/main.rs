@@ -1,0 +1,16 @@
+//! The public interface against a plain f64 reference, on every back end and compute type of this CPU.
+//!
+//! One program, so that an emulator boots once.
+
+mod case;
+mod reference;
+mod strategy;
+mod tensor;
+
+mod backward;
+mod cache;
+mod emulated;
+mod errors;
+mod forward;
+mod known_answers;
+mod threads;

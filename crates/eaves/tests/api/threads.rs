@@ -1,0 +1,161 @@
+//! Stable bits, borrowed threads, interrupts and the floating-point state.
+
+use std::hint::black_box;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread;
+
+use eaves::{DType, ErrorKind, Executor, Options, View, ViewMut};
+use proptest::prelude::*;
+
+use crate::backward::{gradients, trainable};
+use crate::case::{Case, Inputs, label};
+use crate::strategy::{self, cases, for_all};
+use crate::tensor::Tensor;
+
+fn flushes_denormals() -> bool {
+    (black_box(f32::MIN_POSITIVE) / 2.0).to_bits() == 0
+}
+
+/// Runs each worker on a fresh thread, last first and one at a time, and checks the state it is left in.
+#[derive(Default)]
+struct Host {
+    regions: AtomicUsize,
+}
+
+impl Executor for Host {
+    fn threads(&self) -> usize {
+        3
+    }
+
+    fn run(&self, workers: usize, work: &(dyn Fn(usize) + Sync)) {
+        self.regions.fetch_add(1, Relaxed);
+        for worker in (0..workers).rev() {
+            let on_host_thread = || {
+                work(worker);
+                assert!(!flushes_denormals());
+            };
+            thread::scope(|scope| drop(scope.spawn(on_host_thread)));
+        }
+    }
+}
+
+fn threaded_cases() -> impl Strategy<Value = Case> {
+    cases(prop_oneof![strategy::tile_edges(), strategy::chunk_edges(), strategy::many_queries()])
+}
+
+fn assert_same_on_any_threads(inputs: &Inputs, bits: impl Fn(&Options<'_>) -> Vec<u64>) {
+    let host = Host::default();
+    for path in inputs.case.paths() {
+        let alone = bits(&path.clone().threads(1));
+        for other in [path.clone().threads(2), path.clone().threads(19), path.executor(&host)] {
+            let plan = inputs.plan(&other);
+            assert!(bits(&other) == alone, "{} differs on {} threads", label(&plan), plan.threads);
+        }
+    }
+}
+
+#[test]
+fn forward_bits_do_not_depend_on_the_threads() {
+    for_all(50, threaded_cases(), |case| {
+        let inputs = case.inputs();
+        assert_same_on_any_threads(&inputs, |path| {
+            let answer = inputs.run(path);
+            [answer.out.bits(), answer.lse.bits()].concat()
+        });
+    });
+}
+
+#[test]
+fn backward_bits_do_not_depend_on_the_threads() {
+    for_all(20, threaded_cases(), |case| {
+        let inputs = trainable(case).inputs();
+        assert_same_on_any_threads(&inputs, |path| {
+            gradients(&inputs, path).iter().flatten().flat_map(Tensor::bits).collect()
+        });
+    });
+}
+
+#[test]
+fn an_items_bits_do_not_depend_on_its_batch() {
+    for_all(50, threaded_cases(), |mut case| {
+        (case.sizes.batch, case.variant.dropout) = (3, false);
+        let batch = case.inputs();
+        let last_item = |all: &Tensor| {
+            let values = all.values();
+            let shape = [&[1], &all.shape[1..]].concat();
+            Tensor::dense(all.dtype, &shape, &values[values.len() - values.len() / all.shape[0]..])
+        };
+        let mut alone = batch.clone();
+        alone.case.sizes.batch = 1;
+        let tensors = [&mut alone.q, &mut alone.k, &mut alone.v]
+            .into_iter()
+            .chain(&mut alone.mask)
+            .chain(&mut alone.bias);
+        tensors.for_each(|tensor| *tensor = last_item(tensor));
+        alone.kv_lens.iter_mut().chain(&mut alone.q_offset).for_each(|list| drop(list.drain(..2)));
+        for path in case.paths() {
+            assert!(
+                last_item(&batch.run(&path).out).bits() == alone.run(&path).out.bits(),
+                "{}",
+                label(&batch.plan(&path))
+            );
+        }
+    });
+}
+
+#[test]
+fn many_threads_may_call_at_once() {
+    let inputs = Case::plain([2, 4, 2, 100, 200, 32, 32]).inputs();
+    let want = inputs.run(&Options::new().threads(1)).out.bits();
+    thread::scope(|scope| {
+        for _ in 0..6 {
+            scope.spawn(|| {
+                (0..10).for_each(|_| assert!(inputs.run(&Options::new().threads(3)).out.bits() == want))
+            });
+        }
+    });
+}
+
+#[test]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+fn denormals_are_flushed_on_every_thread_unless_kept() {
+    let mut inputs = Case::plain([2, 8, 8, 128, 128, 32, 32]).inputs();
+    inputs.q = Tensor::full(DType::F32, &inputs.q.shape, 0.0);
+    inputs.v = Tensor::full(DType::F32, &inputs.v.shape, 2_f64.powi(-135));
+    let host = Host::default();
+    for (backend, flush) in
+        eaves::backends().into_iter().flat_map(|backend| [(backend, true), (backend, false)])
+    {
+        let path = Options::new().backend(backend).flush_denormals(flush);
+        for path in [path.clone().threads(1), path.clone().threads(4), path.executor(&host)] {
+            let want = if flush { 0.0 } else { 2_f64.powi(-135) };
+            assert!(
+                inputs.run(&path).out.values().iter().all(|&value| value == want),
+                "{backend}, flush: {flush}"
+            );
+            assert!(!flushes_denormals());
+        }
+    }
+    assert!(host.regions.into_inner() > 0);
+}
+
+#[test]
+fn an_interrupt_ends_a_long_call_and_restores_every_thread() {
+    // A million keys and queries, all the same row: far more work than a test could wait for.
+    const TOKENS: usize = 1 << 20;
+    let (row, mut out, host, caller) =
+        ([0.5_f32; 64], vec![0_f32; TOKENS], Host::default(), thread::current().id());
+    let [wide, narrow] = [64, 1].map(|width| View::strided(&row, 0, &[TOKENS, width], &[0, 1]).unwrap());
+    let polls = AtomicUsize::new(0);
+    let second_poll = || {
+        assert!(thread::current().id() == caller && !flushes_denormals());
+        polls.fetch_add(1, Relaxed) % 2 == 1
+    };
+    for path in [Options::new().threads(1), Options::new(), Options::new().executor(&host)] {
+        let out = ViewMut::new(&mut out, &[TOKENS, 1]).unwrap();
+        let error = eaves::attention(&wide, &wide, &narrow, out, &path.interrupt(&second_poll)).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Interrupted);
+        assert!(!flushes_denormals());
+    }
+    assert_eq!(polls.into_inner(), 6);
+}
