@@ -1,0 +1,317 @@
+// eaves: exact, fused attention for CPUs. Written by `cargo xtask header`; do not edit.
+//
+// Set a descriptor's `struct_size` to its sizeof and zero every field that you do not use.
+// A pointer is null or valid for the whole call; a null that is not allowed is an error.
+
+#ifndef EAVES_H
+#define EAVES_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+// Keys and values that grow without being copied. Calls that take it as const may run at once.
+typedef struct eaves_cache eaves_cache;
+
+// `EAVES_OK`, or an `EAVES_ERROR_` code that `eaves_last_error` explains.
+typedef int32_t eaves_status;
+
+// The type of an array's elements.
+typedef int32_t eaves_dtype;
+
+// A strided array in the caller's memory.
+typedef struct eaves_array {
+  // `sizeof(eaves_array)`.
+  size_t struct_size;
+  // The element at index zero of every axis. It is written through only where the array is an output.
+  const void *data;
+  // One of the `eaves_dtype` constants.
+  eaves_dtype dtype;
+  // The number of axes.
+  uint32_t rank;
+  // The size of each axis.
+  const size_t *shape;
+  // The step along each axis, in elements; zero and negative ones are allowed. Null means row-major.
+  const ptrdiff_t *strides;
+} eaves_array;
+
+// A forward call's arrays, and the gradients of the loss with respect to its outputs.
+typedef struct eaves_saved {
+  // `sizeof(eaves_saved)`.
+  size_t struct_size;
+  // The forward call's q.
+  const struct eaves_array *q;
+  // The forward call's k.
+  const struct eaves_array *k;
+  // The forward call's v.
+  const struct eaves_array *v;
+  // The forward call's `out`.
+  const struct eaves_array *out;
+  // The forward call's `stats`.
+  const struct eaves_array *stats;
+  // The gradient of `out`.
+  const struct eaves_array *d_out;
+  // Optional: the gradient of `lse`.
+  const struct eaves_array *d_lse;
+} eaves_saved;
+
+// The gradients to compute. Each is optional, is shaped like its input, and is overwritten.
+typedef struct eaves_gradients {
+  // `sizeof(eaves_gradients)`.
+  size_t struct_size;
+  // The gradient of q.
+  const struct eaves_array *q;
+  // The gradient of k.
+  const struct eaves_array *k;
+  // The gradient of v.
+  const struct eaves_array *v;
+  // The gradient of the bias.
+  const struct eaves_array *bias;
+  // The gradient of the sinks: `sinks_len` values, one per head.
+  double *sinks;
+  // The length of `sinks`.
+  size_t sinks_len;
+} eaves_gradients;
+
+// A list of integers. All zeros means absent.
+typedef struct eaves_integers {
+  // The first of `len` values.
+  const int64_t *data;
+  // The number of values.
+  size_t len;
+} eaves_integers;
+
+// A list of real numbers. All zeros means absent.
+typedef struct eaves_reals {
+  // The first of `len` values.
+  const double *data;
+  // The number of values.
+  size_t len;
+} eaves_reals;
+
+// One worker's share of a call.
+typedef void (*eaves_work)(void *job, size_t worker);
+
+// The host's thread pool.
+typedef struct eaves_executor {
+  // `sizeof(eaves_executor)`.
+  size_t struct_size;
+  // How many threads the pool has; at least one.
+  size_t threads;
+  // Must call `work(job, i)` once for each `i` below `workers`, on any threads, together or in turn,
+  // and return when all have ended. It must not throw or jump out.
+  void (*run)(void *context, size_t workers, eaves_work work, void *job);
+  // Passed to `run`.
+  void *context;
+} eaves_executor;
+
+// The options of a call. All of them combine, and zero is every field's default.
+//
+// A per-item list holds one value for all, or one for each batch item.
+typedef struct eaves_options {
+  // `sizeof(eaves_options)`.
+  size_t struct_size;
+  // Non-zero: a query sees only the keys up to its position.
+  int32_t causal;
+  // Non-zero: denormal numbers keep their values instead of counting as zero.
+  int32_t keep_denormals;
+  // Bool; broadcasts to `[..., H, L, S]`. True attends.
+  const struct eaves_array *mask;
+  // Broadcasts to `[..., H, L, S]` and is added to the scores. -inf hides a key.
+  const struct eaves_array *bias;
+  // How far before its position a query sees, inclusive. Null leaves that side open.
+  const int64_t *window_left;
+  // How far after its position a query sees, inclusive. Null leaves that side open.
+  const int64_t *window_right;
+  // Per item: keys from this index on are hidden.
+  struct eaves_integers kv_lens;
+  // Per item: query `i` sits at position `q_offset + i`. The default is `kv_len - L`.
+  struct eaves_integers q_offset;
+  // The factor on each product of a query and a key. Null means `1 / sqrt(E)`.
+  const double *scale;
+  // Replaces each scaled score by `cap * tanh(score / cap)`.
+  const double *softcap;
+  // One per head: subtracts `slope * |key - position|` from each score.
+  struct eaves_reals alibi_slopes;
+  // One per head: an extra logit in the softmax that has no value.
+  struct eaves_reals sinks;
+  // The probability of dropping a weight.
+  double dropout_p;
+  // Fixes the dropout pattern.
+  uint64_t seed;
+  // One value, or one per key head: a stored key times its scale is the real one.
+  struct eaves_reals k_scale;
+  // The same for values.
+  struct eaves_reals v_scale;
+  // `[B, pages]`. k and v are then `[page, Hkv, page_size, width]`, and `kv_lens` is required.
+  const struct eaves_array *page_table;
+  // Packed sequences: arrays are `[tokens, H, width]`, and item `i` owns the queries from
+  // `cu_seqlens_q[i]` to `cu_seqlens_q[i + 1]`.
+  struct eaves_integers cu_seqlens_q;
+  // The same for keys; give both or neither.
+  struct eaves_integers cu_seqlens_k;
+  // The type of the multiplications: "auto" (or null), "f32", "bf16" or "int16".
+  const char *compute;
+  // A name from `eaves_backend`. Null means `EAVES_BACKEND`, else the best.
+  const char *backend;
+  // The most threads to use. Zero means all of the executor's.
+  size_t threads;
+  // The host's thread pool. Null means eaves's own.
+  const struct eaves_executor *executor;
+  // Polled on the calling thread about every 100 ms; a non-zero answer ends the call.
+  int32_t (*should_stop)(void *context);
+  // Passed to `should_stop`.
+  void *should_stop_context;
+} eaves_options;
+
+// Where a forward call writes. No array may overlap itself, another or an input.
+typedef struct eaves_outputs {
+  // `sizeof(eaves_outputs)`.
+  size_t struct_size;
+  // `[..., H, L, Ev]`, in f32, bf16, f16 or f64.
+  const struct eaves_array *out;
+  // Optional: each row's log-sum-exp, `[..., H, L]`, in f32 (f64 if q is).
+  const struct eaves_array *lse;
+  // Optional: what `eaves_backward` needs, `[..., H, L, 2]`, in f32 (f64 if q is).
+  const struct eaves_array *stats;
+} eaves_outputs;
+
+// IEEE single precision.
+#define EAVES_F32 0
+
+// IEEE double precision.
+#define EAVES_F64 1
+
+// bfloat16.
+#define EAVES_BF16 2
+
+// IEEE half precision.
+#define EAVES_F16 3
+
+// fp8 e4m3fn, for keys and values.
+#define EAVES_F8_E4M3 4
+
+// fp8 e5m2, for keys and values.
+#define EAVES_F8_E5M2 5
+
+// One byte, true unless zero, for masks.
+#define EAVES_BOOL 6
+
+// `int32_t`, for page tables.
+#define EAVES_I32 7
+
+// `int64_t`, for page tables.
+#define EAVES_I64 8
+
+// The call succeeded.
+#define EAVES_OK 0
+
+// A pointer, shape, stride or option makes no sense. Nothing was written.
+#define EAVES_ERROR_VALUE 1
+
+// An array's element type does not suit its role. Nothing was written.
+#define EAVES_ERROR_TYPE 2
+
+// This CPU, or this version of the library, lacks what was asked for. Nothing was written.
+#define EAVES_ERROR_UNSUPPORTED 3
+
+// Memory could not be allocated. The outputs are unspecified.
+#define EAVES_ERROR_OUT_OF_MEMORY 4
+
+// `should_stop` ended the call. The outputs are unspecified.
+#define EAVES_ERROR_INTERRUPTED 5
+
+// A fault in eaves itself. The outputs are unspecified.
+#define EAVES_ERROR_INTERNAL 6
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// The backward pass of `eaves_attention`. `options` must be those of the forward call.
+eaves_status eaves_backward(const struct eaves_saved *saved,
+                            const struct eaves_gradients *gradients,
+                            const struct eaves_options *options);
+
+// Makes an empty cache and puts it in `*cache`. The scales are optional, as in `eaves_options`.
+eaves_status eaves_cache_new(size_t batch,
+                             size_t kv_heads,
+                             size_t head_dim,
+                             size_t value_dim,
+                             eaves_dtype storage,
+                             struct eaves_reals k_scale,
+                             struct eaves_reals v_scale,
+                             struct eaves_cache **cache);
+
+// Frees a cache. Null is allowed.
+void eaves_cache_free(struct eaves_cache *cache);
+
+// Appends k and v, `[B, Hkv, n, width]`. `counts` optionally says how many of the n each item takes.
+eaves_status eaves_cache_append(struct eaves_cache *cache,
+                                const struct eaves_array *k,
+                                const struct eaves_array *v,
+                                struct eaves_integers counts);
+
+// Attention of q `[B, H, L, E]` over the cache. `options` may be null.
+eaves_status eaves_cache_attend(const struct eaves_cache *cache,
+                                const struct eaves_array *q,
+                                const struct eaves_outputs *outputs,
+                                const struct eaves_options *options);
+
+// Writes each item's number of keys to `lengths`, which has room for `capacity` values.
+eaves_status eaves_cache_lengths(const struct eaves_cache *cache, size_t *lengths, size_t capacity);
+
+// Shortens each item to the given length.
+eaves_status eaves_cache_crop(struct eaves_cache *cache, struct eaves_integers lengths);
+
+// Makes item `i` what item `indices[i]` was, as beam search needs. The batch size may change.
+eaves_status eaves_cache_reorder(struct eaves_cache *cache, struct eaves_integers indices);
+
+// The library's version, such as "0.1.0".
+const char *eaves_version(void);
+
+// The name of a back end that this CPU runs, best first; null past the last.
+const char *eaves_backend(size_t index);
+
+// A value of `compute` that the back end at `backend_index` has on this CPU; null past the last.
+const char *eaves_compute_type(size_t backend_index, size_t index);
+
+// Describes the plan that `eaves_attention` would run, without running it.
+//
+// Like `snprintf`, it writes at most `capacity` bytes, the last a NUL, and puts the whole text's length
+// in `length` unless that is null.
+eaves_status eaves_explain(const struct eaves_array *q,
+                           const struct eaves_array *k,
+                           const struct eaves_array *v,
+                           eaves_dtype out_dtype,
+                           const struct eaves_options *options,
+                           char *text,
+                           size_t capacity,
+                           size_t *length);
+
+// Attention of q `[..., H, L, E]` over k `[..., Hkv, S, E]` and v `[..., Hkv, S, Ev]`.
+//
+// `options` may be null.
+eaves_status eaves_attention(const struct eaves_array *q,
+                             const struct eaves_array *k,
+                             const struct eaves_array *v,
+                             const struct eaves_outputs *outputs,
+                             const struct eaves_options *options);
+
+// Joins `parts` results over disjoint sets of keys. Pass sinks here, and not to the parts.
+//
+// `outs` and `lses` each hold `parts` pointers, to `[..., H, L, Ev]` and `[..., H, L]` arrays.
+eaves_status eaves_merge(size_t parts,
+                         const struct eaves_array *const *outs,
+                         const struct eaves_array *const *lses,
+                         struct eaves_reals sinks,
+                         const struct eaves_array *out,
+                         const struct eaves_array *lse);
+
+// The message of this thread's latest failure, or "". It is valid until the thread's next failure.
+const char *eaves_last_error(void);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* EAVES_H */

@@ -1,0 +1,103 @@
+//! The growing key/value cache.
+
+use eaves::KvCache;
+
+use crate::array::{Array, DType, Integers, Reals, dtype, input, list};
+use crate::forward::{Outputs, output_views};
+use crate::options::{Options, with_options};
+use crate::pointer::{self, elements};
+use crate::status::{Failure, Status, guarded};
+
+/// Keys and values that grow without being copied. Calls that take it as const may run at once.
+pub struct Cache(KvCache);
+
+/// Makes an empty cache and puts it in `*cache`. The scales are optional, as in `eaves_options`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eaves_cache_new(
+    batch: usize,
+    kv_heads: usize,
+    head_dim: usize,
+    value_dim: usize,
+    storage: DType,
+    k_scale: Reals,
+    v_scale: Reals,
+    cache: *mut *mut Cache,
+) -> Status {
+    // SAFETY: the header's rule for pointers.
+    guarded(|| unsafe {
+        pointer::write("cache", &[std::ptr::null_mut()], cache, 1)?;
+        let k_scale = list("k_scale", k_scale.data, k_scale.len)?;
+        let v_scale = list("v_scale", v_scale.data, v_scale.len)?;
+        let empty = KvCache::new(batch, kv_heads, head_dim, value_dim, dtype("storage", storage)?)?;
+        cache.write(Box::into_raw(Box::new(Cache(empty.with_scales(k_scale, v_scale)?))));
+        Ok(())
+    })
+}
+
+/// Frees a cache. Null is allowed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eaves_cache_free(cache: *mut Cache) {
+    if !cache.is_null() {
+        // SAFETY: a cache that is not null comes from `eaves_cache_new`.
+        drop(unsafe { Box::from_raw(cache) });
+    }
+}
+
+fn present<T>(cache: Option<T>) -> Result<T, Failure> {
+    cache.ok_or_else(|| Failure::null("cache"))
+}
+
+/// Appends k and v, `[B, Hkv, n, width]`. `counts` optionally says how many of the n each item takes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eaves_cache_append(
+    cache: Option<&mut Cache>,
+    k: *const Array,
+    v: *const Array,
+    counts: Integers,
+) -> Status {
+    // SAFETY: the header's rule for pointers.
+    guarded(|| unsafe {
+        let counts = list("counts", counts.data, counts.len)?;
+        Ok(present(cache)?.0.append(&input("k", k)?, &input("v", v)?, counts)?)
+    })
+}
+
+/// Attention of q `[B, H, L, E]` over the cache. `options` may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eaves_cache_attend(
+    cache: Option<&Cache>,
+    q: *const Array,
+    outputs: *const Outputs,
+    options: *const Options,
+) -> Status {
+    // SAFETY: the header's rule for pointers.
+    guarded(|| unsafe {
+        let (cache, q) = (present(cache)?, input("q", q)?);
+        with_options(options, &mut |o| Ok(cache.0.attend(&q, output_views(outputs)?, o)?))
+    })
+}
+
+/// Writes each item's number of keys to `lengths`, which has room for `capacity` values.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eaves_cache_lengths(
+    cache: Option<&Cache>,
+    lengths: *mut usize,
+    capacity: usize,
+) -> Status {
+    // SAFETY: the header's rule for pointers.
+    guarded(|| unsafe { pointer::write("lengths", present(cache)?.0.lengths(), lengths, capacity) })
+}
+
+/// Shortens each item to the given length.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eaves_cache_crop(cache: Option<&mut Cache>, lengths: Integers) -> Status {
+    // SAFETY: the header's rule for pointers.
+    guarded(|| Ok(present(cache)?.0.crop(unsafe { elements("lengths", lengths.data, lengths.len) }?)?))
+}
+
+/// Makes item `i` what item `indices[i]` was, as beam search needs. The batch size may change.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eaves_cache_reorder(cache: Option<&mut Cache>, indices: Integers) -> Status {
+    // SAFETY: the header's rule for pointers.
+    guarded(|| Ok(present(cache)?.0.reorder(unsafe { elements("indices", indices.data, indices.len) }?)?))
+}

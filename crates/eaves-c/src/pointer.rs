@@ -1,0 +1,123 @@
+//! Checked reads and writes through pointers from C.
+
+use std::ffi::{CStr, c_char};
+use std::mem::MaybeUninit;
+use std::{ptr, slice};
+
+use crate::status::{EAVES_ERROR_OUT_OF_MEMORY, EAVES_ERROR_UNSUPPORTED, EAVES_ERROR_VALUE, Failure, Result};
+
+/// A struct that later versions may lengthen.
+///
+/// # Safety
+/// It starts with its `struct_size`, ends without padding, and is valid for any bytes, zeros included.
+pub(crate) unsafe trait Descriptor: Sized {}
+
+/// Copies a descriptor from a caller built against any version of the header.
+///
+/// # Safety
+/// `from` is null, or points to as many bytes as its `struct_size` says.
+pub(crate) unsafe fn optional<T: Descriptor>(name: &str, from: *const T) -> Result<Option<T>> {
+    if from.is_null() {
+        return Ok(None);
+    }
+    let mut copy = MaybeUninit::<T>::zeroed();
+    // SAFETY: the caller's promise; `copy` has room for a `T`, and any bytes are a valid `Descriptor`.
+    unsafe {
+        copy_descriptor(name, from.cast(), copy.as_mut_ptr().cast(), size_of::<T>())?;
+        Ok(Some(copy.assume_init()))
+    }
+}
+
+/// # Safety
+/// As for [`optional`].
+pub(crate) unsafe fn required<T: Descriptor>(name: &str, from: *const T) -> Result<T> {
+    // SAFETY: the caller's promise.
+    unsafe { optional(name, from) }?.ok_or_else(|| Failure::null(name))
+}
+
+/// Fields that an older caller lacks stay zero; fields that this version lacks must be zero.
+#[inline(never)]
+unsafe fn copy_descriptor(name: &str, from: *const u8, to: *mut u8, known: usize) -> Result<()> {
+    /// Anything longer is taken for an uninitialised `struct_size`.
+    const LONGEST: usize = 4096;
+    // SAFETY: every descriptor starts with its size.
+    let size = unsafe { from.cast::<usize>().read_unaligned() };
+    if size == 0 || size > LONGEST || !size.is_multiple_of(size_of::<usize>()) {
+        let fault = format_args!("struct_size is {size}; set it to the sizeof of the struct");
+        return Err(Failure::new(EAVES_ERROR_VALUE, name, fault));
+    }
+    // SAFETY: `from` has `size` bytes and `to` has `known`.
+    let unknown = unsafe {
+        ptr::copy_nonoverlapping(from, to, size.min(known));
+        slice::from_raw_parts(from.add(size.min(known)), size.saturating_sub(known))
+    };
+    if unknown.iter().any(|&byte| byte != 0) {
+        return Err(Failure::new(EAVES_ERROR_UNSUPPORTED, name, "a field that this version lacks is set"));
+    }
+    Ok(())
+}
+
+fn check_elements<T>(name: &str, data: *const T, len: usize) -> Result<()> {
+    if data.is_null() || !data.is_aligned() {
+        return Err(Failure::null(name));
+    }
+    if len > isize::MAX as usize / size_of::<T>() {
+        return Err(Failure::new(
+            EAVES_ERROR_VALUE,
+            name,
+            format_args!("{len} elements cannot fit in memory"),
+        ));
+    }
+    Ok(())
+}
+
+/// # Safety
+/// `data` is null, or points to `len` elements that nothing writes during `'a`.
+pub(crate) unsafe fn elements<'a, T>(name: &str, data: *const T, len: usize) -> Result<&'a [T]> {
+    if len == 0 {
+        return Ok(&[]);
+    }
+    check_elements(name, data, len)?;
+    // SAFETY: the caller's promise, and the check above.
+    Ok(unsafe { slice::from_raw_parts(data, len) })
+}
+
+/// Writes `values` to the start of a buffer that need not be initialised.
+///
+/// # Safety
+/// `to` is null, or points to `capacity` writable elements apart from `values`.
+pub(crate) unsafe fn write<T: Copy>(name: &str, values: &[T], to: *mut T, capacity: usize) -> Result<()> {
+    if capacity < values.len() {
+        let fault = format_args!("there is room for {capacity} elements, but {} are needed", values.len());
+        return Err(Failure::new(EAVES_ERROR_VALUE, name, fault));
+    }
+    if !values.is_empty() {
+        check_elements(name, to, capacity)?;
+        // SAFETY: the caller's promise, and the checks above.
+        unsafe { ptr::copy_nonoverlapping(values.as_ptr(), to, values.len()) };
+    }
+    Ok(())
+}
+
+/// Parses a name such as "avx2"; null gives `None`.
+///
+/// # Safety
+/// `text` is null, or a C string.
+pub(crate) unsafe fn parsed<T: std::str::FromStr<Err = eaves::Error>>(
+    text: *const c_char,
+) -> Result<Option<T>> {
+    // SAFETY: the caller's promise.
+    let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy());
+    Ok(text.map(|text| text.parse()).transpose()?)
+}
+
+/// Zeros to fill and then [`write`] to the buffer `to`, which is checked now.
+pub(crate) fn zeros_for(name: &str, to: *mut f64, len: usize) -> Result<Vec<f64>> {
+    let mut zeros = Vec::new();
+    if len > 0 {
+        check_elements(name, to, len)?;
+        zeros.try_reserve_exact(len).map_err(|error| Failure::new(EAVES_ERROR_OUT_OF_MEMORY, name, error))?;
+        zeros.resize(len, 0.0);
+    }
+    Ok(zeros)
+}

@@ -1,0 +1,92 @@
+//! Turns errors and panics into a status code and a message.
+
+use std::cell::RefCell;
+use std::ffi::{CString, c_char};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use eaves::ErrorKind;
+
+/// `EAVES_OK`, or an `EAVES_ERROR_` code that `eaves_last_error` explains.
+pub type Status = i32;
+
+/// The call succeeded.
+pub const EAVES_OK: Status = 0;
+/// A pointer, shape, stride or option makes no sense. Nothing was written.
+pub const EAVES_ERROR_VALUE: Status = 1;
+/// An array's element type does not suit its role. Nothing was written.
+pub const EAVES_ERROR_TYPE: Status = 2;
+/// This CPU, or this version of the library, lacks what was asked for. Nothing was written.
+pub const EAVES_ERROR_UNSUPPORTED: Status = 3;
+/// Memory could not be allocated. The outputs are unspecified.
+pub const EAVES_ERROR_OUT_OF_MEMORY: Status = 4;
+/// `should_stop` ended the call. The outputs are unspecified.
+pub const EAVES_ERROR_INTERRUPTED: Status = 5;
+/// A fault in eaves itself. The outputs are unspecified.
+pub const EAVES_ERROR_INTERNAL: Status = 6;
+
+pub(crate) type Result<T> = std::result::Result<T, Failure>;
+
+pub(crate) struct Failure {
+    pub status: Status,
+    pub message: String,
+}
+
+impl Failure {
+    /// A fault in the argument called `name`.
+    #[cold]
+    #[inline(never)]
+    pub fn new(status: Status, name: &str, fault: impl std::fmt::Display) -> Self {
+        Self { status, message: format!("{name}: {fault}") }
+    }
+
+    pub fn null(name: &str) -> Self {
+        Self::new(EAVES_ERROR_VALUE, name, "the pointer is null or misaligned")
+    }
+
+    pub fn about(name: &str, error: eaves::Error) -> Self {
+        Self::new(status_of(error.kind()), name, error)
+    }
+}
+
+impl From<eaves::Error> for Failure {
+    fn from(error: eaves::Error) -> Self {
+        Self { status: status_of(error.kind()), message: error.to_string() }
+    }
+}
+
+fn status_of(kind: ErrorKind) -> Status {
+    match kind {
+        ErrorKind::Value => EAVES_ERROR_VALUE,
+        ErrorKind::Type => EAVES_ERROR_TYPE,
+        ErrorKind::Unsupported => EAVES_ERROR_UNSUPPORTED,
+        ErrorKind::OutOfMemory => EAVES_ERROR_OUT_OF_MEMORY,
+        ErrorKind::Interrupted => EAVES_ERROR_INTERRUPTED,
+        _ => EAVES_ERROR_INTERNAL,
+    }
+}
+
+thread_local! {
+    static LAST_ERROR: RefCell<CString> = RefCell::default();
+}
+
+/// Runs the body of an exported function, so that nothing unwinds into C.
+pub(crate) fn guarded(body: impl FnOnce() -> Result<()>) -> Status {
+    let failure = match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(())) => return EAVES_OK,
+        Ok(Err(failure)) => failure,
+        Err(panic) => {
+            let formatted = panic.downcast_ref::<String>().map(String::as_str);
+            let text = formatted.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+            Failure::new(EAVES_ERROR_INTERNAL, "internal error", text)
+        }
+    };
+    // During a thread's exit there may be nowhere left to keep the message.
+    let _ = LAST_ERROR.try_with(|last| last.replace(CString::new(failure.message).unwrap_or_default()));
+    failure.status
+}
+
+/// The message of this thread's latest failure, or "". It is valid until the thread's next failure.
+#[unsafe(no_mangle)]
+pub extern "C" fn eaves_last_error() -> *const c_char {
+    LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+}
