@@ -1,0 +1,46 @@
+//! Every limit that the audit enforces, with its reason.
+
+const KIB: u64 = 1024;
+
+/// A shared library that we ship.
+pub struct Product {
+    pub package: &'static str,
+    pub file: &'static str,
+    pub stripped_bytes: u64,
+}
+
+/// With every back end of its architecture, it must be small enough to embed without a thought.
+pub const C_LIBRARY: Product =
+    Product { package: "eaves-c", file: "libeaves_c.so", stripped_bytes: 1024 * KIB };
+
+/// The C library's budget, and as much again for PyO3 and the array protocols.
+pub const PYTHON_EXTENSION: Product =
+    Product { package: "eaves-python", file: "lib_native.so", stripped_bytes: 2048 * KIB };
+
+/// `.data`, `.bss` and their thread-local kin. Each process may pay for its own copy: four pages.
+pub const WRITABLE_BYTES: u64 = 16 * KIB;
+
+/// Our mutable state is a few pointers and flags. Anything larger is a table that should be constant.
+pub const WRITABLE_SYMBOL_BYTES: u64 = KIB;
+
+/// The standard library keeps a backtrace cache of a few KiB, which is not ours to shrink.
+pub const FOREIGN_SYMBOLS: &str = "std::";
+
+/// `.data.rel.ro`, where constant tables of pointers land. The loader dirties it in every process.
+pub const RELOCATED_BYTES: u64 = 48 * KIB;
+
+/// Every check ends in a call to this function, so its callers are where the checks are.
+pub const ERROR_CONSTRUCTOR: &str = "eaves::error::Error::new";
+
+/// Code that is compiled many times over, where an inlined check would be multiplied.
+pub const KERNELS: [&str; 3] = ["eaves::kernel::", "eaves::micro::", "eaves::simd::"];
+
+/// Checks that must each be one function of their own. One that is missing was inlined or compiled out.
+pub const VALIDATORS: [&str; 2] = ["eaves::problem::Problem::new", "eaves::problem::check_scales"];
+
+/// The innermost loops, one module per back end. A call in one spills every vector register.
+pub const MICROKERNELS: &str = "eaves::micro::compiled::";
+
+/// The back ends that must be present, since leaving one out would meet any budget.
+pub const X86_BACKENDS: &[&str] = &["avx512", "avx2", "portable"];
+pub const ARM_BACKENDS: &[&str] = &["neon", "portable"];

@@ -1,0 +1,26 @@
+//! Development tasks, run as `cargo xtask`.
+
+mod audit;
+mod header;
+
+use std::path::Path;
+
+use anyhow::{Result, bail};
+
+const USAGE: &str = "usage:
+  cargo xtask audit                 build the C library and the Python extension, and audit both
+  cargo xtask audit c|python FILE   audit a library that is already built
+  cargo xtask header [--check]      write the C header, or check that it is current";
+
+fn main() -> Result<()> {
+    let root = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["audit"] => audit::build_and_audit(root),
+        ["audit", "c", file] => audit::audit(&audit::C_LIBRARY, Path::new(file)),
+        ["audit", "python", file] => audit::audit(&audit::PYTHON_EXTENSION, Path::new(file)),
+        ["header"] => header::write(root),
+        ["header", "--check"] => header::check(root),
+        _ => bail!(USAGE),
+    }
+}

@@ -1,0 +1,109 @@
+//! A miniature of eaves that passes the audit, until `--cfg` plants an offence in it.
+
+use std::hint::black_box;
+use std::sync::atomic::AtomicU8;
+
+mod error {
+    pub struct Error(pub String);
+
+    impl Error {
+        #[inline(never)]
+        pub fn new(value: f64) -> Self {
+            Self(format!("{value} is refused"))
+        }
+    }
+}
+
+mod problem {
+    use crate::error::Error;
+
+    pub struct Problem;
+
+    impl Problem {
+        #[inline(never)]
+        pub fn new(length: f64) -> Option<Error> {
+            (length < 0.0).then(|| Error::new(length))
+        }
+    }
+
+    #[cfg_attr(inlined_check, inline(always))]
+    #[cfg_attr(not(inlined_check), inline(never))]
+    pub fn check_scales(scale: impl Into<f64>) -> Option<Error> {
+        let (scale, enabled) = (scale.into(), cfg!(debug_assertions) || !cfg!(debug_only_check));
+        (enabled && scale <= 0.0).then(|| Error::new(scale))
+    }
+}
+
+mod kernel {
+    #[inline(never)]
+    pub fn prefill(scale: f64) -> Option<crate::error::Error> {
+        (cfg!(check_in_kernel) && scale.is_nan()).then(|| crate::error::Error::new(scale))
+    }
+}
+
+mod micro {
+    pub mod compiled {
+        macro_rules! backends {
+            ($($name:ident = $index:literal),*) => {$(
+                pub mod $name {
+                    #[inline(never)]
+                    pub fn scores(x: &[f32]) -> f32 {
+                        let value = if cfg!(panics) { x[$index] } else { *x.get($index).unwrap_or(&0.0) };
+                        if cfg!(allocates) {
+                            std::hint::black_box(x.to_vec());
+                        }
+                        if cfg!(tail_calls_libm) { value.exp() } else { value }
+                    }
+                }
+            )*};
+        }
+        backends!(avx512 = 1, avx2 = 2, neon = 3, portable = 4);
+    }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn entry(x: f64) {
+    use micro::compiled::{avx2, avx512, neon, portable};
+    black_box((problem::Problem::new(x), problem::check_scales(x), kernel::prefill(x)));
+    black_box([avx512::scores, avx2::scores, neon::scores]);
+    if !cfg!(no_portable) {
+        black_box(portable::scores as fn(&[f32]) -> f32);
+    }
+    if cfg!(generic_check) {
+        black_box(problem::check_scales(x as f32));
+    }
+    if cfg!(large) {
+        static TABLE: [u8; 1 << 20] = [1; _];
+        black_box(&TABLE);
+    }
+    if cfg!(writable_table) {
+        static TABLE: [AtomicU8; 1025] = [const { AtomicU8::new(1) }; _];
+        black_box(&TABLE);
+    }
+    if cfg!(many_writable_tables) {
+        macro_rules! tables {
+            ($($name:ident)*) => {$(
+                static $name: [AtomicU8; 1024] = [const { AtomicU8::new(0) }; _];
+                black_box(&$name);
+            )*};
+        }
+        tables!(A B C D E F G H I J K L M N O P);
+    }
+    if cfg!(pointer_table) {
+        static TABLE: [&u8; 6 << 10] = [&1; _];
+        black_box(&TABLE);
+    }
+}
+
+#[cfg(rounds_on_load)]
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = {
+    unsafe extern "C" {
+        safe fn fesetround(mode: i32) -> i32;
+    }
+    extern "C" fn round_toward_zero() {
+        fesetround(if cfg!(target_arch = "x86_64") { 0xc00 } else { 0xc0_0000 });
+    }
+    round_toward_zero
+};
