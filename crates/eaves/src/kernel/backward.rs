@@ -122,8 +122,9 @@ impl<T: Real> Backward<'_, T> {
             (self.routines, self.problem, context.scene.item.index, queries.first_head);
         let (k_width, v_width) = (problem.k.width, problem.v.width);
         let (k_stride, v_stride) = (routines.padded(k_width), routines.padded(v_width));
-        let (area, k_block, v_block) = (KEY_TILE * STRIP, keys.len() * k_stride, keys.len() * v_stride);
-        let (k_strip, v_strip) = (STRIP * k_stride, STRIP * v_stride);
+        let (area, k_block, v_block) =
+            (KEY_TILE * routines.strip, keys.len() * k_stride, keys.len() * v_stride);
+        let (k_strip, v_strip) = (routines.strip * k_stride, routines.strip * v_stride);
         let lengths = [
             area, area, area, area, area, k_block, k_block, k_block, v_block, v_block, k_strip, k_strip,
             k_strip, v_strip, v_strip,
@@ -148,9 +149,10 @@ impl<T: Real> Backward<'_, T> {
         let mut spare = [by_query, by_key];
         let (score_factor, value_factor) =
             (T::of(problem.score_factor(head)), T::of(problem.value_factor(head)));
+        let ones = [T::ONE; STRIP];
         let multiply = |a: Matrix<'_, T>, b: &[T], c: &mut [T], width: usize, accumulate: bool| {
             let mut product = Product::new(a, b, c, width);
-            product.accumulate = accumulate;
+            product.keep = accumulate.then_some(&ones);
             routines.floats.multiply(&mut product);
         };
 
@@ -168,7 +170,7 @@ impl<T: Real> Backward<'_, T> {
         d_k.fill(T::ZERO);
         d_v.fill(T::ZERO);
 
-        for strip in queries.parts(STRIP) {
+        for strip in queries.parts(routines.strip) {
             let (outlook, count, width) =
                 (context.scene.outlook(&strip), strip.len(), routines.padded(strip.len()));
             if outlook.narrow(&keys).is_none() {

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
 
-use super::{Buffers, Context, Partial, Targets, repair};
+use super::{Buffers, Context, Partial, Targets, operands, repair};
 use crate::Result;
 use crate::exec::{Scratch, filled, reserve};
 use crate::micro::{PairedProducts, Routines, STRIP};
@@ -40,25 +40,25 @@ fn partial_shape(problem: &Problem<'_>, task: &Task) -> (usize, usize) {
 }
 
 /// The lengths of a task's buffers, in the order that [`Forward::run`] names them.
-fn lengths(problem: &Problem<'_>, task: &Task) -> [usize; 11] {
+fn lengths(problem: &Problem<'_>, task: &Task) -> [usize; 12] {
     let ((rows, values), kernel) = (partial_shape(problem, task), task.method.kernel);
     let elements = problem.k.width.next_multiple_of(problem.lanes());
     let only_if = |needed: bool, length: usize| if needed { length } else { 0 };
     let partial = Partial::<f32>::len(rows, values);
-    let (blocked, tile) =
-        (if rows > STRIP { rows.next_multiple_of(STRIP) } else { rows }, (KEY_TILE + 2) * rows.min(STRIP));
+    let tile = (KEY_TILE + 2) * rows.min(if kernel == Kernel::Decode { STRIP } else { problem.strip() });
     let spare = only_if(problem.mask.is_some() || problem.bias.is_some(), tile);
     let paired = matches!(kernel, Kernel::PrefillBf16 | Kernel::PrefillInt16);
     [
         tile,
-        blocked * elements,
-        only_if(kernel != Kernel::Decode, blocked * values),
+        rows * elements,
+        only_if(kernel != Kernel::Decode, rows * values),
         partial,
         KEY_TILE * elements,
         KEY_TILE * values,
         spare,
         spare,
         only_if(paired, (KEY_TILE + 1) * elements.max(values).max(STRIP)),
+        only_if(paired, operands::SCALES),
         only_if(cut(task.keys.clone(), task.method.chunk).size_hint().0 > 1, partial),
         only_if(kernel == Kernel::PrefillInt16, partial),
     ]
@@ -99,9 +99,9 @@ impl<'a, T: Real> Forward<'a, T> {
         let mut context = Context::new(self.routines, self.visibility.item(task.item), queries.first_head);
         context.pairs = self.pairs[usize::from(kernel == Kernel::PrefillInt16)];
         let (rows, stride) = partial_shape(context.problem(), task);
-        let [scores, q, sums, whole, k, v, by_query, by_key, paired, part, second] =
+        let [scores, q, sums, whole, k, v, by_query, by_key, paired, scales, part, second] =
             scratch.carve::<T, _>(lengths(context.problem(), task))?;
-        let mut buffers = Buffers { q, sums, k, v, scores, spare: [by_query, by_key], paired };
+        let mut buffers = Buffers { q, sums, k, v, scores, spare: [by_query, by_key], paired, scales };
 
         let mut chunks = cut(task.keys.clone(), task.method.chunk);
         let mut total = Partial::new(whole, rows, stride);

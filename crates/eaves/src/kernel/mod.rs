@@ -63,6 +63,7 @@ struct Buffers<'s, T> {
     scores: &'s mut [T],
     spare: scores::Spare<'s, T>,
     paired: &'s mut [T],
+    scales: &'s mut [T],
 }
 
 impl<'a, T: Real> Context<'a, T> {

@@ -16,6 +16,8 @@ use crate::real::Real;
 use crate::tensor::{Matrix, Rows};
 use crate::visibility::{KEY_TILE, Queries};
 
+/// The length of the buffer for paired operands' scales.
+pub(super) const SCALES: usize = 2 * KEY_TILE + BLOCK_STRIPS * STRIP;
 /// Rows further apart than this many times their width crowd into few cache sets, and are copied.
 const SPARSE_ROWS: usize = 2;
 
@@ -32,9 +34,9 @@ pub(super) struct Operands<'s, T: 'static> {
     v: &'s mut [T],
     /// Rows before they are paired, and then paired weights.
     work: &'s mut [T],
-    query_scales: [Lanes<T>; BLOCK_STRIPS],
-    key_steps: [T; KEY_TILE],
-    value_steps: [T; KEY_TILE],
+    query_scales: &'s mut [Lanes<T>],
+    key_steps: &'s mut [T],
+    value_steps: &'s mut [T],
 }
 
 /// The operands with one tile of keys and values.
@@ -57,8 +59,10 @@ impl<'s, T: Real> Operands<'s, T> {
         context: &'s Context<'s, T>,
         kernel: Kernel,
         queries: &Queries,
-        [q, k, v, work]: [&'s mut [T]; 4],
+        [q, k, v, work, scales]: [&'s mut [T]; 5],
     ) -> Self {
+        let (steps, query_scales) = scales.split_at_mut(scales.len().min(2 * KEY_TILE));
+        let (key_steps, value_steps) = steps.split_at_mut(steps.len() / 2);
         Self {
             context,
             pairs: context.pairs.filter(|_| kernel != Kernel::Prefill),
@@ -69,16 +73,16 @@ impl<'s, T: Real> Operands<'s, T> {
             k,
             v,
             work,
-            query_scales: [[T::ZERO; STRIP]; BLOCK_STRIPS],
-            key_steps: [T::ZERO; KEY_TILE],
-            value_steps: [T::ZERO; KEY_TILE],
+            query_scales: query_scales.as_chunks_mut().0,
+            key_steps,
+            value_steps,
         }
     }
 
     pub fn pack_queries(&mut self, strip: usize, queries: &Queries, width: usize) {
         let (routines, elements) = (self.context.routines, self.context.k.store.width);
         let (stride, rows) = (routines.padded(elements), queries.len());
-        let packed = &mut self.q[strip * STRIP * stride..][..width * stride];
+        let packed = &mut self.q[strip * routines.strip * stride..][..width * stride];
         // Paired queries are scaled after the product, so that bf16 ones are not rounded again.
         let factor = if self.pairs.is_some() { T::ONE } else { self.factor };
         routines.widen(Rows::new().pick(&self.context.q, queries.iter()), factor, self.k, stride);
@@ -154,8 +158,8 @@ impl<'s, T: Real> Operands<'s, T> {
             v,
             first: (keys.start, first_value),
             work: self.work,
-            query_scales: &self.query_scales,
-            steps: self.integer.then_some((&self.key_steps, &self.value_steps)),
+            query_scales: self.query_scales,
+            steps: self.integer.then_some((self.key_steps, self.value_steps)),
         }
     }
 }
@@ -192,7 +196,7 @@ impl<T: Real> Loaded<'_, T> {
     ) {
         let routines = self.context.routines;
         let rows = keys.start - self.first.0..keys.end - self.first.0;
-        let q = &self.q[strip * STRIP * routines.padded(self.context.k.store.width)..];
+        let q = &self.q[strip * routines.strip * routines.padded(self.context.k.store.width)..];
         let mut product = Product::new(self.k.slice_rows(rows.clone()), q, scores, width);
         product.max = max;
         product.lane_scale = self.pairs.map(|_| &self.query_scales[strip]);

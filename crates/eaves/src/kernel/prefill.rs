@@ -45,11 +45,11 @@ pub(super) fn attend<T: Real>(
     result: &mut Partial<'_, T>,
 ) {
     let (routines, stride) = (context.routines, result.stride);
-    let Buffers { q, sums, k, v, scores, spare, paired } = buffers;
+    let Buffers { q, sums, k, v, scores, spare, paired, scales } = buffers;
     let mut strips = SmallVec::<[Strip<T>; BLOCK_STRIPS]>::new();
-    let mut operands = Operands::new(context, kernel, queries, [q, k, v, paired]);
+    let mut operands = Operands::new(context, kernel, queries, [q, k, v, paired, scales]);
     let mut seen = 0..0;
-    for (index, queries) in queries.parts(STRIP).enumerate() {
+    for (index, queries) in queries.parts(routines.strip).enumerate() {
         let (width, outlook) = (routines.padded(queries.len()), context.scene.outlook(&queries));
         if let Some(keys) = outlook.narrow(&keys) {
             operands.pack_queries(index, &queries, width);
@@ -82,12 +82,12 @@ pub(super) fn attend<T: Real>(
             routines.exponentiate(tile_scores, width, &mut strip.running, &mut max_then_keep);
             shaping.drop_out(tile_scores);
             let keep = std::mem::replace(&mut strip.started, true).then_some(&max_then_keep);
-            loaded.weigh(&tile.keys, scores, width, keep, &mut sums[index * STRIP * stride..]);
+            loaded.weigh(&tile.keys, scores, width, keep, &mut sums[index * routines.strip * stride..]);
         }
     }
 
     for (index, strip) in strips.iter().enumerate() {
-        let (at, length) = (index * STRIP * stride, strip.width * stride);
+        let (at, length) = (index * routines.strip * stride, strip.width * stride);
         let (sums, weighted) = (&mut sums[at..at + length], &mut result.weighted[at..at + length]);
         if strip.started {
             sums[context.v.store.width * strip.width..].fill(T::ZERO);
@@ -95,6 +95,6 @@ pub(super) fn attend<T: Real>(
         } else {
             weighted.fill(T::ZERO);
         }
-        result.record(index * STRIP, strip.queries.len(), &strip.running);
+        result.record(index * routines.strip, strip.queries.len(), &strip.running);
     }
 }

@@ -67,7 +67,7 @@ macro_rules! compile_routines {
             }
         )*
 
-        pub static ROUTINES: Routines<T> = Routines { lanes: S::LANES, converts_on_load: S::CONVERTS_ON_LOAD, floats: PRODUCTS, $($name),* };
+        pub static ROUTINES: Routines<T> = Routines { lanes: S::LANES, strip: S::STRIP, converts_on_load: S::CONVERTS_ON_LOAD, floats: PRODUCTS, $($name),* };
     };
 }
 
@@ -76,8 +76,10 @@ mod avx512 {
     crate::micro::with_routines!(compile_routines! {
         #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl,bmi1,lzcnt,popcnt")] simd::avx512::Avx512
     });
-    compile_pairs!(#[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl")] int16 = simd::avx512::Int16<false>);
-    compile_pairs!(#[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl,avx512vnni")] vnni = simd::avx512::Int16<true>);
+    compile_pairs!(
+        #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl,avx512vnni")]
+        int16 = simd::avx512::Int16
+    );
     compile_pairs!(
         #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl,avx512bf16")]
         bf16 = simd::avx512::Bf16
@@ -136,7 +138,7 @@ fn detect(backend: Backend) -> Option<Tables> {
         {
             Some(Tables {
                 routines: &avx512::ROUTINES,
-                int16: Some(if has!("avx512vnni") { &avx512::vnni::PAIRED } else { &avx512::int16::PAIRED }),
+                int16: has!("avx512vnni").then_some(&avx512::int16::PAIRED),
                 bf16: has!("avx512bf16").then_some(&avx512::bf16::PAIRED),
             })
         }

@@ -32,59 +32,65 @@ macro_rules! with_stored_type {
 
 pub(super) use {with_stored_type, with_type};
 
+/// Runs `$body` for each vector of a row at least one vector wide. The last may overlap the one before.
+macro_rules! for_vectors {
+    ($column:ident in $width:expr, $body:block) => {{
+        let mut $column = 0;
+        loop {
+            $body
+            if $column + S::LANES == $width {
+                break;
+            }
+            $column = ($column + S::LANES).min($width - S::LANES);
+        }
+    }};
+}
+
 /// `to[row * stride..] = row * factor`, with zeros from the row's end to the stride.
 #[inline(always)]
 pub(super) fn widen<S: Simd>(simd: S, rows: &Rows<'_>, factor: S::Real, to: &mut [S::Real], stride: usize) {
-    let suits =
-        stride.is_multiple_of(S::LANES) && rows.width() <= stride && rows.starts().len() * stride <= to.len();
+    let (width, starts) = (rows.width(), rows.starts());
+    let suits = stride.is_multiple_of(S::LANES) && width <= stride && starts.len() * stride <= to.len();
     debug_assert!(suits);
-    if suits {
-        // SAFETY: just checked.
-        with_type!(rows.dtype(), [F32, F64, BF16, F16, F8E4M3, F8E5M2, Bool], |dtype| unsafe {
-            widen_rows(simd, dtype, rows, factor, to.as_mut_ptr(), stride)
-        }, else ())
+    if !suits {
+        return;
+    }
+    let (to, factors) = (to.as_mut_ptr(), simd.splat(factor));
+    // SAFETY: `Rows` holds readable rows of this width, and the room in `to` was just checked.
+    unsafe {
+        let mut column = width - width % S::LANES;
+        while column < stride {
+            for row in 0..starts.len() {
+                simd.store(to.add(row * stride + column), simd.zero());
+            }
+            column += S::LANES;
+        }
+        if rows.is_dense() && width >= S::LANES {
+            with_type!(rows.dtype(), [F32, F64, BF16, F16, F8E4M3, F8E5M2, Bool], |dtype| {
+                for (row, &from) in starts.iter().enumerate() {
+                    for_vectors!(column in width, {
+                        simd.store(to.add(row * stride + column), simd.mul(simd.load_as(dtype, from.add(column * dtype.size())), factors));
+                    });
+                }
+            }, else ())
+        } else {
+            // Down the columns, because rows whose elements are apart are usually next to each other.
+            for column in 0..width {
+                let offset = column as isize * rows.step();
+                with_type!(rows.dtype(), [F32, BF16], |dtype| for (row, &from) in starts.iter().enumerate() {
+                    *to.add(row * stride + column) = scalar::read::<S::Real>(dtype, from.offset(offset)) * factor;
+                }, else for (row, &from) in starts.iter().enumerate() {
+                    *to.add(row * stride + column) = scalar::read::<S::Real>(opaque(rows.dtype()), from.offset(offset)) * factor;
+                })
+            }
+        }
     }
 }
 
+/// Keeps the compiler from copying a rarely used loop for each type.
 #[inline(always)]
-unsafe fn widen_rows<S: Simd>(
-    simd: S,
-    dtype: DType,
-    rows: &Rows<'_>,
-    factor: S::Real,
-    mut to: *mut S::Real,
-    stride: usize,
-) {
-    let (width, step) = (rows.width(), rows.step());
-    let whole = if rows.is_dense() { width - width % S::LANES } else { 0 };
-    // SAFETY: `Rows` holds readable rows of this width, and `widen` checked the room in `to`.
-    unsafe {
-        for &row in rows.starts() {
-            let mut column = 0;
-            while column < stride {
-                let part = if column < whole {
-                    simd.load_as(dtype, row.add(column * dtype.size()))
-                } else {
-                    simd.zero()
-                };
-                simd.store(to.add(column), simd.mul(part, simd.splat(factor)));
-                column += S::LANES;
-            }
-            if whole != 0 && whole != width {
-                let last = width - S::LANES;
-                simd.store(
-                    to.add(last),
-                    simd.mul(simd.load_as(dtype, row.add(last * dtype.size())), simd.splat(factor)),
-                );
-            } else {
-                for column in whole..width {
-                    *to.add(column) =
-                        scalar::read::<S::Real>(dtype, row.offset(column as isize * step)) * factor;
-                }
-            }
-            to = to.add(stride);
-        }
-    }
+fn opaque(dtype: DType) -> DType {
+    std::hint::black_box(dtype)
 }
 
 /// `row = from[row * stride..] * factors[row]`, rounded once.
@@ -96,28 +102,24 @@ pub(super) fn narrow<S: Simd>(
     factors: &[S::Real],
     to: &RowsMut<'_>,
 ) {
-    let rows = to.rows();
-    let (width, step) = (rows.width(), rows.step());
+    let (rows, width) = (to.rows(), to.rows().width());
     let suits = width <= stride && rows.starts().len() * stride <= from.len();
     debug_assert!(suits && rows.starts().len() <= factors.len());
     if !suits {
         return;
     }
-    let whole = if rows.is_dense() { width - width % S::LANES } else { 0 };
-    // SAFETY: `RowsMut` holds writable rows of this width, and `from` was just checked.
-    with_type!(rows.dtype(), [F32, F64, BF16, F16, F8E4M3, F8E5M2], |dtype| unsafe {
-        for (index, (&row, &factor)) in rows.starts().iter().zip(factors).enumerate() {
-            let (from, row) = (from.as_ptr().add(index * stride), row.cast_mut());
-            let mut column = 0;
-            while column < whole {
+    let vectors = rows.is_dense() && width >= S::LANES;
+    for (index, (&row, &factor)) in rows.starts().iter().zip(factors).enumerate() {
+        let (from, row) = (from.as_ptr().wrapping_add(index * stride), row.cast_mut());
+        // SAFETY: `RowsMut` holds writable rows of this width, and `from` was just checked.
+        unsafe {
+            with_type!(if vectors { rows.dtype() } else { DType::Bool }, [F32, BF16, F16], |dtype| for_vectors!(column in width, {
                 simd.store_as(dtype, row.add(column * dtype.size()), simd.mul(simd.load(from.add(column)), simd.splat(factor)));
-                column += S::LANES;
-            }
-            for column in whole..width {
-                scalar::write(dtype, row.offset(column as isize * step), *from.add(column) * factor);
-            }
+            }), else for column in 0..width {
+                scalar::write(opaque(rows.dtype()), row.offset(column as isize * rows.step()), *from.add(column) * factor);
+            })
         }
-    }, else ())
+    }
 }
 
 /// Transposes `from`, `lines` by `width`, into `to`. Both are in whole vectors.

@@ -60,6 +60,8 @@ macro_rules! declare_table {
         /// The loops of one instruction set. [`compiled`] hands a table out only if the CPU can run it.
         pub(crate) struct Routines<T> {
             pub lanes: usize,
+            /// The queries that go through a tile of keys together.
+            pub strip: usize,
             /// Whether decode's loops read every stored type, and not only `T`.
             pub converts_on_load: bool,
             pub floats: Products<T>,

@@ -1,7 +1,7 @@
 //! Preparing operands for paired 16-bit products: scaling to integers, and joining two numbers a lane.
 
+use super::Lanes;
 use super::softmax::{across, down};
-use super::{Lanes, STRIP};
 use crate::real::Real;
 use crate::simd::{Pairs, Simd, math};
 

@@ -17,14 +17,13 @@ use crate::real::Real;
 use crate::simd::{Multiply, Simd};
 use crate::tensor::Matrix;
 
-/// `C = A B`, with B and C `width` wide. The options work on a C no wider than a strip.
+/// `C = A B`, with B and C `width` wide. Lanes beyond a strip reuse its last factors.
 pub(crate) struct Product<'a, T> {
     a: Matrix<'a, T>,
     b: &'a [T],
     c: &'a mut [T],
     width: usize,
-    /// Adds to what C holds.
-    pub accumulate: bool,
+
     /// Adds to what C holds, times this factor for each lane.
     pub keep: Option<&'a Lanes<T>>,
     /// Multiplies each lane of the product.
@@ -40,7 +39,7 @@ impl<'a, T> Product<'a, T> {
     pub fn new(a: Matrix<'a, T>, b: &'a [T], c: &'a mut [T], width: usize) -> Self {
         let [rows, depth] = a.shape();
         assert!(depth * width <= b.len() && rows * width <= c.len());
-        Self { a, b, c, width, accumulate: false, keep: None, lane_scale: None, row_scale: None, max: None }
+        Self { a, b, c, width, keep: None, lane_scale: None, row_scale: None, max: None }
     }
 }
 
@@ -145,8 +144,6 @@ unsafe fn tile<S: Simd, M: Multiply<S>, const VECTORS: usize, const ROWS: usize>
                 simd.get(keep, first + v * S::LANES),
                 sum
             ));
-        } else if product.accumulate {
-            update!(|r, v, sum| simd.add(simd.load(c.add(r * width + v * S::LANES)), sum));
         }
         for r in 0..ROWS {
             for v in 0..VECTORS {

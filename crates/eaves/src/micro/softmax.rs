@@ -10,7 +10,11 @@ use crate::simd::{Simd, math};
 /// Runs `$body` for the first lane of each vector across a tile.
 macro_rules! across {
     ($lane:ident in $width:expr, $body:block) => {
-        for $lane in (0..$width.min(STRIP) / S::LANES).map(|vector| vector * S::LANES) $body
+        let mut $lane = 0;
+        while $lane < $width {
+            $body
+            $lane += S::LANES;
+        }
     };
 }
 

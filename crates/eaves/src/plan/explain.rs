@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Kernel, Schedule};
+use super::{Kernel, Schedule, Task};
 use crate::error::ensure;
 use crate::kernel::scratch_bytes;
 use crate::micro::{DECODE_TILE, STRIP};
@@ -83,7 +83,11 @@ pub fn explain(
         backend: if problem.is_double() { Backend::Portable } else { problem.backend },
         kernel,
         compute,
-        tile_queries: tasks.iter().map(|task| task.queries.len().min(STRIP)).max().unwrap_or(0),
+        tile_queries: tasks
+            .iter()
+            .map(|task| task.queries.len().min(strip(&problem, task)))
+            .max()
+            .unwrap_or(0),
         tile_keys: if kernel == "decode" { DECODE_TILE } else { KEY_TILE },
         tasks: tasks.len(),
         threads,
@@ -104,13 +108,17 @@ pub fn explain(
     })
 }
 
+fn strip(problem: &Problem<'_>, task: &Task) -> usize {
+    if task.method.kernel == Kernel::Decode { STRIP } else { problem.strip() }
+}
+
 fn skipped(problem: &Problem<'_>, schedule: &Schedule<'_>, visibility: &Visibility<'_>) -> f64 {
     let (mut all, mut computed) = (0.0, 0.0);
     for task in &schedule.tasks {
         let scene = visibility.item(task.item);
         let keys = if problem.options.varlen.is_some() { scene.item.keys } else { problem.keys };
         let tile = if task.method.kernel == Kernel::Decode { DECODE_TILE } else { KEY_TILE };
-        for strip in task.queries.parts(STRIP) {
+        for strip in task.queries.parts(strip(problem, task)) {
             let outlook = scene.outlook(&strip);
             computed +=
                 cut(task.keys.clone(), tile).filter(|keys| outlook.tile(keys).is_some()).count() as f64;

@@ -21,7 +21,7 @@ use crate::problem::{Item, Problem};
 use crate::visibility::{Queries, cut};
 
 /// The most strips in a block. More would spread the cost of fetching keys no further to speak of.
-pub(crate) const BLOCK_STRIPS: usize = 8;
+pub(crate) const BLOCK_STRIPS: usize = 16;
 /// Elements of a block's queries and sums, which should stay within a quarter of a megabyte of L2.
 const BLOCK_ELEMENTS: usize = 1 << 16;
 /// Multiply-adds in one task, so that an interrupt is seen soon.
@@ -57,7 +57,8 @@ fn reach(problem: &Problem<'_>, item: &Item) -> Range<usize> {
 
 impl<'a> Schedule<'a> {
     pub fn new(problem: &Problem<'a>) -> Result<Self> {
-        let (groups, group, lanes) = (problem.groups(), problem.group, problem.lanes());
+        let (groups, group, lanes, strip) =
+            (problem.groups(), problem.group, problem.lanes(), problem.strip());
         let width = (problem.k.width + problem.v.width).max(lanes);
         let items = || {
             (0..if groups == 0 { 0 } else { problem.items() })
@@ -75,7 +76,7 @@ impl<'a> Schedule<'a> {
         let team = problem.team.sized_for(work);
         let threads = team.threads;
         // Blocks shrink towards the end, down to a strip, or to less if threads would stand idle.
-        let least = rows_left.div_ceil(threads).next_multiple_of(lanes).min(STRIP);
+        let least = rows_left.div_ceil(threads).next_multiple_of(lanes).min(strip);
         let mut schedule = Self { tasks: Vec::new(), team, split_tasks: 0 };
         let mut split_room = SPLIT_ELEMENTS;
 
@@ -84,7 +85,7 @@ impl<'a> Schedule<'a> {
                 (item.queries * group, reach(problem, &item), Method::choose(problem, &item));
             let most = (BLOCK_ELEMENTS / width)
                 .min(TASK_WORK / width / keys.len().max(1))
-                .clamp(STRIP, BLOCK_STRIPS * STRIP);
+                .clamp(strip, BLOCK_STRIPS * strip);
             let chunks = cut(keys.clone(), method.chunk);
             let (chunk_count, _) = chunks.size_hint();
             let partials = chunk_count.saturating_mul(rows.min(STRIP) * (problem.v.width + 2));

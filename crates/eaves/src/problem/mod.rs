@@ -84,6 +84,11 @@ impl<'a> Problem<'a> {
         if self.is_double() { DOUBLE.lanes } else { self.tables.routines.lanes }
     }
 
+    /// The queries that go through a tile of keys together.
+    pub fn strip(&self) -> usize {
+        if self.is_double() { DOUBLE.strip } else { self.tables.routines.strip }
+    }
+
     pub fn item(&self, index: usize) -> Item {
         let (queries, keys) = match self.options.varlen {
             Some((q, k)) => ((q[index + 1] - q[index]) as usize, (k[index + 1] - k[index]) as usize),

@@ -116,21 +116,16 @@ impl Simd for Avx512 {
     }
 }
 
-/// `vpdpwssd` with VNNI; without it, `vpmaddwd` and an add.
-pub(crate) struct Int16<const VNNI: bool>;
+/// `vpdpwssd`, which needs VNNI. Without it, `vpmaddwd` and its add would compete for the ports of one FMA.
+pub(crate) struct Int16;
 
-impl<const VNNI: bool> Multiply<Avx512> for Int16<VNNI> {
+impl Multiply<Avx512> for Int16 {
     #[inline(always)]
     unsafe fn mul_add(_: Avx512, a: __m512, b: __m512, sum: __m512) -> __m512 {
         // SAFETY: the caller's promise.
         unsafe {
             let (a, b, sum) = (_mm512_castps_si512(a), _mm512_castps_si512(b), _mm512_castps_si512(sum));
-            let sum = if VNNI {
-                _mm512_dpwssd_epi32(sum, a, b)
-            } else {
-                _mm512_add_epi32(sum, _mm512_madd_epi16(a, b))
-            };
-            _mm512_castsi512_ps(sum)
+            _mm512_castsi512_ps(_mm512_dpwssd_epi32(sum, a, b))
         }
     }
 
@@ -141,7 +136,7 @@ impl<const VNNI: bool> Multiply<Avx512> for Int16<VNNI> {
     }
 }
 
-impl<const VNNI: bool> Pairs<Avx512> for Int16<VNNI> {
+impl Pairs<Avx512> for Int16 {
     #[inline(always)]
     unsafe fn pair(_: Avx512, low: __m512, high: __m512) -> __m512 {
         // SAFETY: the token proves the instructions.

@@ -24,6 +24,8 @@ pub(crate) trait Simd: Copy {
     const LANES: usize;
     /// The most vectors across a register tile, up to 4.
     const TILE_VECTORS: usize;
+    /// Lanes in a line of scores, up to 64: whole register tiles, and few enough that 128 lines fit L1.
+    const STRIP: usize = Self::TILE_VECTORS * Self::LANES * if Self::LANES < 16 { 2 } else { 1 };
     /// How many registers a tile may fill with sums, leaving room for its operands.
     const ACCUMULATORS: usize;
     /// Whether `load_as` is quick enough to earn a copy of decode's loops for each stored type.
