@@ -97,6 +97,15 @@ mod avx2 {
     );
 }
 
+#[cfg(target_arch = "aarch64")]
+mod neon {
+    crate::micro::with_routines!(compile_routines! { #[target_feature(enable = "neon")] simd::neon::Neon });
+    compile_pairs!(
+        #[target_feature(enable = "neon,bf16")]
+        bf16 = simd::neon::Bf16
+    );
+}
+
 mod portable {
     crate::micro::with_routines!(compile_routines! { #[inline(never)] simd::portable::Portable<f32> });
 }
@@ -146,6 +155,12 @@ fn detect(backend: Backend) -> Option<Tables> {
         Backend::Avx2 if has!("avx2", "fma", "f16c", "bmi1", "lzcnt", "popcnt") => {
             Some(Tables { routines: &avx2::ROUTINES, int16: Some(&avx2::int16::PAIRED), bf16: None })
         }
+        #[cfg(target_arch = "aarch64")]
+        Backend::Neon if std::arch::is_aarch64_feature_detected!("neon") => Some(Tables {
+            routines: &neon::ROUTINES,
+            int16: None,
+            bf16: std::arch::is_aarch64_feature_detected!("bf16").then_some(&neon::bf16::PAIRED),
+        }),
         Backend::Portable => Some(Tables { routines: &portable::ROUTINES, int16: None, bf16: None }),
         _ => None,
     }

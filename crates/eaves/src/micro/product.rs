@@ -109,7 +109,7 @@ unsafe fn tile<S: Simd, M: Multiply<S>, const VECTORS: usize, const ROWS: usize>
                 across[v] = simd.load(b.add(v * S::LANES));
             }
             for r in 0..ROWS {
-                let element = simd.splat(*a.offset(r as isize * row_stride));
+                let element = simd.splat_factor(*a.offset(r as isize * row_stride));
                 for v in 0..VECTORS {
                     sums[r][v] = M::mul_add(simd, element, across[v], sums[r][v]);
                 }

@@ -5,6 +5,8 @@ pub(crate) mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx512;
 pub(crate) mod math;
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod neon;
 pub(crate) mod portable;
 pub(crate) mod scalar;
 
@@ -124,6 +126,12 @@ pub(crate) trait Simd: Copy {
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
 
+    /// [`splat`](Self::splat) for a value that was just loaded and will only be multiplied.
+    #[inline(always)]
+    fn splat_factor(self, value: Self::Real) -> Self::Vector {
+        self.splat(value)
+    }
+
     #[inline(always)]
     fn zero(self) -> Self::Vector {
         self.splat(Self::Real::ZERO)
@@ -170,6 +178,7 @@ pub(crate) trait Multiply<S: Simd> {
     /// Whether results may need scaling. Floats are scaled beforehand, which keeps their code short.
     const SCALED: bool = true;
 
+    /// `a` must be the same in every lane.
     unsafe fn mul_add(simd: S, a: S::Vector, b: S::Vector, sum: S::Vector) -> S::Vector;
 
     /// An accumulated sum as floats.

@@ -53,8 +53,14 @@ impl<T: Real> Simd for Portable<T> {
         fn select(mask: [bool; 4], yes: [T; 4], no: [T; 4]) -> [T; 4] = |i| if mask[i] { yes[i] } else { no[i] };
         fn times_pow2(x: [T; 4], floor: [T; 4]) -> [T; 4] =
             |i| x[i] * (floor[i] + (T::ROUNDER + T::EXPONENT_BIAS)).low_bits_as_exponent();
-        fn sum4(vectors: [[T; 4]; 4]) -> [T; 4] =
-            |i| (vectors[i][0] + vectors[i][2]) + (vectors[i][1] + vectors[i][3]);
+    }
+
+    #[inline(always)]
+    fn sum4(self, vectors: [[T; 4]; 4]) -> [T; 4] {
+        // In plain sight, these sums lead the compiler to vectorise their callers across the four vectors.
+        let [a, b, c, d] = std::hint::black_box(vectors);
+        let sum = |v: [T; 4]| (v[0] + v[2]) + (v[1] + v[3]);
+        [sum(a), sum(b), sum(c), sum(d)]
     }
 
     #[inline(always)]

@@ -1,0 +1,181 @@
+//! NEON, with the paired product of Arm BF16.
+//!
+//! There is no int16 product: NEON's widening multiplies do four lanes an instruction, as `fmla` does.
+//! `asm!` stands in where the intrinsics are not stable in our oldest Rust.
+
+use std::arch::aarch64::*;
+use std::arch::asm;
+use std::mem::transmute;
+
+use super::{Multiply, Pairs, Simd, intrinsics, scalar};
+use crate::DType;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Neon(());
+
+impl Simd for Neon {
+    type Real = f32;
+    type Vector = float32x4_t;
+    type Mask = uint32x4_t;
+    const LANES: usize = 4;
+    const TILE_VECTORS: usize = 4;
+    const ACCUMULATORS: usize = 24;
+
+    #[inline(always)]
+    unsafe fn new() -> Self {
+        Self(())
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> float32x4_t = vdupq_n_f32(value);
+        // Hiding the load keeps it a plain `ldr` for `fmla` to take by element. Otherwise it becomes an
+        // `ld1r`, which occupies a vector pipe and waits for the previous one's address.
+        fn splat_factor(value: f32) -> float32x4_t = {
+            let mut value = value;
+            asm!("/* {:s} */", inlateout(vreg) value, options(pure, nomem, nostack, preserves_flags));
+            vdupq_n_f32(value)
+        };
+        fn add(a: float32x4_t, b: float32x4_t) -> float32x4_t = vaddq_f32(a, b);
+        fn sub(a: float32x4_t, b: float32x4_t) -> float32x4_t = vsubq_f32(a, b);
+        fn mul(a: float32x4_t, b: float32x4_t) -> float32x4_t = vmulq_f32(a, b);
+        fn div(a: float32x4_t, b: float32x4_t) -> float32x4_t = vdivq_f32(a, b);
+        fn mul_add(a: float32x4_t, b: float32x4_t, c: float32x4_t) -> float32x4_t = vfmaq_f32(c, a, b);
+        fn max(a: float32x4_t, b: float32x4_t) -> float32x4_t = vmaxq_f32(a, b);
+        fn abs(a: float32x4_t) -> float32x4_t = vabsq_f32(a);
+        fn less(a: float32x4_t, b: float32x4_t) -> uint32x4_t = vcltq_f32(a, b);
+        fn equal(a: float32x4_t, b: float32x4_t) -> uint32x4_t = vceqq_f32(a, b);
+        fn select(mask: uint32x4_t, yes: float32x4_t, no: float32x4_t) -> float32x4_t = vbslq_f32(mask, yes, no);
+        // At -127 the exponent field is zero, so the power is exactly zero.
+        fn split(x: float32x4_t) -> (float32x4_t, float32x4_t) = {
+            let x = vmaxq_f32(vdupq_n_f32(-127.0), x);
+            let floor = vrndmq_f32(x);
+            (floor, vsubq_f32(x, floor))
+        };
+        // A conversion to fixed point moves the exponent into place.
+        fn times_pow2(x: float32x4_t, floor: float32x4_t) -> float32x4_t = {
+            let power = vaddq_s32(vcvtq_n_s32_f32::<23>(floor), vdupq_n_s32(127 << 23));
+            vmulq_f32(x, vreinterpretq_f32_s32(power))
+        };
+        fn prefetch(address: *const u8) -> () =
+            asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+        fn nonzero_bits(bytes: &[u8; 64]) -> u64 = {
+            let places = vreinterpretq_u8_u64(vdupq_n_u64(0x8040_2010_0804_0201));
+            let mut parts = transmute::<[u8; 64], [uint8x16_t; 4]>(*bytes);
+            for part in &mut parts {
+                *part = vandq_u8(vtstq_u8(*part, *part), places);
+            }
+            let nibbles = vpaddq_u8(vpaddq_u8(parts[0], parts[1]), vpaddq_u8(parts[2], parts[3]));
+            vgetq_lane_u64::<0>(vreinterpretq_u64_u8(vpaddq_u8(nibbles, nibbles)))
+        };
+        fn sum4(vectors: [float32x4_t; 4]) -> [f32; 4] = {
+            let [a, b, c, d] = vectors;
+            transmute::<float32x4_t, [f32; 4]>(vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)))
+        };
+    }
+
+    #[inline(always)]
+    unsafe fn load_as(self, dtype: DType, from: *const u8) -> float32x4_t {
+        // SAFETY: `self` proves the instructions, and each arm reads 4 elements.
+        unsafe {
+            match dtype {
+                DType::BF16 => vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(from.cast()))),
+                DType::F16 => self.widen_f16(vld1_u16(from.cast())),
+                DType::F8E5M2 => self.widen_f16(vget_low_u16(vshll_n_u8::<8>(four_bytes(from)))),
+                DType::F8E4M3 => {
+                    // As an f16 of 1/256 the value. The top exponent bit holds a copy of the sign, and only
+                    // the NaN code carries into it, so the exclusive or clears it for all other codes.
+                    let shifted =
+                        vreinterpretq_u16_s16(vshll_n_s8::<7>(vreinterpret_s8_u8(four_bytes(from))));
+                    let carried = vandq_u16(vaddq_u16(shifted, vdupq_n_u16(0x80)), vdupq_n_u16(0x4000));
+                    vmulq_n_f32(self.widen_f16(vget_low_u16(veorq_u16(shifted, carried))), 256.0)
+                }
+                DType::Bool => {
+                    let hidden = vceqzq_u32(vmovl_u16(vget_low_u16(vmovl_u8(four_bytes(from)))));
+                    self.select(hidden, self.splat(f32::NEG_INFINITY), self.zero())
+                }
+                _ => scalar::load_lanes(self, dtype, from),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_as(self, dtype: DType, to: *mut u8, vector: float32x4_t) {
+        // SAFETY: `self` proves the instructions, and each arm writes 4 elements.
+        unsafe {
+            match dtype {
+                DType::F16 => vst1_u16(to.cast(), self.narrow_to_f16(vector)),
+                _ => scalar::store_lanes(self, dtype, to, vector),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn transpose(self, from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
+        // SAFETY: `self` proves the instructions, and the caller's promise covers both squares.
+        unsafe {
+            let ac = vzipq_f32(self.load(from), self.load(from.add(2 * from_stride)));
+            let bd = vzipq_f32(self.load(from.add(from_stride)), self.load(from.add(3 * from_stride)));
+            let (low, high) = (vzipq_f32(ac.0, bd.0), vzipq_f32(ac.1, bd.1));
+            for (line, vector) in [low.0, low.1, high.0, high.1].into_iter().enumerate() {
+                self.store(to.add(line * to_stride), vector);
+            }
+        }
+    }
+}
+
+/// One instruction from registers to a register, as an expression.
+macro_rules! instruction {
+    ($text:literal, $input:expr) => {{
+        let output;
+        asm!($text, lateout(vreg) output, in(vreg) $input, options(pure, nomem, nostack, preserves_flags));
+        output
+    }};
+}
+
+// Every NEON CPU has these conversions, and they keep f16 subnormals whatever the flush setting.
+impl Neon {
+    intrinsics! {
+        fn widen_f16(halves: uint16x4_t) -> float32x4_t = instruction!("fcvtl {:v}.4s, {:v}.4h", halves);
+        fn narrow_to_f16(vector: float32x4_t) -> uint16x4_t = instruction!("fcvtn {:v}.4h, {:v}.4s", vector);
+    }
+}
+
+/// # Safety
+/// Four bytes must be readable.
+#[inline(always)]
+unsafe fn four_bytes(from: *const u8) -> uint8x8_t {
+    // SAFETY: the caller's promise.
+    unsafe { vreinterpret_u8_u32(vdup_n_u32(from.cast::<u32>().read_unaligned())) }
+}
+
+/// `bfdot`, which needs Arm BF16.
+pub(crate) struct Bf16;
+
+impl Multiply<Neon> for Bf16 {
+    #[inline(always)]
+    unsafe fn mul_add(_: Neon, a: float32x4_t, b: float32x4_t, mut sum: float32x4_t) -> float32x4_t {
+        // SAFETY: the caller's promise.
+        unsafe {
+            asm!(
+                "bfdot {:v}.4s, {:v}.8h, {:v}.2h[0]",
+                inlateout(vreg) sum,
+                in(vreg) b,
+                in(vreg) vgetq_lane_f32::<0>(a),
+                options(pure, nomem, nostack, preserves_flags),
+            );
+        }
+        sum
+    }
+}
+
+impl Pairs<Neon> for Bf16 {
+    #[inline(always)]
+    unsafe fn pair(_: Neon, low: float32x4_t, high: float32x4_t) -> float32x4_t {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let low: uint16x8_t = instruction!("bfcvtn {:v}.4h, {:v}.4s", low);
+            let high: uint16x8_t = instruction!("bfcvtn {:v}.4h, {:v}.4s", high);
+            vreinterpretq_f32_u16(vzip1q_u16(low, high))
+        }
+    }
+}
