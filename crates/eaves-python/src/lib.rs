@@ -4,6 +4,8 @@
 //! that an object is an array, and that its memory is there.
 
 mod array;
+mod backward;
+mod cache;
 mod error;
 mod forward;
 mod host;
@@ -18,6 +20,10 @@ type Object<'py> = Bound<'py, PyAny>;
 
 #[pymodule]
 mod _native {
+    #[pymodule_export]
+    use crate::backward::backward;
+    #[pymodule_export]
+    use crate::cache::Cache;
     #[pymodule_export]
     use crate::forward::{attention, drop_in, forward, merge};
     #[pymodule_export]
