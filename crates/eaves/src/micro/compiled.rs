@@ -108,6 +108,11 @@ mod neon {
 
 mod portable {
     crate::micro::with_routines!(compile_routines! { #[inline(never)] simd::portable::Portable<f32> });
+    #[cfg(test)]
+    compile_pairs!(
+        #[inline(never)]
+        bf16 = simd::bf16_model::Model
+    );
 }
 
 mod double {
@@ -161,6 +166,11 @@ fn detect(backend: Backend) -> Option<Tables> {
             int16: None,
             bf16: std::arch::is_aarch64_feature_detected!("bf16").then_some(&neon::bf16::PAIRED),
         }),
+        #[cfg(test)]
+        Backend::Portable => {
+            Some(Tables { routines: &portable::ROUTINES, int16: None, bf16: Some(&portable::bf16::PAIRED) })
+        }
+        #[cfg(not(test))]
         Backend::Portable => Some(Tables { routines: &portable::ROUTINES, int16: None, bf16: None }),
         _ => None,
     }
