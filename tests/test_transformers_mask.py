@@ -1,0 +1,86 @@
+"""The registered mask and attention functions, against transformers' own masks."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+from transformers import masking_utils as stock
+
+import reference
+from eaves.transformers._attention import attention_forward
+from eaves.transformers._mask import make_mask
+
+PATTERNS = [
+    lambda size: stock.causal_mask_function,
+    lambda size: stock.bidirectional_mask_function,
+    stock.sliding_window_causal_mask_function,
+    stock.sliding_window_bidirectional_mask_function,
+    lambda size: stock.chunked_causal_mask_function(size, torch.tensor([0, 1])),
+    lambda size: stock.or_masks(stock.causal_mask_function, stock.sliding_window_bidirectional_overlay(size)),
+    lambda size: stock.and_masks(stock.sliding_window_overlay(size), lambda b, h, q, k: k % 2 == 0),
+]
+
+
+def inputs(queries, keys):
+    torch.manual_seed(0)
+    return torch.randn(2, 4, queries, 8), torch.randn(2, 2, keys, 8), torch.randn(2, 2, keys, 8)
+
+
+def assert_attends_as(qkv, mask, expected_options, **options):
+    out, weights = attention_forward(torch.nn.Module(), *qkv, mask, **options)
+    assert weights is None
+    assert out.is_contiguous()
+    assert_close(out, reference.attention(*qkv, **expected_options)[0].float().transpose(1, 2))
+
+
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(
+    pattern=st.sampled_from(PATTERNS),
+    size=st.integers(1, 6),
+    lengths=st.tuples(st.integers(1, 6), st.integers(1, 9)),
+    offsets=st.tuples(st.integers(0, 9), st.integers(0, 4)),
+    padding=st.none() | st.lists(st.tuples(st.booleans(), st.booleans()), min_size=1, max_size=14),
+)
+def test_structure_and_dense_form_both_mean_the_stock_mask(pattern, size, lengths, offsets, padding):
+    request = (2, *lengths, *offsets, pattern(size), padding and torch.tensor(padding).T)
+    mask = make_mask(*request, local_size=size)
+    assert_attends_as(inputs(*lengths), mask, {"mask": stock.sdpa_mask(*request, allow_is_causal_skip=False)})
+    assert torch.equal(mask + 0, stock.eager_mask(*request))
+
+
+def test_later_changes_to_offset_and_padding_do_not_reach_the_mask():
+    offset, padding = torch.tensor(1), torch.tensor([[False, True, True, True, True]] * 2)
+    mask = make_mask(2, 2, 5, q_offset=offset, attention_mask=padding)
+    expected = {"causal": True, "q_offset": 1, "mask": padding.clone()[:, None, None]}
+    offset += 2
+    padding.fill_(True)
+    assert_attends_as(inputs(2, 5), mask, expected)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_through_a_view_of_the_mask_counts(mode):
+    with mode():
+        mask = make_mask(2, 4, 4)
+        mask[:, :, 0].fill_(0)
+        shown = torch.ones(4, 4, dtype=torch.bool).tril()
+        shown[0] = True
+        assert_attends_as(inputs(4, 4), mask, {"mask": shown})
+
+
+def test_passing_a_mask_on_builds_nothing():
+    mask = make_mask(1, 2**20, 2**20)
+    assert mask.contiguous().to("cpu").to(torch.float32) is mask
+    assert (mask.shape, mask.ndim, mask.size(2)) == ((1, 1, 2**20, 2**20), 4, 2**20)
+
+
+def test_no_mask_means_top_left_causality_and_the_named_window():
+    options = {"is_causal": True, "sliding_window": 2}
+    assert_attends_as(inputs(4, 7), None, {"causal": True, "q_offset": 0, "window": (1, 0)}, **options)
+    assert_attends_as(inputs(1, 7), None, {"window": (1, 0)}, **options)
+
+
+@pytest.mark.parametrize("name", ["head_mask", "indices", "block_indices"])
+def test_a_feature_that_cannot_be_honoured_is_an_error(name):
+    with pytest.raises(ValueError, match="cannot honour"):
+        attention_forward(torch.nn.Module(), *inputs(2, 2), None, **{name: torch.ones(4)})

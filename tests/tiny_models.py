@@ -1,0 +1,77 @@
+"""Tiny random transformers models, in pairs that differ only in their attention."""
+
+import copy
+
+import torch
+import transformers
+
+import eaves.transformers
+
+VOCABULARY = 99
+
+# Each architecture takes those that its configuration has.
+_SETTINGS = {
+    **dict.fromkeys(["vocab_size", "vocab_size_per_layer_input"], VOCABULARY),
+    **dict.fromkeys(["hidden_size", "d_model", "embedding_size", "word_embed_proj_dim"], 32),
+    **dict.fromkeys(["intermediate_size", "d_ff", "ffn_dim", "encoder_ffn_dim", "decoder_ffn_dim"], 32),
+    **dict.fromkeys(["moe_intermediate_size", "intermediate_size_mlp"], 16),
+    **dict.fromkeys(["num_hidden_layers", "num_decoder_layers", "encoder_layers", "decoder_layers"], 2),
+    **dict.fromkeys(["num_attention_heads", "encoder_attention_heads", "decoder_attention_heads"], 4),
+    **dict.fromkeys(["head_dim", "d_kv", "kv_lora_rank", "q_lora_rank", "v_head_dim"], 8),
+    **dict.fromkeys(["qk_rope_head_dim", "qk_nope_head_dim"], 8),
+    **dict.fromkeys(["sliding_window", "attention_chunk_size", "local_attention"], 4),
+    **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "rotary_dim"], 4),
+    **dict.fromkeys(["num_key_value_heads", "num_experts_per_tok", "eos_token_id"], 2),
+    **dict.fromkeys(["n_group", "topk_group", "bos_token_id"], 1),
+    **dict.fromkeys(["pad_token_id", "num_kv_shared_layers"], 0),
+    # Large weights make attention sharp, so that a wrong mask shows.
+    **dict.fromkeys(["initializer_range", "init_std"], 0.2),
+}
+
+
+def tiny_config(model_type, **overrides):
+    default = transformers.AutoConfig.for_model(model_type)
+    settings = {
+        default.attribute_map.get(name, name): value
+        for name, value in _SETTINGS.items()
+        if hasattr(default, name) and not isinstance(getattr(type(default), name, None), property)
+    }
+    return type(default)(**settings | {"decoder_start_token_id": 1} | overrides)
+
+
+def eager_and_eaves(config, auto_class=transformers.AutoModelForCausalLM):
+    eaves.transformers.register()
+    torch.manual_seed(0)
+    eager, ours = (
+        auto_class.from_config(copy.deepcopy(config), attn_implementation=name).eval()
+        for name in ("eager", "eaves")
+    )
+    ours.load_state_dict(eager.state_dict())
+    return eager, ours
+
+
+def batch(padding=None, length=11):
+    """Two sequences. The first has three pad tokens on the side named, if any."""
+    ids = torch.randint(3, VOCABULARY, (2, length), generator=torch.Generator().manual_seed(1))
+    mask = torch.ones_like(ids)
+    if padding:
+        mask[0, {"left": slice(3), "right": slice(-3, None)}[padding]] = 0
+    return {"input_ids": ids, "attention_mask": mask}
+
+
+def generated_logits(model, inputs, tokens=4, **options):
+    result = model.generate(
+        **inputs,
+        min_new_tokens=tokens,
+        max_new_tokens=tokens,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+        **options,
+    )
+    return torch.stack(result.logits)
+
+
+def assert_same(actual, expected):
+    """Equal up to the f32 rounding of a few layers."""
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
