@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -35,9 +35,11 @@ def attention(q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
     if target is not None:
         arguments["out_dtype"] = target.dtype
 
-    # torch.func needs an autograd.Function; every other tracer needs to meet the operator itself.
-    as_operator = compiling or (traced and not torch._C._are_functorch_transforms_active())
-    function = _operators.attention if as_operator else _operators.Attention.apply
+    function: Callable[..., Any] = _operators.attention
+    if not traced:
+        function = _operators.EagerAttention.apply
+    elif not compiling and torch._C._are_functorch_transforms_active():
+        function = _operators.Attention.apply
     out, lse, _ = function(*_operands(arguments))
     if target is not None:
         if target.shape != out.shape:
@@ -103,7 +105,9 @@ def _operands(arguments: dict[str, Any]) -> list[Any]:
     if isinstance(seed, int) and 1 << 63 <= seed < 1 << 64:
         arguments["seed"] = seed - (1 << 64)
 
-    operands = [_as_tensor(name, arguments.pop(name, None)) for name in _operators.TENSORS]
+    operands = [
+        _as_tensor(name, arguments.pop(name)) if name in arguments else None for name in _operators.TENSORS
+    ]
     operands += [arguments.pop(name, None) for name in _operators.SCALARS]
     for name in arguments:
         raise TypeError(f"{name} is not an option of eaves.attention")

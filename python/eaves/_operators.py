@@ -1,7 +1,7 @@
 """The kernels as torch operators, and their derivative.
 
 Both operators take the options as flat operands: first `TENSORS`, then `SCALARS`. Eager calls skip the
-dispatcher, which costs more than a small call, and use the `autograd.Function`s instead.
+dispatcher, which costs more than a small call, and use `EagerAttention` instead.
 """
 
 from __future__ import annotations
@@ -124,11 +124,13 @@ attention_backward = torch.library.custom_op(
 
 
 class Attention(torch.autograd.Function):
+    """The derivative, in the form that torch.func and the operator both need."""
+
     generate_vmap_rule = True
 
     @staticmethod
     def forward(*operands: Any) -> Any:
-        return (attention if _native.is_traced(operands) else _forward)(*operands)
+        return attention(*operands)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
@@ -151,7 +153,21 @@ class Attention(torch.autograd.Function):
         return (*_only(wanted, gradients), *[None] * (len(ctx.needs_input_grad) - _GRADIENTS))
 
 
+class EagerAttention(torch.autograd.Function):
+    """The same in the older form, which torch calls without inspecting a signature each time."""
+
+    @staticmethod
+    def forward(ctx: Any, *operands: Any) -> Any:
+        output = _forward(*operands)
+        Attention.setup_context(ctx, operands, output)
+        return output
+
+    backward = staticmethod(Attention.backward)
+
+
 class AttentionBackward(torch.autograd.Function):
+    """Puts a node in the graph that refuses a second derivative, which would otherwise be a silent zero."""
+
     generate_vmap_rule = True
 
     @staticmethod

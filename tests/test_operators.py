@@ -1,0 +1,130 @@
+"""torch.compile, torch.export, autocast and torch's other ways of intercepting a call."""
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import eaves
+import variants
+from eaves import _dispatch, _operators
+from support import assert_close, leaves, qkv, randn, torch_math
+
+
+def transposed(tensors):
+    return [x.transpose(1, 2).contiguous().transpose(1, 2) for x in tensors]
+
+
+def drop_in(q, k, v):
+    return eaves.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
+def compiled(function, **options):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, backend="aot_eager", **options)
+
+
+def operands(tensors, **options):
+    return tuple(_dispatch._operands(dict(zip("qkv", tensors, strict=True)) | options))
+
+
+OPERANDS = {
+    "all options": lambda: operands(
+        leaves(*transposed(qkv(value_width=5))), **variants.variants(9, 21)["all"]
+    ),
+    "broadcast": lambda: operands(leaves(randn(3, 4), randn(2, 1, 5, 4), randn(5, 6)), dropout_p=0.5, seed=1),
+    "varlen": lambda: operands(leaves(*randn(3, 7, 2, 4)), cu_seqlens_q=[0, 2, 7], cu_seqlens_k=[0, 4, 7]),
+    "paged": lambda: operands(qkv(), page_table=[[1, 0], [0, 1]], kv_lens=30, out_dtype=torch.half),
+}
+
+
+@pytest.mark.parametrize("name", OPERANDS)
+def test_opcheck(name):
+    checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
+    checks += ["test_aot_dispatch_dynamic"] * (name == "varlen")
+    results = torch.library.opcheck(_operators.attention, OPERANDS[name](), test_utils=checks)
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_opcheck_of_the_backward_operator():
+    inputs = operands(transposed(qkv()), **variants.variants(9, 21)["all"])
+    out, lse, stats = _operators.attention(*inputs)
+    arguments = (out * 2, lse * 2, out, stats, 0b11101, *inputs)
+    assert set(torch.library.opcheck(_operators.attention_backward, arguments).values()) == {"SUCCESS"}
+
+
+def test_one_compiled_graph_serves_every_length():
+    function = compiled(drop_in, dynamic=True)
+    for stance, size in [("default", (9, 21)), ("fail_on_recompile", (33, 50))]:
+        ours, eager = leaves(*transposed(qkv(*size))), leaves(*qkv(*size))
+        with torch.compiler.set_stance(stance):
+            out = function(*ours)
+        assert torch.equal(out, drop_in(*eager))
+        gradients = torch.autograd.grad(out.sum(), ours), torch.autograd.grad(drop_in(*eager).sum(), eager)
+        assert all(map(torch.equal, *gradients))
+
+
+def test_every_option_compiles():
+    tensors, options = qkv(), variants.variants(9, 21)["all"] | {"dropout_p": 0.2, "seed": 7}
+    expected = variants.gradients(variants.with_lse, tensors, options)
+    assert all(map(torch.equal, variants.gradients(compiled(variants.with_lse), tensors, options), expected))
+
+
+def test_a_compiled_graph_draws_new_dropout_and_writes_out():
+    function = compiled(lambda q, k, v, out: eaves.attention(q, k, v, dropout_p=0.5, out=out))
+    first, second = torch.zeros(2, 2, 4, 9, 16)
+    function(*qkv(), first.clone())
+    assert function(*qkv(), first) is first
+    function(*qkv(), second)
+    assert first.any()
+    assert not torch.equal(first, second)
+
+
+class Layer(torch.nn.Module):
+    def forward(self, q, k, v):
+        return drop_in(q, k, v)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(strict):
+    queries, keys = torch.export.Dim("queries", min=2), torch.export.Dim("keys", min=2)
+    shapes = [{2: queries}, {2: keys}, {2: keys}]
+    program = torch.export.export(Layer(), qkv(), dynamic_shapes=shapes, strict=strict)
+    assert torch.ops.eaves.attention.default in [node.target for node in program.graph.nodes]
+    assert torch.equal(program.module()(*qkv(40, 33)), drop_in(*qkv(40, 33)))
+
+
+def test_a_tracer_of_real_tensors_records_the_call():
+    q, k, v = qkv()
+    assert torch.equal(make_fx(drop_in)(q, k, v)(-q, k, v), drop_in(-q, k, v))
+
+
+@pytest.mark.parametrize("function", [drop_in, eaves.attention], ids=["drop-in", "attention"])
+def test_autocast(function):
+    q, k, v = qkv()
+    expected = function(q.bfloat16(), k.bfloat16(), v.bfloat16())
+    with torch.autocast("cpu"):
+        assert torch.equal(function(q, k, v.bfloat16()), expected)
+        assert function(*qkv(dtype=torch.float64)).dtype == torch.float64
+        out = compiled(function)(q.requires_grad_(), k, v)
+    assert torch.equal(out, expected)
+    assert torch.autograd.grad(out.sum(), q)[0].dtype == torch.float32
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_per_sample_gradients_with_torch_func():
+    def per_sample(function):
+        return torch.vmap(torch.func.grad(lambda *tensors: function(*tensors).square().sum()))(
+            *qkv(kv_heads=4)
+        )
+
+    assert_close(per_sample(eaves.scaled_dot_product_attention), per_sample(torch_math))
+
+
+def test_a_tensor_subclass_sees_the_operator():
+    class Tagged(torch.Tensor):
+        pass
+
+    q, k, v = qkv()
+    out = drop_in(q.as_subclass(Tagged), k, v)
+    assert type(out) is Tagged
+    assert torch.equal(out, drop_in(q, k, v))
