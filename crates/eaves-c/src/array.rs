@@ -40,7 +40,7 @@ pub(crate) fn dtype(name: &str, code: DType) -> Result<eaves::DType> {
         EAVES_BOOL => eaves::DType::Bool,
         EAVES_I32 => eaves::DType::I32,
         EAVES_I64 => eaves::DType::I64,
-        _ => return Err(Failure::new(EAVES_ERROR_TYPE, name, format_args!("{code} is not an eaves_dtype"))),
+        _ => return Err(Failure::new(EAVES_ERROR_TYPE, name, &format_args!("{code} is not an eaves_dtype"))),
     })
 }
 

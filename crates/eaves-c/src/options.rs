@@ -128,7 +128,7 @@ pub(crate) unsafe fn with_options(
                 return Err(Failure::new(
                     EAVES_ERROR_VALUE,
                     "cu_seqlens_q, cu_seqlens_k",
-                    "give both or neither",
+                    &"give both or neither",
                 ));
             }
         }
@@ -137,7 +137,7 @@ pub(crate) unsafe fn with_options(
                 return Err(Failure::new(
                     EAVES_ERROR_VALUE,
                     "executor",
-                    "it needs `run` and at least one thread",
+                    &"it needs `run` and at least one thread",
                 ));
             }
             o = o.executor(executor);
@@ -158,6 +158,6 @@ impl Options {
 
 fn distance(name: &str, value: i64) -> Result<usize> {
     let fault =
-        |_| Failure::new(EAVES_ERROR_VALUE, name, format_args!("{value} is negative; null leaves it open"));
+        |_| Failure::new(EAVES_ERROR_VALUE, name, &format_args!("{value} is negative; null leaves it open"));
     u64::try_from(value).map(|value| value.try_into().unwrap_or(usize::MAX)).map_err(fault)
 }

@@ -44,7 +44,7 @@ unsafe fn copy_descriptor(name: &str, from: *const u8, to: *mut u8, known: usize
     let size = unsafe { from.cast::<usize>().read_unaligned() };
     if size == 0 || size > LONGEST || !size.is_multiple_of(size_of::<usize>()) {
         let fault = format_args!("struct_size is {size}; set it to the sizeof of the struct");
-        return Err(Failure::new(EAVES_ERROR_VALUE, name, fault));
+        return Err(Failure::new(EAVES_ERROR_VALUE, name, &fault));
     }
     // SAFETY: `from` has `size` bytes and `to` has `known`.
     let unknown = unsafe {
@@ -52,7 +52,7 @@ unsafe fn copy_descriptor(name: &str, from: *const u8, to: *mut u8, known: usize
         slice::from_raw_parts(from.add(size.min(known)), size.saturating_sub(known))
     };
     if unknown.iter().any(|&byte| byte != 0) {
-        return Err(Failure::new(EAVES_ERROR_UNSUPPORTED, name, "a field that this version lacks is set"));
+        return Err(Failure::new(EAVES_ERROR_UNSUPPORTED, name, &"a field that this version lacks is set"));
     }
     Ok(())
 }
@@ -65,7 +65,7 @@ fn check_elements<T>(name: &str, data: *const T, len: usize) -> Result<()> {
         return Err(Failure::new(
             EAVES_ERROR_VALUE,
             name,
-            format_args!("{len} elements cannot fit in memory"),
+            &format_args!("{len} elements cannot fit in memory"),
         ));
     }
     Ok(())
@@ -89,7 +89,7 @@ pub(crate) unsafe fn elements<'a, T>(name: &str, data: *const T, len: usize) -> 
 pub(crate) unsafe fn write<T: Copy>(name: &str, values: &[T], to: *mut T, capacity: usize) -> Result<()> {
     if capacity < values.len() {
         let fault = format_args!("there is room for {capacity} elements, but {} are needed", values.len());
-        return Err(Failure::new(EAVES_ERROR_VALUE, name, fault));
+        return Err(Failure::new(EAVES_ERROR_VALUE, name, &fault));
     }
     if !values.is_empty() {
         check_elements(name, to, capacity)?;
@@ -116,7 +116,9 @@ pub(crate) fn zeros_for(name: &str, to: *mut f64, len: usize) -> Result<Vec<f64>
     let mut zeros = Vec::new();
     if len > 0 {
         check_elements(name, to, len)?;
-        zeros.try_reserve_exact(len).map_err(|error| Failure::new(EAVES_ERROR_OUT_OF_MEMORY, name, error))?;
+        zeros
+            .try_reserve_exact(len)
+            .map_err(|error| Failure::new(EAVES_ERROR_OUT_OF_MEMORY, name, &error))?;
         zeros.resize(len, 0.0);
     }
     Ok(zeros)

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_char};
+use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use eaves::ErrorKind;
@@ -35,20 +36,23 @@ impl Failure {
     /// A fault in the argument called `name`.
     #[cold]
     #[inline(never)]
-    pub fn new(status: Status, name: &str, fault: impl std::fmt::Display) -> Self {
+    pub fn new(status: Status, name: &str, fault: &dyn Display) -> Self {
         Self { status, message: format!("{name}: {fault}") }
     }
 
+    #[cold]
     pub fn null(name: &str) -> Self {
-        Self::new(EAVES_ERROR_VALUE, name, "the pointer is null or misaligned")
+        Self::new(EAVES_ERROR_VALUE, name, &"the pointer is null or misaligned")
     }
 
     pub fn about(name: &str, error: eaves::Error) -> Self {
-        Self::new(status_of(error.kind()), name, error)
+        Self::new(status_of(error.kind()), name, &error)
     }
 }
 
 impl From<eaves::Error> for Failure {
+    #[cold]
+    #[inline(never)]
     fn from(error: eaves::Error) -> Self {
         Self { status: status_of(error.kind()), message: error.to_string() }
     }
@@ -71,13 +75,18 @@ thread_local! {
 
 /// Runs the body of an exported function, so that nothing unwinds into C.
 pub(crate) fn guarded(body: impl FnOnce() -> Result<()>) -> Status {
-    let failure = match catch_unwind(AssertUnwindSafe(body)) {
+    report(catch_unwind(AssertUnwindSafe(body)))
+}
+
+#[inline(never)]
+fn report(outcome: std::thread::Result<Result<()>>) -> Status {
+    let failure = match outcome {
         Ok(Ok(())) => return EAVES_OK,
         Ok(Err(failure)) => failure,
         Err(panic) => {
             let formatted = panic.downcast_ref::<String>().map(String::as_str);
             let text = formatted.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-            Failure::new(EAVES_ERROR_INTERNAL, "internal error", text)
+            Failure::new(EAVES_ERROR_INTERNAL, "internal error", &text)
         }
     };
     // During a thread's exit there may be nowhere left to keep the message.

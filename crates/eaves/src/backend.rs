@@ -58,6 +58,7 @@ impl fmt::Display for Backend {
 impl FromStr for Backend {
     type Err = Error;
 
+    #[inline(never)]
     fn from_str(name: &str) -> Result<Self> {
         let known = Self::ALL.into_iter().find(|backend| backend.name() == name);
         known.ok_or_else(|| {

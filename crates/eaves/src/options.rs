@@ -42,6 +42,7 @@ impl fmt::Display for Compute {
 impl FromStr for Compute {
     type Err = Error;
 
+    #[inline(never)]
     fn from_str(name: &str) -> Result<Self, Error> {
         let known = [Self::Auto, Self::F32, Self::BF16, Self::Int16].into_iter().find(|c| c.name() == name);
         known.ok_or_else(|| error!(Value, "compute is {name:?}; the choices are auto, f32, bf16 and int16"))

@@ -15,7 +15,7 @@ pub const C_LIBRARY: Product =
 
 /// The C library's budget, and as much again for PyO3 and the array protocols.
 pub const PYTHON_EXTENSION: Product =
-    Product { package: "eaves-python", file: "lib_native.so", stripped_bytes: 2048 * KIB };
+    Product { package: "eaves-python", file: "libeaves_python.so", stripped_bytes: 2048 * KIB };
 
 /// `.data`, `.bss` and their thread-local kin. Each process may pay for its own copy: four pages.
 pub const WRITABLE_BYTES: u64 = 16 * KIB;
@@ -36,7 +36,13 @@ pub const ERROR_CONSTRUCTOR: &str = "eaves::error::Error::new";
 pub const KERNELS: [&str; 3] = ["eaves::kernel::", "eaves::micro::", "eaves::simd::"];
 
 /// Checks that must each be one function of their own. One that is missing was inlined or compiled out.
-pub const VALIDATORS: [&str; 2] = ["eaves::problem::Problem::new", "eaves::problem::check_scales"];
+pub const VALIDATORS: [&str; 5] = [
+    "eaves::problem::outputs::check_like",
+    "eaves::problem::options::check",
+    "eaves::problem::options::check_scales",
+    "eaves::problem::options::check_positive",
+    "eaves::problem::outputs::check_apart",
+];
 
 /// The innermost loops, one module per back end. A call in one spills every vector register.
 pub const MICROKERNELS: &str = "eaves::micro::compiled::";

@@ -48,8 +48,10 @@ fn functions_with_checks(library: &Library) -> impl Iterator<Item = &Function> {
 
 fn missing_or_repeated_checks(library: &Library) -> Vec<String> {
     let mut copies = BTreeMap::from(VALIDATORS.map(|name| (name, 0)));
-    // The closures of one function share a name without being copies.
-    for function in functions_with_checks(library).filter(|function| !function.name.contains("{closure")) {
+    // Different closures, and the iterator adapters around them, share a name without being copies.
+    let is_named =
+        |function: &&Function| !function.name.contains("{closure") && !function.name.contains("core::iter::");
+    for function in functions_with_checks(library).filter(is_named) {
         *copies.entry(&function.name).or_default() += 1;
     }
     let offence = |(name, copies)| match copies {

@@ -15,22 +15,28 @@ mod error {
 }
 
 mod problem {
-    use crate::error::Error;
-
-    pub struct Problem;
-
-    impl Problem {
-        #[inline(never)]
-        pub fn new(length: f64) -> Option<Error> {
-            (length < 0.0).then(|| Error::new(length))
-        }
+    macro_rules! checks {
+        ($($name:ident refuses $value:literal),*) => {$(
+            #[inline(never)]
+            pub fn $name(value: f64) -> Option<crate::error::Error> {
+                (value == $value).then(|| crate::error::Error::new(value))
+            }
+        )*};
     }
 
-    #[cfg_attr(inlined_check, inline(always))]
-    #[cfg_attr(not(inlined_check), inline(never))]
-    pub fn check_scales(scale: impl Into<f64>) -> Option<Error> {
-        let (scale, enabled) = (scale.into(), cfg!(debug_assertions) || !cfg!(debug_only_check));
-        (enabled && scale <= 0.0).then(|| Error::new(scale))
+    pub mod outputs {
+        checks!(check_like refuses 1.0, check_apart refuses 2.0);
+    }
+
+    pub mod options {
+        checks!(check refuses 3.0, check_positive refuses 4.0);
+
+        #[cfg_attr(inlined_check, inline(always))]
+        #[cfg_attr(not(inlined_check), inline(never))]
+        pub fn check_scales(scale: impl Into<f64>) -> Option<crate::error::Error> {
+            let (scale, enabled) = (scale.into(), cfg!(debug_assertions) || !cfg!(debug_only_check));
+            (enabled && scale <= 0.0).then(|| crate::error::Error::new(scale))
+        }
     }
 }
 
@@ -64,13 +70,22 @@ mod micro {
 #[unsafe(no_mangle)]
 pub extern "C" fn entry(x: f64) {
     use micro::compiled::{avx2, avx512, neon, portable};
-    black_box((problem::Problem::new(x), problem::check_scales(x), kernel::prefill(x)));
+    use problem::options::{check, check_positive, check_scales};
+    use problem::outputs::{check_apart, check_like};
+    black_box([
+        check(x),
+        check_positive(x),
+        check_scales(x),
+        check_like(x),
+        check_apart(x),
+        kernel::prefill(x),
+    ]);
     black_box([avx512::scores, avx2::scores, neon::scores]);
     if !cfg!(no_portable) {
         black_box(portable::scores as fn(&[f32]) -> f32);
     }
     if cfg!(generic_check) {
-        black_box(problem::check_scales(x as f32));
+        black_box(check_scales(x as f32));
     }
     if cfg!(large) {
         static TABLE: [u8; 1 << 20] = [1; _];

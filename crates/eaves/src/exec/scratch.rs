@@ -33,9 +33,13 @@ pub(crate) fn filled<T: Clone>(len: usize, value: T) -> Result<Vec<T>> {
 /// Makes room for `more` elements, or gives an error.
 pub(crate) fn reserve<T>(vector: &mut Vec<T>, more: usize) -> Result<()> {
     let bytes = more.saturating_mul(size_of::<T>());
-    vector
-        .try_reserve(more)
-        .map_err(|_| error!(OutOfMemory, "could not allocate {bytes} bytes of working memory"))
+    vector.try_reserve(more).map_err(|_| out_of_memory(bytes))
+}
+
+#[cold]
+#[inline(never)]
+fn out_of_memory(bytes: usize) -> crate::Error {
+    error!(OutOfMemory, "could not allocate {bytes} bytes of working memory")
 }
 
 /// This thread's working memory, on loan. It holds whatever was last left in it.

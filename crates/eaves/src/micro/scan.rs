@@ -27,6 +27,8 @@ pub(crate) struct Sight {
 #[inline(always)]
 pub(super) fn summarise<S: Simd>(simd: S, rows: &Rows<'_>, granule: usize, sights: &mut [Sight]) {
     for (&row, sight) in rows.starts().iter().zip(sights) {
+        // Without an opaque step, the loop over empty rows becomes a call to `memset`.
+        let row = std::hint::black_box(row);
         // SAFETY: the row comes from `rows`.
         *sight = unsafe { summarise_row(simd, rows, row, granule) };
     }

@@ -18,6 +18,7 @@ pub(crate) fn check_scales(name: &str, scales: Option<&[f64]>, heads: usize, dty
     scales.iter().try_for_each(|&scale| check_positive(name, scale, dtype))
 }
 
+#[inline(never)]
 fn check_positive(name: &str, value: f64, dtype: DType) -> Result<()> {
     let normal = if dtype == DType::F64 { value.is_normal() } else { (value as f32).is_normal() };
     ensure!(

@@ -1,4 +1,4 @@
-//! What `tools/ci-native` runs on emulated CPUs: `quick`, and the one test in `picks` that names the CPU.
+//! For emulated CPUs: cases that are `quick` enough, and a test of which back end each CPU `picks`.
 
 mod quick {
     use crate::backward::check_backward;
