@@ -1,0 +1,62 @@
+"""`eaves bench`."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from eaves.cli import arguments, figures, machine, models
+from eaves.cli.contenders import PEERS, installed_peers
+from eaves.cli.errors import UsageError
+from eaves.cli.measure import Measurement, measure_all
+from eaves.cli.report import Report, Table
+from eaves.cli.workloads import WORKLOADS
+
+SUMMARY = "time eaves beside PyTorch, ONNX Runtime and OpenVINO, or inside a whole model"
+_ROUNDS = 7
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_workloads(parser, "all")
+    arguments.add_threads(parser)
+    arguments.add_rounds(parser, f"{_ROUNDS}, or {models.ROUNDS} for a model")
+    parser.add_argument("--list", action="store_true", help="show the workloads and time nothing")
+    models.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> Report:
+    if args.model is not None:
+        arguments.refuse(args, ("shape", "kv_heads", *arguments.SHAPE_TRAITS), "does not go with --model")
+        if args.names or args.list:
+            raise UsageError("workloads do not go with --model; choose among its jobs with --job")
+        return models.run(args)
+    arguments.refuse(args, ("job", "context"), "needs --model")
+    workloads = arguments.selected_workloads(args, list(WORKLOADS))
+    if args.list:
+        table = Table(["workload", "call", "GFLOP"], 2)
+        table.add_section([[w.name, w.describe(), f"{w.flops() / 1e9:.3f}"] for w in workloads])
+        return Report({"workloads": [asdict(w) for w in workloads]}, [table])
+
+    here = machine.set_up(args.threads)
+    results = measure_all(workloads, here.threads, args.rounds or _ROUNDS)
+    notes = [f"{w.name}: {w.describe()}." for w in workloads if w.name not in WORKLOADS]
+    notes += figures.notes(results)
+    if absent := [peer for peer in PEERS if peer not in installed_peers()]:
+        notes.append(f"To time more peers: pip install {' '.join(x for p in absent for x in p.packages)}")
+    return Report(
+        {"machine": asdict(here), "results": [result.to_dict() for result in results]},
+        [here.describe(), figures.results_table(results), figures.LEGEND, *notes, *_tally(results)],
+        ok=all(result.ok for result in results),
+    )
+
+
+def _tally(results: Sequence[Measurement]) -> list[str]:
+    """Wins and losses against each workload's best peer."""
+    margins = {}
+    for result in results:
+        if speedups := [x for entry in result.best_forms().values() if (x := result.speedup(entry))]:
+            margins[result.workload.name] = min(speedups)
+    if not margins:
+        return []
+    losses = [name for name, margin in margins.items() if margin < 1]
+    ahead = f"eaves is ahead of the best peer on {len(margins) - len(losses)} of {len(margins)}"
+    return [f"{ahead}, and BEHIND on {', '.join(losses)}." if losses else f"{ahead}."]

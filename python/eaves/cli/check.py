@@ -1,0 +1,111 @@
+"""`eaves check`."""
+
+import argparse
+from dataclasses import asdict, dataclass, replace
+
+from eaves.cli import arguments, machine
+from eaves.cli.contenders import pytorch
+from eaves.cli.contenders.ours import eaves_call
+from eaves.cli.inputs import make_inputs, obstacle
+from eaves.cli.optional import installed
+from eaves.cli.progress import progress
+from eaves.cli.reference import arrays_of, exact_answer, largest_error
+from eaves.cli.report import Cell, Report, Table
+from eaves.cli.workloads import WORKLOADS, Workload
+
+SUMMARY = "compare answers with PyTorch and float64"
+
+# Odd lengths leave a partial tile on both axes.
+_ODD = Workload("odd", 2, 3, 3, 197, 197, 40)
+_DECODE = Workload("decode", 2, 8, 2, 1, 2064, 128)
+CASES = (
+    *(WORKLOADS[name] for name in ("small", "medium", "large")),
+    _ODD,
+    replace(_ODD, name="strided", fused_qkv=True),
+    replace(_ODD, name="causal", pattern="causal"),
+    Workload("grouped", 1, 8, 2, 300, 300, 128, pattern="causal"),
+    replace(_ODD, name="padded", pattern="padded"),
+    replace(_ODD, name="one-pad", pattern="one-pad"),
+    Workload("window", 1, 2, 2, 700, 700, 64, pattern="window"),
+    replace(_ODD, name="bias", bias=True),
+    replace(_ODD, name="softcap", softcap=2.0),
+    _DECODE,
+    replace(_DECODE, name="paged", page_size=16),
+    replace(_ODD, name="bf16", dtype="bf16"),
+    replace(_ODD, name="f16", dtype="f16"),
+    replace(_DECODE, name="fp8", kv_dtype="fp8"),
+    replace(_ODD, name="int16", compute="int16"),
+    replace(_ODD, name="gradients", train=True),
+)
+
+# The largest absolute error allowed against float64. Outputs here stay below 4, and mostly below 1.
+_LIMITS = {"f32": 1e-5, "int16": 1e-3, "f16": 1e-3, "bf16": 8e-3}
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    workload: Workload
+    limit: float
+    against_float64: float
+    against_torch: float | None
+    torch_against_float64: float | None
+
+    @property
+    def ok(self) -> bool:
+        # torch may be off by as much in the other direction.
+        return self.against_float64 <= self.limit and (self.against_torch or 0) <= 2 * self.limit
+
+    def row(self) -> list[Cell | str]:
+        errors = (self.against_float64, self.against_torch, self.torch_against_float64)
+        return [
+            self.workload.name,
+            self.workload.describe(),
+            *("-" if error is None else f"{error:.1e}" for error in errors),
+            f"{self.limit:.0e}",
+            Cell("ok", "good") if self.ok else Cell("MISMATCH", "bad"),
+        ]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_threads(parser)
+
+
+def run(args: argparse.Namespace) -> Report:
+    here = machine.set_up(args.threads)
+    skipped = {w.name: reason for w in CASES if (reason := obstacle(w))}
+    outcomes = []
+    with progress(len(CASES) - len(skipped)) as bar:
+        for w in CASES:
+            if w.name not in skipped:
+                bar.start(w.name)
+                outcomes.append(_compare(w, here.threads))
+                bar.advance()
+
+    table = Table(["case", "call", "vs float64", "vs torch", "torch vs float64", "limit", "result"], 2)
+    table.add_section([outcome.row() for outcome in outcomes])
+    wrong = [outcome.workload.name for outcome in outcomes if not outcome.ok]
+    judges = "float64 and PyTorch" if installed("torch") else "float64 (PyTorch is not installed)"
+    summary = f"MISMATCH in {', '.join(wrong)}." if wrong else f"All {len(outcomes)} cases match {judges}."
+    data: dict[str, object] = {
+        "machine": asdict(here),
+        "cases": [asdict(outcome) | {"ok": outcome.ok} for outcome in outcomes],
+        "skipped": skipped,
+    }
+    notes = [f"{name}: not run: {reason}." for name, reason in skipped.items()]
+    legend = "Figures are the largest absolute differences."
+    return Report(data, [here.describe(), table, legend, *notes, summary], ok=not wrong)
+
+
+def _compare(w: Workload, threads: int) -> _Outcome:
+    inputs = make_inputs(w)
+    exact = exact_answer(w, inputs)
+    _, call = eaves_call(w, inputs, threads)
+    ours = arrays_of(call())
+    against_torch = torch_error = None
+    if installed("torch") and (
+        torch_call := pytorch.fused(w, inputs, threads) or pytorch.unfused(w, inputs, threads)
+    ):
+        theirs = arrays_of(torch_call())
+        against_torch, torch_error = largest_error(ours, theirs), largest_error(theirs, exact)
+    limit = _LIMITS[w.dtype if w.compute == "auto" else w.compute]
+    return _Outcome(w, limit, largest_error(ours, exact), against_torch, torch_error)

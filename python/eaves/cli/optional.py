@@ -1,0 +1,17 @@
+"""Packages that the command line uses when they are installed."""
+
+import importlib
+import importlib.util
+from typing import Any
+
+from eaves.cli.errors import UsageError
+
+
+def installed(*names: str) -> bool:
+    return all(importlib.util.find_spec(name) is not None for name in names)
+
+
+def require(name: str, purpose: str) -> Any:
+    if not installed(name):
+        raise UsageError(f"{purpose} needs the package {name}: pip install {name}")
+    return importlib.import_module(name)

@@ -1,0 +1,65 @@
+"""The workloads and their NumPy reference, judged by the tests' own reference."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import reference
+from eaves.cli import reference as cli_reference
+from eaves.cli.inputs import make_inputs, visible
+from eaves.cli.workloads import WORKLOADS, Workload
+
+BASE = Workload("base", 3, 4, 2, 20, 300, 8)
+MEANINGS = {
+    "full": {},
+    "causal": {"causal": True},
+    "follow-up": {"causal": True},
+    "one-pad": {"causal": True, "mask": torch.arange(300) > 0},
+    "window": {"window": (255, 0)},
+    "padded": {"kv_lens": torch.tensor([30, 120, 210])},
+}
+
+
+@pytest.mark.parametrize("pattern", MEANINGS)
+@pytest.mark.parametrize("queries", [20, 310])
+@pytest.mark.parametrize("train", [False, True])
+def test_exact_answer(pattern, queries, train, monkeypatch):
+    monkeypatch.setattr(cli_reference, "_SCORES_AT_ONCE", 300 * 64)
+    w = replace(BASE, pattern=pattern, queries=queries, train=train, bias=True, softcap=1.5)
+    inputs = make_inputs(w)
+    leaves = [x.double().requires_grad_() for x in (inputs.q, inputs.k, inputs.v)]
+    out, _ = reference.attention(*leaves, bias=inputs.bias, softcap=1.5, **MEANINGS[pattern])
+    expected = torch.autograd.grad(out, leaves, inputs.q.double()) if train else [out.detach()]
+    for got, right in zip(cli_reference.exact_answer(w, inputs), expected, strict=True):
+        np.testing.assert_allclose(got, right.numpy(), rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("pattern", MEANINGS)
+def test_flops_count_visible_pairs_only(pattern):
+    w = replace(BASE, pattern=pattern, queries=310)
+    pairs = np.broadcast_to(visible(w), (w.batch, w.heads, w.queries, w.keys)).sum()
+    assert w.flops() == pytest.approx(4 * pairs * w.width)
+
+
+def test_intensity_of_a_square_call():
+    # 4 * S * S * E operations over four arrays of S * E floats.
+    assert WORKLOADS["large"].flops() / WORKLOADS["large"].least_bytes() == 512 / 4
+
+
+def test_special_data_is_special():
+    tiny = torch.finfo(torch.float32).tiny
+    k = make_inputs(replace(BASE, data="denormal")).k
+    assert 0.2 < ((k != 0) & (k.abs() < tiny)).float().mean() < 0.3
+
+    peaked = make_inputs(replace(BASE, kv_heads=4, width=64, data="peaked"))
+    weights = (peaked.q.double() @ peaked.k.double().mT / 8).softmax(-1)
+    assert (weights < tiny).float().mean() > 0.3
+
+
+def test_pages_are_shuffled_and_hold_the_keys():
+    inputs = make_inputs(replace(BASE, page_size=10))
+    table = inputs.pages.table
+    assert table.flatten().tolist() != list(range(table.numel()))
+    assert torch.equal(inputs.pages.k[table[2, 7]], inputs.k[2, :, 70:80])
