@@ -54,8 +54,8 @@ def test_smollm_gives_the_same_greedy_tokens(smollm):
 
 
 def test_int16_products_beat_bf16_inputs_on_real_activations(smollm, monkeypatch):
-    if "int16" not in eaves.compute_types():
-        pytest.skip("this CPU has no int16 products")
+    if eaves.explain(*torch.ones(3, 1, 1, 1)).backend not in ("avx2", "avx512"):
+        pytest.skip("this back end multiplies in f32 even where int16 is permitted")
     model, tokenizer = smollm
     layers = []
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import AutoModelForSeq2SeqLM, DynamicCache
+from transformers import AutoModelForSeq2SeqLM, DynamicCache, EncoderDecoderCache
 
 from eaves.transformers import Cache
 from tiny_models import assert_same, batch, eager_and_eaves, generated_logits, tiny_config
@@ -156,6 +156,16 @@ def test_one_cache_for_both_attentions_of_an_encoder_decoder_is_an_error(model_t
         generated_logits(ours, batch(), past_key_values=Cache())
 
 
-def test_config_must_be_a_configuration(models):
+def test_t5gemma_rebuilds_its_cross_attention_cache():
+    half = tiny_config("t5_gemma_module")
+    config = tiny_config("t5gemma", encoder=half, decoder=copy.deepcopy(half))
+    eager, ours = eager_and_eaves(config, AutoModelForSeq2SeqLM)
+    logits = generated_logits(ours, batch("right"), past_key_values=EncoderDecoderCache(Cache(), Cache()))
+    assert_same(logits, generated_logits(eager, batch("right")))
+
+
+def test_bad_arguments(models):
+    with pytest.raises(ValueError, match="offloading"):
+        Cache(offloading=True)
     with pytest.raises(TypeError, match="config must be"):
         Cache(models[1])

@@ -21,9 +21,12 @@ class Cache(DynamicCache):
     Args:
         config: The model's configuration. Needed for models with recurrent or other special layers; with
             it, sliding-window layers are transformers' own, which forget what has left the window.
+        offloading: Must be False. Some models pass it when they rebuild a cache.
     """
 
-    def __init__(self, config: PreTrainedConfig | None = None) -> None:
+    def __init__(self, config: PreTrainedConfig | None = None, *, offloading: bool = False) -> None:
+        if offloading:
+            raise ValueError("offloading must be False: an eaves cache is in CPU memory already")
         if config is not None and not isinstance(config, PreTrainedConfig):
             raise TypeError(f"config must be a model's configuration or None, got {type(config).__name__}")
         super().__init__(config=config)
