@@ -131,8 +131,8 @@ def _measure(w: Workload, threads: int, rounds: int, after_round: Callable[[], N
     multiply, read = multiply_probe("f32", threads), read_probe(inputs.k, inputs.v, threads)
     timings = in_turns(timers | {"multiply": multiply.timer, "read": read.timer}, rounds, after_round)
     result.roof, result.bound = max(
-        (w.flops() / multiply.amount * timings["multiply"].median, "compute"),
-        (timings["read"].median, "memory"),
+        (w.flops() / multiply.amount * timings["multiply"].fastest, "compute"),
+        (timings["read"].fastest, "memory"),
     )
     result.timings = {key: timing for key, timing in timings.items() if isinstance(key, Entry)}
     result.plain = timings.get("plain")

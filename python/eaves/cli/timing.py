@@ -25,6 +25,11 @@ class Timing:
         return statistics.median(self.rounds)
 
     @property
+    def fastest(self) -> float:
+        """What a ceiling is taken from: noise can only lower one, which would flatter everything under it."""
+        return min(self.rounds)
+
+    @property
     def spread(self) -> float | None:
         """Half the distance between the quartiles, as a share of the median; one round has none."""
         if len(self.rounds) < 2:

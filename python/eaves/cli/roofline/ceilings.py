@@ -40,6 +40,6 @@ def measure_ceilings(threads: int, rounds: int) -> Ceilings:
         timings = in_turns({name: x.timer for name, x in (products | reads).items()}, rounds, bar.advance)
 
     def rates(probes: dict[str, Probe]) -> dict[str, float]:
-        return {name: probe.amount / timings[name].median / 1e9 for name, probe in probes.items()}
+        return {name: probe.amount / timings[name].fastest / 1e9 for name, probe in probes.items()}
 
     return Ceilings(rates(products), rates(reads))
