@@ -7,7 +7,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import eaves
-from support import qkv
+from support import qkv, run_python
 
 Q, K, V = qkv()
 EXPECTED = eaves.attention(Q, K, V)
@@ -148,3 +148,18 @@ def test_tensors_without_dense_cpu_data_are_refused():
             eaves.attention(Q, k, V)
     with pytest.raises((ValueError, TypeError), match=r"^k "):
         eaves.explain(Q, FakeTensorMode().from_tensor(K), V)
+
+
+def test_a_result_too_large_to_allocate_is_an_error():
+    with pytest.raises((MemoryError, RuntimeError), match="allocate"):
+        eaves.attention(Q[:1].expand(1 << 45, 4, 9, 16), K[:1], V[:1])
+
+
+def test_a_torch_without_the_c_exchange_interface_still_works():
+    code = """
+        import torch, eaves, support
+        del torch.Tensor.__dlpack_c_exchange_api__
+        support.assert_matches_reference(*support.leaves(*support.qkv()), causal=True)
+        print("ok")
+    """
+    assert run_python(code) == "ok"

@@ -41,7 +41,7 @@ def is_compiling() -> bool:
     """Whether torch.compile is reading this code, in which case it must not meet the native module."""
     torch = sys.modules.get("torch")
     try:
-        return torch is not None and bool(torch.compiler.is_dynamo_compiling())
+        return torch is not None and torch.compiler.is_dynamo_compiling()
     except AttributeError:  # Another thread is still importing torch.
         return False
 

@@ -13,6 +13,7 @@ from . import _native, _operators
 from ._arrays import LONG_NAMES, dtype_name
 
 _DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
+_AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
@@ -48,21 +49,18 @@ def attention(q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
     return (out, lse) if return_lse else out
 
 
-def autocast(array: Any) -> Any:
+def autocast(*arrays: Any) -> Sequence[Any]:
     """Casts as autocast does for torch's own attention."""
-    if (
-        isinstance(array, Tensor)
-        and array.dtype in (torch.float32, torch.bfloat16, torch.float16)
-        and torch.is_autocast_enabled("cpu")
-    ):
-        return array.to(torch.get_autocast_dtype("cpu"))
-    return array
+    if not torch.is_autocast_enabled("cpu"):
+        return arrays
+    dtype = torch.get_autocast_dtype("cpu")
+    return [x.to(dtype) if isinstance(x, Tensor) and x.dtype in _AUTOCAST else x for x in arrays]
 
 
-def autocast_inputs(q: Any, k: Any, v: Any, options: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+def autocast_inputs(q: Any, k: Any, v: Any, options: Mapping[str, Any]) -> Sequence[Any]:
     if options.get("page_table") is not None:  # Casting would copy every page, used or not.
-        return autocast(q), k, v
-    return autocast(q), autocast(k), autocast(v)
+        return *autocast(q), k, v
+    return autocast(q, k, v)
 
 
 def differentiated(arguments: Mapping[str, object]) -> list[str]:

@@ -84,7 +84,7 @@ def _translate(
     if is_tensor(q):
         from . import _dispatch
 
-        q, k, v = _dispatch.autocast(q), _dispatch.autocast(k), _dispatch.autocast(v)
+        q, k, v = _dispatch.autocast(q, k, v)
 
     q_shape, dtype = _describe("query", q)
     k_shape, k_dtype = _describe("key", k)
@@ -122,7 +122,7 @@ def _mask_option(mask: Any, query_dtype: str) -> dict[str, Any]:
     if dtype not in ("f32", query_dtype) and is_tensor(mask):
         from . import _dispatch
 
-        mask = _dispatch.autocast(mask)
+        (mask,) = _dispatch.autocast(mask)
         dtype = _describe("attn_mask", mask)[1]
     if dtype not in ("f32", query_dtype):
         raise TypeError(f"attn_mask is {dtype}; it must be bool, f32 or query's dtype, {query_dtype}")

@@ -8,7 +8,7 @@ use pyo3::types::{PyDict, PyTuple};
 use crate::array::{Array, Shape};
 use crate::error::to_python;
 use crate::numbers::{Numbers, float};
-use crate::settings::Settings;
+use crate::settings::{self, Settings};
 use crate::{Object, host, torch};
 
 /// The arrays that a forward call writes.
@@ -135,8 +135,11 @@ pub fn attention<'py>(
     v: &Object<'py>,
     options: &Bound<'py, PyDict>,
 ) -> PyResult<Option<Object<'py>>> {
-    let arguments = [q, k, v].into_iter().cloned().chain(options.iter().map(|(_, value)| value));
-    if torch::intercepts(q.py(), arguments)? { Ok(None) } else { forward(q, k, v, options, false).map(Some) }
+    let given = settings::given(options);
+    if torch::intercepts(q.py(), [q, k, v].into_iter().chain(given.iter().map(|(_, value)| value)))? {
+        return Ok(None);
+    }
+    attend(&inputs(q, k, v)?, &Settings::from_given(&given)?, false).map(Some)
 }
 
 /// The drop-in's short cut for plain calls without dropout. It returns `None` for all others, mistaken
@@ -156,8 +159,7 @@ pub fn drop_in<'py>(
 ) -> PyResult<Option<Object<'py>>> {
     let py = q.py();
     let attempt = || {
-        let arguments = [q, k, v, attn_mask, scale].into_iter().cloned();
-        if torch::intercepts(py, arguments)? || dropout_p.extract::<f64>()? != 0.0 {
+        if torch::intercepts(py, [q, k, v, attn_mask, scale])? || dropout_p.extract::<f64>()? != 0.0 {
             return Ok(None);
         }
         let mut settings = Settings::default();

@@ -4,6 +4,7 @@ use eaves::{Compute, DType, Options};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyString, PyTuple};
+use smallvec::SmallVec;
 
 use crate::Object;
 use crate::array::{Array, helpers, read_dtype};
@@ -40,9 +41,13 @@ pub struct Settings<'py> {
 
 impl<'py> Settings<'py> {
     pub fn read(options: &Bound<'py, PyDict>) -> PyResult<Self> {
+        Self::from_given(&given(options))
+    }
+
+    pub fn from_given(given: &[(Object<'py>, Object<'py>)]) -> PyResult<Self> {
         let mut settings = Self::default();
-        for (name, value) in options.iter().filter(|(_, value)| !value.is_none()) {
-            settings.set(name.cast::<PyString>()?.to_str()?, &value)?;
+        for (name, value) in given {
+            settings.set(name.cast::<PyString>()?.to_str()?, value)?;
         }
         if settings.cu_seqlens_q.is_some() != settings.cu_seqlens_k.is_some() {
             return Err(PyTypeError::new_err(
@@ -141,6 +146,11 @@ impl<'py> Settings<'py> {
             (actual, asked) => Ok(actual.or(asked).unwrap_or(q.dtype())),
         }
     }
+}
+
+/// The names and values of the options that are not `None`.
+pub fn given<'py>(options: &Bound<'py, PyDict>) -> SmallVec<[(Object<'py>, Object<'py>); 8]> {
+    options.iter().filter(|(_, value)| !value.is_none()).collect()
 }
 
 pub fn compute(value: &Object<'_>) -> PyResult<Compute> {

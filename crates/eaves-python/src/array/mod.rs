@@ -47,8 +47,8 @@ impl Layout {
 }
 
 /// Who made an array, with whatever keeps its memory alive beside the object itself.
-enum Source<'py> {
-    Torch { torch: &'static Torch, _storage: Option<Object<'py>> },
+enum Source {
+    Torch(&'static Torch),
     NumPy,
     DLPack { _lease: dlpark::python::ImportedDlpack },
 }
@@ -64,7 +64,7 @@ pub struct Array<'py> {
     name: &'static str,
     object: Object<'py>,
     layout: Layout,
-    source: Source<'py>,
+    source: Source,
     access: Access,
 }
 
@@ -109,9 +109,7 @@ impl<'py> Array<'py> {
 
     fn allocate(&self, name: &'static str, shape: &[usize], order: &[usize], dtype: DType) -> PyResult<Self> {
         match self.source {
-            Source::Torch { torch, .. } => {
-                tensor::allocate(torch, self.object.py(), name, shape, order, dtype)
-            }
+            Source::Torch(torch) => tensor::allocate(torch, self.object.py(), name, shape, order, dtype),
             _ if !matches!(dtype, DType::F32 | DType::F64 | DType::BF16 | DType::F16) => {
                 Err(wrong_result(dtype))
             }
@@ -135,7 +133,7 @@ impl<'py> Array<'py> {
     /// Tells autograd that the array was written.
     pub fn mark_written(&self) -> PyResult<()> {
         match self.source {
-            Source::Torch { torch, .. } => torch.increment_version(&self.object),
+            Source::Torch(torch) => torch.increment_version(&self.object),
             _ => Ok(()),
         }
     }

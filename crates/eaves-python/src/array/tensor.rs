@@ -6,7 +6,6 @@
 use dlpark::TensorRef;
 use eaves::DType;
 use pyo3::exceptions::PyValueError;
-use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::{Access, Array, Layout, Source, dense_strides, dlpack, ensure_input};
@@ -19,15 +18,13 @@ pub(super) fn borrow<'py>(
     tensor: &Object<'py>,
     access: Access,
 ) -> PyResult<Array<'py>> {
-    let py = tensor.py();
     let layout = layout(torch, name, tensor)?;
-    let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
+    let storage = torch.storage(tensor)?;
     if !layout.shape.contains(&0) {
-        let offset: usize = tensor.call_method0(intern!(py, "storage_offset"))?.extract()?;
-        let size = layout.dtype.size();
+        let (held, offset, size) = (storage.bytes, storage.offset, layout.dtype.size());
         if layout.origin.is_null() || layout.origin.addr() == offset.wrapping_mul(size) {
             if access == Access::Read && tensor.call_method0("_is_zerotensor")?.is_truthy()? {
-                return borrow(torch, name, &tensor.call_method0("clone")?, access);
+                return Array::input(name, &tensor.call_method0("clone")?);
             }
             let message =
                 format!("{name} has no data (it is fake, a wrapper or freed); it must be in CPU memory");
@@ -37,18 +34,17 @@ pub(super) fn borrow<'py>(
             end.saturating_add((n - 1).saturating_mul(stride as usize))
         };
         let needed = layout.shape.iter().zip(&layout.strides).fold(offset + 1, reach).saturating_mul(size);
-        let held: usize = storage.call_method0(intern!(py, "nbytes"))?.extract()?;
         if held < needed {
             let message =
                 format!("{name}'s storage has {held} bytes, but its shape and strides need {needed}");
             return Err(PyValueError::new_err(message));
         }
     }
-    if layout.is_misaligned() || tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
+    if layout.is_misaligned() || storage.negated {
         ensure_input(name, access, "misaligned or lazily negated")?;
-        return borrow(torch, name, &tensor.call_method0("clone")?, access);
+        return Array::input(name, &tensor.call_method0("clone")?);
     }
-    let source = Source::Torch { torch, _storage: Some(storage) };
+    let source = Source::Torch(torch);
     Ok(Array { name, object: tensor.clone(), layout, source, access })
 }
 
@@ -63,16 +59,16 @@ pub(super) fn allocate<'py>(
 ) -> PyResult<Array<'py>> {
     let object = torch.empty(py, shape, &dense_strides(shape, order.iter().copied()), dtype)?;
     let layout = layout(torch, name, &object)?;
-    Ok(Array { name, object, layout, source: Source::Torch { torch, _storage: None }, access: Access::Write })
+    Ok(Array { name, object, layout, source: Source::Torch(torch), access: Access::Write })
 }
 
 fn layout(torch: &Torch, name: &str, tensor: &Object<'_>) -> PyResult<Layout> {
     let Some(exchange) = torch.exchange() else {
         return Ok(dlpack::import(name, &tensor.call_method0("detach")?)?.0);
     };
-    let layout = exchange.with_tensor_view_no_sync(tensor.as_borrowed(), |raw, _| {
-        // SAFETY: the exchange interface keeps the shape and strides readable until this closure returns.
-        dlpack::layout(name, unsafe { TensorRef::from_raw(raw) })
-    });
-    layout.map_err(|error| dlpack::unreadable(tensor.py(), name, error))?
+    // SAFETY: `Array::borrow` checked the type, or torch has just made the tensor.
+    let description = unsafe { exchange.describe(tensor) };
+    let description = description.map_err(|error| dlpack::unreadable(tensor.py(), name, error))?;
+    // SAFETY: no Python code runs before the shape and strides are copied.
+    dlpack::layout(name, unsafe { TensorRef::from_raw(&description) })
 }

@@ -1,22 +1,22 @@
 //! What this module needs of torch, looked up once the program has imported it.
 
-use dlpark::python::consumer::exchange::ExchangeApi;
+mod exchange;
+mod library;
+mod storage;
+mod threads;
+
 use eaves::DType;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyTuple, PyType};
 
+use self::exchange::Exchange;
+use self::library::Library;
+use self::storage::{Storage, StorageReader};
+use self::threads::TorchThreads;
 use crate::Object;
 use crate::error::wrong_result;
-use crate::host::TorchThreads;
-
-struct Exchange(ExchangeApi);
-
-// SAFETY: DLPack requires the table to be constant and to live as long as the process.
-unsafe impl Send for Exchange {}
-// SAFETY: as above.
-unsafe impl Sync for Exchange {}
 
 pub struct Torch {
     module: Py<PyAny>,
@@ -29,8 +29,8 @@ pub struct Torch {
     forward_ad: Py<PyAny>,
     /// Each returns something true while operators are being recorded or transformed.
     tracers: [Py<PyAny>; 3],
-    /// torch has it from 2.10.
     exchange: Option<Exchange>,
+    storage: Option<StorageReader>,
     threads: Option<TorchThreads>,
 }
 
@@ -54,6 +54,7 @@ impl Torch {
     fn look_up(module: &Object<'_>) -> PyResult<Self> {
         let find = |path: &str| path.split('.').try_fold(module.clone(), |object, name| object.getattr(name));
         let tensor = find("Tensor")?.cast_into::<PyType>()?;
+        let library = Library::find(&find("__file__")?.extract::<std::path::PathBuf>()?);
         Ok(Self {
             module: module.clone().unbind(),
             parameter: find("nn.Parameter")?.cast_into::<PyType>()?.unbind(),
@@ -66,26 +67,20 @@ impl Torch {
                 find("_C._is_tracing")?.unbind(),
                 find("_C._are_functorch_transforms_active")?.unbind(),
             ],
-            exchange: ExchangeApi::from_object(Self::sample(module, &tensor)?.as_borrowed())?.map(Exchange),
-            threads: TorchThreads::look_up(&find("__file__")?.extract::<std::path::PathBuf>()?),
+            exchange: Exchange::look_up(&tensor),
+            storage: library.as_ref().and_then(StorageReader::look_up),
+            threads: library.as_ref().and_then(TorchThreads::look_up),
             tensor: tensor.unbind(),
         })
     }
 
-    /// An object whose type has `Tensor`'s exchange interface, made without running an operator, which
-    /// a tracer could record.
-    fn sample<'py>(module: &Object<'py>, tensor: &Bound<'py, PyType>) -> PyResult<Object<'py>> {
-        const ATTRIBUTE: &str = "__dlpack_c_exchange_api__";
-        let py = module.py();
-        let members = PyDict::new(py);
-        if let Some(capsule) = tensor.getattr_opt(ATTRIBUTE)? {
-            members.set_item(ATTRIBUTE, capsule)?;
-        }
-        py.get_type::<PyType>().call1(("Sample", (), members))?.call0()
+    pub fn exchange(&self) -> Option<&Exchange> {
+        self.exchange.as_ref()
     }
 
-    pub fn exchange(&self) -> Option<&ExchangeApi> {
-        self.exchange.as_ref().map(|exchange| &exchange.0)
+    pub fn storage(&self, tensor: &Object<'_>) -> PyResult<Storage> {
+        let quick = self.storage.as_ref().and_then(|reader| reader.read(tensor));
+        quick.map_or_else(|| Storage::through_python(tensor), Ok)
     }
 
     pub fn threads(&self) -> Option<&TorchThreads> {
@@ -157,11 +152,14 @@ impl Torch {
 }
 
 /// Whether torch must see a call on these arguments, to differentiate, cast, record or redirect it.
-pub fn intercepts<'py>(py: Python<'py>, arguments: impl IntoIterator<Item = Object<'py>>) -> PyResult<bool> {
+pub fn intercepts<'a, 'py: 'a>(
+    py: Python<'py>,
+    arguments: impl IntoIterator<Item = &'a Object<'py>>,
+) -> PyResult<bool> {
     let Some(torch) = Torch::loaded(py)? else { return Ok(false) };
     let mut any_tensor = false;
     for tensor in arguments.into_iter().filter(|argument| !argument.is_none() && torch.is_tensor(argument)) {
-        if !torch.is_plain(&tensor) || torch.is_differentiated(&tensor)? {
+        if !torch.is_plain(tensor) || torch.is_differentiated(tensor)? {
             return Ok(true);
         }
         any_tensor = true;
@@ -172,7 +170,7 @@ pub fn intercepts<'py>(py: Python<'py>, arguments: impl IntoIterator<Item = Obje
 /// [`intercepts`], for Python.
 #[pyfunction]
 pub fn is_intercepted<'py>(py: Python<'py>, arguments: Vec<Object<'py>>) -> PyResult<bool> {
-    intercepts(py, arguments)
+    intercepts(py, &arguments)
 }
 
 /// Whether a call on these arguments must be an operator: a subclass is among them, or a tracer is active.
