@@ -152,7 +152,7 @@ def test_tensors_without_dense_cpu_data_are_refused():
 
 def test_a_result_too_large_to_allocate_is_an_error():
     with pytest.raises((MemoryError, RuntimeError), match="allocate"):
-        eaves.attention(Q[:1].expand(1 << 45, 4, 9, 16), K[:1], V[:1])
+        eaves.attention(Q[:1].expand(1 << 30, 4, 9, 16), K[:1], V[:1, ..., :1].expand(1, 2, 21, 1 << 14))
 
 
 def test_a_torch_without_the_c_exchange_interface_still_works():

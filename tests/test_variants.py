@@ -82,6 +82,7 @@ def test_merge_equals_one_call(sinks, differentiable):
     mask[0], mask[1, :20] = False, False
     cuts = [slice(0, 20), slice(20, 20), slice(20, 50)]
     parts = [variants.with_lse(q, k[:, :, cut], v[:, :, cut], mask=mask[:, cut]) for cut in cuts]
+    parts[1] = parts[1][0] + torch.nan, parts[1][1]
     merged = eaves.merge(*zip(*parts, strict=True), sinks=sinks)
     whole = reference.attention(q, k, v, mask=mask, sinks=sinks)
     assert_close(merged[0], whole[0])

@@ -140,8 +140,12 @@ def merge(outs: Sequence[Any], lses: Sequence[Any], sinks: Any) -> tuple[Any, An
 
     logits = list(lses)
     if sinks is not None:
-        per_head = torch.as_tensor(sinks, dtype=lses[0].dtype).reshape(-1, 1)
-        logits.append(per_head.expand_as(lses[0]) if lses[0].ndim > 1 else per_head[0].expand_as(lses[0]))
+        per_head, heads = torch.as_tensor(sinks, dtype=lses[0].dtype), rows[0][-2:-1]
+        if per_head.ndim > 1 or [per_head.numel()] != (heads or [1]):
+            raise ValueError(
+                f"sinks has shape {list(per_head.shape)}; it must be {heads or [1]}, one per head"
+            )
+        logits.append(per_head.reshape(*heads, 1).expand_as(lses[0]))
     stacked = torch.stack(logits)
     unseen = stacked.isneginf()
     blind = unseen.all(0)

@@ -53,26 +53,20 @@ def _forward(*operands: Any) -> Any:
 
 def _fake_forward(*operands: Any) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v, options = _unpack(operands)
-    if options["cu_seqlens_q"] is not None:
+    if options["cu_seqlens_q"] is not None or options["page_table"] is not None:
         rows = list(q.shape[:-1])
-    elif options["page_table"] is not None:
-        rows = [*_broadcast(q.shape[:-3], options["page_table"].shape[:-1]), *q.shape[-3:-1]]
     elif max(q.ndim, k.ndim, v.ndim) == 2:
         rows = [q.shape[0]]
     else:
         heads = q.shape[-3] if q.ndim > 2 else 1
-        rows = [*_broadcast(q.shape[:-3], k.shape[:-3], v.shape[:-3]), heads, q.shape[-2]]
+        batch = torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])  # type: ignore[no-untyped-call]
+        rows = [*batch, heads, q.shape[-2]]
     shape = [*rows, v.shape[-1]]
     out = torch.empty_permuted(
         shape, _axis_order(q, len(shape)), dtype=options["out_dtype"] or q.dtype, device=q.device
     )
     sums = torch.float64 if q.dtype == torch.float64 else torch.float32
     return out, q.new_empty(rows, dtype=sums), q.new_empty([*rows, 2], dtype=sums)
-
-
-def _broadcast(*shapes: Sequence[int]) -> Sequence[int]:
-    shape: Sequence[int] = torch.broadcast_shapes(*shapes)  # type: ignore[no-untyped-call]
-    return shape
 
 
 def _axis_order(q: Tensor, rank: int) -> list[int]:

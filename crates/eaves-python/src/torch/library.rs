@@ -5,7 +5,7 @@ use std::path::Path;
 use std::ptr::NonNull;
 
 /// The library behind an imported torch. It is never closed.
-pub struct Library(#[cfg_attr(not(unix), expect(dead_code))] NonNull<c_void>);
+pub struct Library(#[cfg_attr(not(unix), allow(dead_code))] NonNull<c_void>);
 
 #[cfg(unix)]
 impl Library {
