@@ -39,9 +39,9 @@ def is_tensor(value: object) -> bool:
 
 def is_compiling() -> bool:
     """Whether torch.compile is reading this code, in which case it must not meet the native module."""
-    torch = sys.modules.get("torch")
+    compiler = sys.modules.get("torch.compiler")
     try:
-        return torch is not None and torch.compiler.is_dynamo_compiling()
+        return compiler is not None and compiler.is_dynamo_compiling()
     except AttributeError:  # Another thread is still importing torch.
         return False
 

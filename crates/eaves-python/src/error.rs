@@ -39,6 +39,6 @@ pub fn wrong_dtype(name: &str, got: &str) -> PyErr {
 #[cold]
 pub fn wrong_result(dtype: DType) -> PyErr {
     PyTypeError::new_err(format!(
-        "the result would be {dtype}; q, outs and out_dtype must be f32, f64, bf16 or f16"
+        "outs or out_dtype asks for a result in {dtype}, but it must be f32, bf16, f16 or f64"
     ))
 }

@@ -5,7 +5,7 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
-use crate::array::{Array, Shape};
+use crate::array::{Array, Shape, is_wide_float};
 use crate::error::to_python;
 use crate::numbers::{Numbers, float};
 use crate::settings::{self, Settings};
@@ -100,6 +100,19 @@ pub fn inputs<'py>(q: &Object<'py>, k: &Object<'py>, v: &Object<'py>) -> PyResul
     Ok([Array::input("q", q)?, Array::input("k", k)?, Array::input("v", v)?])
 }
 
+/// The output's shape where nothing broadcasts, which saves a small call from being validated twice.
+fn evident_shape(q: &Array<'_>, k: &Array<'_>, v: &Array<'_>) -> Option<Shape> {
+    match (q.shape(), k.shape(), v.shape()) {
+        _ if !is_wide_float(q.dtype()) => None,
+        (&[batch, heads, queries, _], &[k_batch, _, _, _], &[v_batch, _, _, width])
+            if batch == k_batch && batch == v_batch =>
+        {
+            Some(Shape::from_slice(&[batch, heads, queries, width]))
+        }
+        _ => None,
+    }
+}
+
 fn attend<'py>(
     [q, k, v]: &[Array<'py>; 3],
     settings: &Settings<'py>,
@@ -107,7 +120,13 @@ fn attend<'py>(
 ) -> PyResult<Object<'py>> {
     let (queries, stored_keys, values) = (q.view()?, k.view()?, v.view()?);
     settings.with_options(|options| {
-        let shape = eaves::output_shape(&queries, &stored_keys, &values, &options).map_err(to_python)?;
+        let shape = match evident_shape(q, k, v) {
+            Some(shape) => shape,
+            None => eaves::output_shape(&queries, &stored_keys, &values, &options)
+                .map_err(to_python)?
+                .into_iter()
+                .collect(),
+        };
         let results = Results::new(q, &shape, settings, keep_stats)?;
         results.fill(q, keys(k, settings), options, settings.threads, |outputs, options| {
             eaves::attention(&queries, &stored_keys, &values, outputs, options)

@@ -32,6 +32,11 @@ pub fn read_dtype(name: &str, dtype: &Object<'_>) -> PyResult<DType> {
     known.ok_or_else(|| wrong_value(name, dtype, "a float type"))
 }
 
+/// Whether queries and results may have this type.
+pub fn is_wide_float(dtype: DType) -> bool {
+    matches!(dtype, DType::F32 | DType::F64 | DType::BF16 | DType::F16)
+}
+
 /// Where an array's elements lie. Strides count elements.
 struct Layout {
     origin: *mut u8,
@@ -110,9 +115,7 @@ impl<'py> Array<'py> {
     fn allocate(&self, name: &'static str, shape: &[usize], order: &[usize], dtype: DType) -> PyResult<Self> {
         match self.source {
             Source::Torch(torch) => tensor::allocate(torch, self.object.py(), name, shape, order, dtype),
-            _ if !matches!(dtype, DType::F32 | DType::F64 | DType::BF16 | DType::F16) => {
-                Err(wrong_result(dtype))
-            }
+            _ if !is_wide_float(dtype) => Err(wrong_result(dtype)),
             _ => {
                 let array = helpers(self.object.py())?.call_method1("empty", (shape, order, dtype.name()))?;
                 numpy::borrow(name, &array, Access::Write)

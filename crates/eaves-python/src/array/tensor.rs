@@ -18,8 +18,7 @@ pub(super) fn borrow<'py>(
     tensor: &Object<'py>,
     access: Access,
 ) -> PyResult<Array<'py>> {
-    let layout = layout(torch, name, tensor)?;
-    let storage = torch.storage(tensor)?;
+    let (layout, storage) = torch.with_storage(tensor, || layout(torch, name, tensor))?;
     if !layout.shape.contains(&0) {
         let (held, offset, size) = (storage.bytes, storage.offset, layout.dtype.size());
         if layout.origin.is_null() || layout.origin.addr() == offset.wrapping_mul(size) {

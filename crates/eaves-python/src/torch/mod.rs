@@ -24,6 +24,7 @@ pub struct Torch {
     parameter: Py<PyType>,
     /// What inductor's graphs allocate with. It skips the dispatcher, which is most of `torch.empty`'s time.
     empty_strided: Py<PyAny>,
+    result_dtypes: [(DType, Py<PyAny>); 4],
     is_grad_enabled: Py<PyAny>,
     is_autocast_enabled: Py<PyAny>,
     forward_ad: Py<PyAny>,
@@ -59,6 +60,12 @@ impl Torch {
             module: module.clone().unbind(),
             parameter: find("nn.Parameter")?.cast_into::<PyType>()?.unbind(),
             empty_strided: find("_C._dynamo.guards._empty_strided_cpu")?.unbind(),
+            result_dtypes: [
+                (DType::F32, find("float32")?.unbind()),
+                (DType::BF16, find("bfloat16")?.unbind()),
+                (DType::F16, find("float16")?.unbind()),
+                (DType::F64, find("float64")?.unbind()),
+            ],
             is_grad_enabled: find("is_grad_enabled")?.unbind(),
             is_autocast_enabled: find("_C._is_any_autocast_enabled")?.unbind(),
             forward_ad: find("autograd.forward_ad")?.unbind(),
@@ -78,9 +85,17 @@ impl Torch {
         self.exchange.as_ref()
     }
 
-    pub fn storage(&self, tensor: &Object<'_>) -> PyResult<Storage> {
-        let quick = self.storage.as_ref().and_then(|reader| reader.read(tensor));
-        quick.map_or_else(|| Storage::through_python(tensor), Ok)
+    /// What `describe` says of a tensor, and the tensor's storage.
+    pub fn with_storage<T>(
+        &self,
+        tensor: &Object<'_>,
+        describe: impl FnOnce() -> PyResult<T>,
+    ) -> PyResult<(T, Storage)> {
+        let (description, storage) = match &self.storage {
+            Some(reader) => reader.read_after(tensor, describe)?,
+            None => (describe()?, None),
+        };
+        Ok((description, storage.map_or_else(|| Storage::through_python(tensor), Ok)?))
     }
 
     pub fn threads(&self) -> Option<&TorchThreads> {
@@ -131,7 +146,7 @@ impl Torch {
         self.empty_strided.bind(py).call1((
             PyTuple::new(py, shape)?,
             PyTuple::new(py, strides)?,
-            self.dtype(py, dtype)?,
+            self.dtype(dtype)?,
         ))
     }
 
@@ -140,14 +155,9 @@ impl Torch {
         graph.call_method1("increment_version", (tensor,)).map(drop)
     }
 
-    fn dtype<'py>(&self, py: Python<'py>, dtype: DType) -> PyResult<Object<'py>> {
-        self.module.bind(py).getattr(match dtype {
-            DType::F32 => intern!(py, "float32"),
-            DType::F64 => intern!(py, "float64"),
-            DType::BF16 => intern!(py, "bfloat16"),
-            DType::F16 => intern!(py, "float16"),
-            _ => return Err(wrong_result(dtype)),
-        })
+    fn dtype(&self, dtype: DType) -> PyResult<&Py<PyAny>> {
+        let known = self.result_dtypes.iter().find(|(known, _)| *known == dtype);
+        known.map(|(_, object)| object).ok_or_else(|| wrong_result(dtype))
     }
 }
 

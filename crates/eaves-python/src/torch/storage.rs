@@ -55,19 +55,33 @@ impl StorageReader {
         }
     }
 
-    pub fn read(&self, tensor: &Object<'_>) -> Option<Storage> {
+    /// Runs `describe` and, if that accepts the tensor, reads its storage.
+    ///
+    /// torch touches the Python object whenever the count of its C++ references passes between one and
+    /// two. With the handle already open, `describe` does not cause that a second time.
+    pub fn read_after<T>(
+        &self,
+        tensor: &Object<'_>,
+        describe: impl FnOnce() -> PyResult<T>,
+    ) -> PyResult<(T, Option<Storage>)> {
         let (mut handle, mut bytes, mut offset, mut negated) = (std::ptr::null_mut(), 0, 0, false);
-        // SAFETY: `tensor` proves that the GIL is held, and the handle is used only between a successful
-        // `open` and its `close`.
-        let status = unsafe {
-            if (self.open)(tensor.as_ptr().cast(), &mut handle) != 0 {
-                return None;
-            }
-            (self.bytes)(handle, &mut bytes)
-                | (self.offset)(handle, &mut offset)
-                | (self.negated)(handle, &mut negated)
-                | (self.close)(handle)
+        // SAFETY: `tensor` proves that the GIL is held.
+        if unsafe { (self.open)(tensor.as_ptr().cast(), &mut handle) } != 0 {
+            return Ok((describe()?, None));
+        }
+        let description = describe();
+        // SAFETY: the handle is open, and is not used after it is closed.
+        let known = unsafe {
+            let known = description.is_ok()
+                && (self.bytes)(handle, &mut bytes) == 0
+                && (self.offset)(handle, &mut offset) == 0
+                && (self.negated)(handle, &mut negated) == 0;
+            (self.close)(handle);
+            known
         };
-        (status == 0).then_some(Storage { bytes: bytes as usize, offset: offset as usize, negated })
+        Ok((
+            description?,
+            known.then_some(Storage { bytes: bytes as usize, offset: offset as usize, negated }),
+        ))
     }
 }
