@@ -88,5 +88,5 @@ pub fn multiply_burst(
 pub fn read_once(py: Python<'_>, a: &Object<'_>, b: &Object<'_>, threads: Option<usize>) -> PyResult<()> {
     let (a, b) = (Array::input("a", a)?, Array::input("b", b)?);
     let (a, b) = (a.view()?, b.view()?);
-    host::run(py, Options::new(), threads, usize::MAX, |options| probe::read_once(&a, &b, options))
+    host::run(py, Options::new(), threads, usize::MAX, |options| probe::read(&a, &b, 1, options))
 }

@@ -38,6 +38,7 @@ mod options;
 mod plan;
 pub mod probe;
 mod problem;
+mod profile;
 mod real;
 mod simd;
 mod tensor;

@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::error::error;
+use crate::profile::Profile;
 use crate::{Backend, Error, Executor, View};
 
 /// The type of the multiplications. Softmax and sums are f32, or f64 for f64 inputs, in any case.
@@ -76,6 +77,7 @@ pub struct Options<'a> {
     pub(crate) threads: Option<usize>,
     pub(crate) executor: Option<&'a dyn Executor>,
     pub(crate) interrupt: Option<&'a (dyn Fn() -> bool + Sync)>,
+    pub(crate) profile: Option<&'a Profile>,
 }
 
 impl<'a> Options<'a> {
@@ -192,5 +194,10 @@ impl<'a> Options<'a> {
     /// [`ErrorKind::Interrupted`](crate::ErrorKind::Interrupted).
     pub fn interrupt(self, should_stop: &'a (dyn Fn() -> bool + Sync)) -> Self {
         Self { interrupt: Some(should_stop), ..self }
+    }
+
+    /// Times each loop of a forward call, which slows it by a few per cent, and adds that to `profile`.
+    pub fn profile(self, profile: &'a Profile) -> Self {
+        Self { profile: Some(profile), ..self }
     }
 }

@@ -1,10 +1,11 @@
-//! Loads that show the machine's ceilings, for a caller to time. They honour the options' back end, threads
-//! and executor.
+//! The parts of a roofline: timers for a call's loops, and loads that show the machine's ceilings, for a
+//! caller to time. The loads honour the options' back end, threads and executor.
 
 use std::sync::{Mutex, PoisonError};
 
 use crate::error::{ensure, error};
 use crate::exec::Team;
+pub use crate::profile::{LoopTotal, Profile};
 use crate::tensor::{Layout, Rows, Tensor};
 use crate::{Compute, Options, Result, View, default_backend};
 
@@ -25,17 +26,28 @@ pub fn multiply_burst(rounds: u64, options: &Options<'_>) -> Result<f64> {
             return Err(error!(Unsupported, "the {backend} back end has no {compute} products on this CPU"));
         }
     };
+    on_each_thread(options, &|| products.burst(rounds) * per_lane)
+}
+
+/// [`multiply_burst`] on single f32 numbers.
+pub fn scalar_burst(rounds: u64, options: &Options<'_>) -> Result<f64> {
+    let routines = options.backend.map_or_else(default_backend, Ok)?.tables()?.routines;
+    on_each_thread(options, &|| routines.scalar_burst(rounds) * 2.0)
+}
+
+fn on_each_thread(options: &Options<'_>, load: &(dyn Fn() -> f64 + Sync)) -> Result<f64> {
     let (team, total) = (Team::new(options)?, Mutex::new(0.0));
     team.for_each(team.threads, &|_, _| {
-        let lanes = products.burst(rounds);
-        *total.lock().unwrap_or_else(PoisonError::into_inner) += lanes * per_lane;
+        let operations = load();
+        *total.lock().unwrap_or_else(PoisonError::into_inner) += operations;
         Ok(())
     })?;
     Ok(total.into_inner().unwrap_or_else(PoisonError::into_inner))
 }
 
-/// Reads two dense arrays of the same size once, split evenly among the threads.
-pub fn read_once(a: &View<'_>, b: &View<'_>, options: &Options<'_>) -> Result<()> {
+/// Splits two dense arrays of the same size evenly among the threads, each of which reads its share `passes`
+/// times. A share's last bytes, up to 256, are left out.
+pub fn read(a: &View<'_>, b: &View<'_>, passes: u64, options: &Options<'_>) -> Result<()> {
     let routines = options.backend.map_or_else(default_backend, Ok)?.tables()?.routines;
     let (a, b) = (a.flattened().ok_or_else(not_dense)?, b.flattened().ok_or_else(not_dense)?);
     ensure!(
@@ -56,7 +68,7 @@ pub fn read_once(a: &View<'_>, b: &View<'_>, options: &Options<'_>) -> Result<()
             let end = if part + 1 == team.threads { array.width() } else { (part + 1) * share };
             list.run(&array.item(0).slice_columns(part * share..end), 0, 0..1);
         }
-        std::hint::black_box(routines.read_through(&lists[0], &lists[1]));
+        std::hint::black_box(routines.read_through(&lists[0], &lists[1], passes));
         Ok(())
     })
 }

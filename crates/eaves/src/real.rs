@@ -36,6 +36,10 @@ pub(crate) trait Real:
     fn exp(self) -> Self;
     fn ln(self) -> Self;
     fn sqrt(self) -> Self;
+    /// Fused, so only for CPUs that have the instruction.
+    fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// The same number, which the compiler can no longer gather into a vector with others.
+    fn in_register(self) -> Self;
     /// Shifts the low bits into the exponent field.
     fn low_bits_as_exponent(self) -> Self;
 
@@ -97,6 +101,26 @@ macro_rules! real {
             #[inline(always)]
             fn sqrt(self) -> Self {
                 $real::sqrt(self)
+            }
+            #[inline(always)]
+            fn mul_add(self, factor: Self, addend: Self) -> Self {
+                $real::mul_add(self, factor, addend)
+            }
+            #[inline(always)]
+            fn in_register(self) -> Self {
+                #[allow(unused_mut, reason = "other architectures leave it as it is")]
+                let mut value = self;
+                // SAFETY: there is no instruction.
+                #[cfg(target_arch = "x86_64")]
+                unsafe {
+                    std::arch::asm!("/* {0} */", inout(xmm_reg) value, options(nomem, nostack, preserves_flags));
+                }
+                // SAFETY: there is no instruction.
+                #[cfg(target_arch = "aarch64")]
+                unsafe {
+                    std::arch::asm!("/* {0:v} */", inout(vreg) value, options(nomem, nostack, preserves_flags));
+                }
+                value
             }
             #[inline(always)]
             fn low_bits_as_exponent(self) -> Self {

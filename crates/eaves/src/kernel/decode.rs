@@ -8,6 +8,7 @@ use super::scores::{Lying, Scores};
 use super::{Buffers, Context, Partial, Values};
 use crate::micro::{DECODE_TILE, Running, STRIP, Stream};
 use crate::problem::Sequence;
+use crate::profile::Loop;
 use crate::real::Real;
 use crate::tensor::{Plane, Rows};
 use crate::visibility::{Queries, cut, overlap};
@@ -30,6 +31,7 @@ pub(super) fn attend<T: Real>(
         buffers.q,
         routines.padded(context.k.store.width),
     );
+    context.packed(rows, context.k.store.width, context.problem().q.dtype().size());
     result.weighted[..rows * result.stride].fill(T::ZERO);
     let (mut running, mut keep) = (Running::EMPTY, [T::ZERO; STRIP]);
     let scores = &mut buffers.scores[..rows * DECODE_TILE];
@@ -42,7 +44,7 @@ pub(super) fn attend<T: Real>(
     }
     while let Some(tile) = tiles.next() {
         context.v.list(tile.keys.clone(), &mut value_rows);
-        with_stream(
+        let fetched = with_stream(
             context,
             &context.k,
             &key_rows,
@@ -54,23 +56,29 @@ pub(super) fn attend<T: Real>(
             },
         );
 
+        context.multiplied(Loop::Qk, context.k.store, [rows, tile.keys.len(), fetched]);
+
         let shaping = Scores { context, queries, tile: &tile, lying: Lying::KeysInLanes };
         shaping.cap(scores);
         shaping.shape(scores, &mut buffers.spare);
         routines.exponentiate_rows(scores, &mut running, &mut keep);
         shaping.drop_out(scores);
+        context.exponentiated(rows * tile.keys.len(), tile.dense);
 
         // After the last tile come the next chunk's keys, which are worth prefetching too.
         let beyond = tile.keys.end..outlook.keys.end.min(tile.keys.end + DECODE_TILE);
         context.k.list(tiles.peek().map_or(beyond, |next| next.keys.clone()), &mut key_rows);
-        with_stream(context, &context.v, &value_rows, &key_rows, values, buffers.v, &mut |stream| {
-            routines.weigh_values(stream, scores, &keep[..rows], result.weighted);
-        });
+        let fetched =
+            with_stream(context, &context.v, &value_rows, &key_rows, values, buffers.v, &mut |stream| {
+                routines.weigh_values(stream, scores, &keep[..rows], result.weighted);
+            });
+        context.multiplied(Loop::Pv, context.v.store, [rows, tile.keys.len(), fetched]);
     }
     result.record(0, rows, &running);
 }
 
-/// Uses rows where they lie if they are dense, whole vectors, and else a padded copy.
+/// Uses rows where they lie if they are dense, whole vectors, and else a padded copy. Returns how many
+/// it used where they lie.
 fn with_stream<T: Real>(
     context: &Context<'_, T>,
     source: &Sequence<'_>,
@@ -79,12 +87,14 @@ fn with_stream<T: Real>(
     values: Values,
     copy: &mut [T],
     use_it: &mut dyn FnMut(&Stream<'_>),
-) {
+) -> usize {
     let (width, count) = (context.routines.padded(source.store.width), rows.starts().len());
     let readable = context.routines.converts_on_load || T::is(rows.dtype());
     if values == Values::AsStored && readable && rows.is_dense() && width == source.store.width {
-        return use_it(&Stream { rows, next });
+        use_it(&Stream { rows, next });
+        return count;
     }
     context.stage(rows, values, copy, width);
     use_it(&Stream { rows: Rows::new().run(&Plane::of(copy, count, width), 0, 0..count), next });
+    0
 }

@@ -9,6 +9,7 @@ use crate::exec::{Scratch, filled, reserve};
 use crate::micro::{PairedProducts, Routines, STRIP};
 use crate::plan::{Kernel, Schedule, Task};
 use crate::problem::Problem;
+use crate::profile::Stopwatch;
 use crate::real::Real;
 use crate::visibility::{KEY_TILE, Visibility, cut};
 
@@ -98,6 +99,7 @@ impl<'a, T: Real> Forward<'a, T> {
         let (queries, kernel) = (&task.queries, task.method.kernel);
         let mut context = Context::new(self.routines, self.visibility.item(task.item), queries.first_head);
         context.pairs = self.pairs[usize::from(kernel == Kernel::PrefillInt16)];
+        context.watch = Stopwatch::start(context.problem().options.profile);
         let (rows, stride) = partial_shape(context.problem(), task);
         let [scores, q, sums, whole, k, v, by_query, by_key, paired, scales, part, second] =
             scratch.carve::<T, _>(lengths(context.problem(), task))?;
@@ -117,7 +119,7 @@ impl<'a, T: Real> Forward<'a, T> {
         for keys in chunks {
             let mut part = Partial::new(part, rows, stride);
             repair::attend(&context, queries, keys, kernel, &mut buffers, &mut part, second);
-            total.fold(self.routines, queries.len(), &mut part);
+            total.fold(&context, queries.len(), &mut part);
         }
 
         if let Some((before, from_here)) = task.siblings {
@@ -136,7 +138,7 @@ impl<'a, T: Real> Forward<'a, T> {
             for slot in &slots[1..] {
                 let mut part = take(slot, Vec::new());
                 Partial::new(whole, rows, stride).fold(
-                    self.routines,
+                    &context,
                     queries.len(),
                     &mut Partial::new(&mut part, rows, stride),
                 );

@@ -9,6 +9,7 @@ mod partial;
 mod prefill;
 mod repair;
 mod scores;
+mod work;
 
 pub(crate) use backward::{Backward, Recorded, Sums};
 pub(crate) use forward::{Forward, scratch_bytes};
@@ -17,6 +18,7 @@ pub(crate) use partial::{Targets, relative};
 
 use crate::micro::{PairedProducts, Routines};
 use crate::problem::{Problem, Sequence};
+use crate::profile::Stopwatch;
 use crate::real::Real;
 use crate::tensor::{Plane, Rows};
 use crate::visibility::Scene;
@@ -29,6 +31,7 @@ struct Context<'a, T: 'static> {
     q: Plane<'a>,
     k: Sequence<'a>,
     v: Sequence<'a>,
+    watch: Stopwatch<'a>,
 }
 
 /// Which stored numbers go into a product. The others are taken as zero; see [`repair`].
@@ -70,7 +73,7 @@ impl<'a, T: Real> Context<'a, T> {
     fn new(routines: &'static Routines<T>, scene: Scene<'a>, first_head: usize) -> Self {
         let (problem, item) = (scene.problem, scene.item.index);
         let (k, v) = problem.sequences(item, first_head);
-        Self { routines, pairs: None, scene, q: problem.q.item(item), k, v }
+        Self { routines, pairs: None, scene, q: problem.q.item(item), k, v, watch: Stopwatch::start(None) }
     }
 
     fn problem(&self) -> &'a Problem<'a> {
@@ -83,5 +86,6 @@ impl<'a, T: Real> Context<'a, T> {
         if values != Values::AsStored {
             values.zero_the_rest(&mut copy[..rows.starts().len() * stride]);
         }
+        self.packed(rows.starts().len(), rows.width(), rows.dtype().size());
     }
 }

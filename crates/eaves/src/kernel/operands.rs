@@ -12,6 +12,7 @@ use super::{Context, Values};
 use crate::micro::{Joining, Lanes, PairedProducts, Product, STRIP};
 use crate::plan::{BLOCK_STRIPS, Kernel};
 use crate::problem::Sequence;
+use crate::profile::Loop;
 use crate::real::Real;
 use crate::tensor::{Matrix, Rows};
 use crate::visibility::{KEY_TILE, Queries};
@@ -52,6 +53,8 @@ pub(super) struct Loaded<'l, T: 'static> {
     query_scales: &'l [Lanes<T>],
     /// Of keys and of values, for int16.
     steps: Option<(&'l [T], &'l [T])>,
+    /// Whether `k`, and `v`, lie in the caller's array and have yet to be read.
+    unread: [bool; 2],
 }
 
 impl<'s, T: Real> Operands<'s, T> {
@@ -106,6 +109,7 @@ impl<'s, T: Real> Operands<'s, T> {
     pub fn load(&mut self, keys: Range<usize>, values: Values) -> Loaded<'_, T> {
         let (context, routines, count) = (self.context, self.context.routines, keys.len());
         let (k, v, first_value);
+        let mut unread = [false; 2];
         if let Some(pairs) = self.pairs {
             let (mut list, elements) = (Rows::new(), context.k.store.width);
             let (stride, half) = (routines.padded(elements), elements.div_ceil(2));
@@ -145,9 +149,10 @@ impl<'s, T: Real> Operands<'s, T> {
                 stride,
             );
             v = Matrix::new(self.v, lines, context.v.store.width, stride);
+            context.packed(count, elements + stride, 0);
         } else {
-            k = floats(context, &context.k, keys.clone(), Values::AsStored, self.reused, self.k);
-            v = floats(context, &context.v, keys.clone(), values, self.reused, self.v);
+            (k, unread[0]) = floats(context, &context.k, keys.clone(), Values::AsStored, self.reused, self.k);
+            (v, unread[1]) = floats(context, &context.v, keys.clone(), values, self.reused, self.v);
             first_value = keys.start;
         }
         Loaded {
@@ -160,11 +165,12 @@ impl<'s, T: Real> Operands<'s, T> {
             work: self.work,
             query_scales: self.query_scales,
             steps: self.integer.then_some((self.key_steps, self.value_steps)),
+            unread,
         }
     }
 }
 
-/// Keys or values where they lie if that will do, and else a copy.
+/// Keys or values where they lie if that will do, and else a copy; and whether it is the former.
 fn floats<'m, T: Real>(
     context: &Context<'_, T>,
     source: &Sequence<'m>,
@@ -172,22 +178,22 @@ fn floats<'m, T: Real>(
     values: Values,
     reused: bool,
     copy: &'m mut [T],
-) -> Matrix<'m, T> {
+) -> (Matrix<'m, T>, bool) {
     let width = source.store.width;
     let will_do = |matrix: &Matrix<'_, T>| {
         values == Values::AsStored && (!reused || matrix.strides()[0].unsigned_abs() <= SPARSE_ROWS * width)
     };
-    source.matrix(keys.clone()).filter(will_do).unwrap_or_else(|| {
+    source.matrix(keys.clone()).filter(will_do).map(|matrix| (matrix, true)).unwrap_or_else(|| {
         let stride = context.routines.padded(width);
         context.stage(source.list(keys.clone(), &mut Rows::new()), values, copy, stride);
-        Matrix::new(copy, keys.len(), width, stride)
+        (Matrix::new(copy, keys.len(), width, stride), false)
     })
 }
 
 impl<T: Real> Loaded<'_, T> {
     /// `scores[key][query] = K Q`, raising `max` to the largest of each lane.
     pub fn score(
-        &self,
+        &mut self,
         strip: usize,
         keys: &Range<usize>,
         scores: &mut [T],
@@ -202,6 +208,7 @@ impl<T: Real> Loaded<'_, T> {
         product.lane_scale = self.pairs.map(|_| &self.query_scales[strip]);
         product.row_scale = self.steps.map(|(key_steps, _)| &key_steps[rows]);
         self.pairs.map_or(&routines.floats, |pairs| &pairs.products).multiply(&mut product);
+        self.multiplied(Loop::Qk, width, keys);
     }
 
     /// `sums[element][query] = sums * keep + V' weights`. The weights start at the second line.
@@ -219,7 +226,8 @@ impl<T: Real> Loaded<'_, T> {
             let mut product =
                 Product::new(self.v.slice_rows(rows).transposed(), &weights[width..], sums, width);
             product.keep = keep;
-            return routines.floats.multiply(&mut product);
+            routines.floats.multiply(&mut product);
+            return self.multiplied(Loop::Pv, width, keys);
         };
         let lines = rows.start / 2..rows.end.div_ceil(2);
         weights[..width].fill(T::ZERO);
@@ -240,5 +248,14 @@ impl<T: Real> Loaded<'_, T> {
         let mut product = Product::new(self.v.slice_rows(lines).transposed(), self.work, sums, width);
         (product.keep, product.lane_scale) = (keep, steps.map(|_| &factors[1]));
         pairs.products.multiply(&mut product);
+        self.multiplied(Loop::Pv, width, keys);
+    }
+
+    #[inline(always)]
+    fn multiplied(&mut self, product: Loop, rows: usize, keys: &Range<usize>) {
+        let (which, source) =
+            if matches!(product, Loop::Qk) { (0, &self.context.k) } else { (1, &self.context.v) };
+        let fetched = usize::from(std::mem::take(&mut self.unread[which])) * keys.len();
+        self.context.multiplied(product, source.store, [rows, keys.len(), fetched]);
     }
 }

@@ -1,7 +1,7 @@
 //! Attention over some of the keys, before it is normalised.
 
 use super::Context;
-use crate::micro::{Routines, Running, STRIP};
+use crate::micro::{Running, STRIP};
 use crate::real::Real;
 use crate::tensor::{Rows, TensorMut};
 use crate::visibility::Queries;
@@ -45,13 +45,14 @@ impl<'s, T: Real> Partial<'s, T> {
     }
 
     /// Adds the first `rows` rows of a result over other keys. One over no keys changes no bit.
-    pub fn fold(&mut self, routines: &Routines<T>, rows: usize, other: &mut Partial<'_, T>) {
+    pub fn fold(&mut self, context: &Context<'_, T>, rows: usize, other: &mut Partial<'_, T>) {
         for row in 0..rows {
             let max = self.max[row].max(other.max[row]);
             let (keep, weight) = (relative(self.max[row], max), relative(other.max[row], max));
-            routines.blend(self.row(row), keep, other.row(row), weight);
+            context.routines.blend(self.row(row), keep, other.row(row), weight);
             (self.max[row], self.sum[row]) = (max, self.sum[row] * keep + other.sum[row] * weight);
         }
+        context.merged(rows);
     }
 
     /// Adds the sinks, normalises, and writes the results.
@@ -103,6 +104,7 @@ impl<'s, T: Real> Partial<'s, T> {
                 }
             }
         }
+        context.wrote(queries.len(), targets.out.layout().dtype().size());
     }
 }
 

@@ -53,6 +53,7 @@ pub(super) fn attend<T: Real>(
         let (width, outlook) = (routines.padded(queries.len()), context.scene.outlook(&queries));
         if let Some(keys) = outlook.narrow(&keys) {
             operands.pack_queries(index, &queries, width);
+            context.packed(queries.len(), context.k.store.width, context.problem().q.dtype().size());
             seen = hull(&seen, &keys);
         }
         strips.push(Strip { queries, width, outlook, running: Running::EMPTY, started: false });
@@ -81,6 +82,7 @@ pub(super) fn attend<T: Real>(
             }
             routines.exponentiate(tile_scores, width, &mut strip.running, &mut max_then_keep);
             shaping.drop_out(tile_scores);
+            context.exponentiated(length, tile.dense);
             let keep = std::mem::replace(&mut strip.started, true).then_some(&max_then_keep);
             loaded.weigh(&tile.keys, scores, width, keep, &mut sums[index * routines.strip * stride..]);
         }
@@ -97,4 +99,5 @@ pub(super) fn attend<T: Real>(
         }
         result.record(index * routines.strip, strip.queries.len(), &strip.running);
     }
+    context.wrote(queries.len(), 0);
 }

@@ -19,7 +19,7 @@ macro_rules! compile_products {
         #[$features]
         unsafe fn burst(rounds: u64) -> f64 {
             // SAFETY: the caller detected the features.
-            unsafe { product::burst::<S, $multiply>(S::new(), rounds) }
+            unsafe { probe::burst::<S, $multiply>(S::new(), rounds) }
         }
 
         const PRODUCTS: Products<T> = Products { multiply, burst };

@@ -171,25 +171,3 @@ pub(super) fn all_finite<S: Simd>(_: S, data: &[S::Real]) -> bool {
     }
     all
 }
-
-/// Reads both slices once, in four streams, to measure memory.
-#[inline(always)]
-pub(super) fn read_through<S: Simd>(simd: S, a: &Rows<'_>, b: &Rows<'_>) -> S::Real {
-    let mut sums = [simd.zero(); 4];
-    if let ([first], [second], true) = (a.starts(), b.starts(), a.is_dense() && b.is_dense()) {
-        let bytes = (a.width() * a.dtype().size()).min(b.width() * b.dtype().size());
-        let half = bytes / size_of::<S::Vector>() / 2;
-        for vector in 0..half {
-            for (sum, (start, skip)) in
-                sums.iter_mut().zip([(first, 0), (first, half), (second, 0), (second, half)])
-            {
-                // SAFETY: both rows are dense and at least `bytes` long.
-                *sum = simd.max(*sum, unsafe {
-                    simd.load(start.add((skip + vector) * size_of::<S::Vector>()).cast())
-                });
-            }
-        }
-    }
-    let [a, b, c, d] = simd.sum4(sums);
-    a + b + c + d
-}

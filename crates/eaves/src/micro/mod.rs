@@ -5,6 +5,7 @@ pub(crate) mod compiled;
 mod convert;
 mod decode;
 mod pairs;
+mod probe;
 mod product;
 mod scan;
 mod softmax;
@@ -34,11 +35,12 @@ macro_rules! with_routines {
             convert::blend(sum: &mut [T], keep: T, part: &[T], weight: T);
             convert::dot_rows(a: &[T], b: &[T], stride: usize, dots: &mut [T]);
             convert::all_finite(data: &[T]) -> bool;
-            convert::read_through(a: &Rows<'_>, b: &Rows<'_>) -> T;
             decode::dot_keys(keys: &Stream<'_>, queries: usize, q: &[T], scores: &mut [T]);
             decode::weigh_values(values: &Stream<'_>, weights: &[T], keep: &[T], out: &mut [T]);
             pairs::scale_rows(rows: &mut [T], stride: usize, for_dot: bool, steps: &mut [T]);
             pairs::scale_weights(weights: &[T], width: usize, value_steps: &[T], factors: &mut [Lanes<T>; 2]);
+            probe::read_through(a: &Rows<'_>, b: &Rows<'_>, passes: u64) -> T;
+            probe::scalar_burst(rounds: u64) -> f64;
             scan::summarise(rows: &Rows<'_>, granule: usize, sights: &mut [Sight]);
             softmax::column_max(scores: &[T], width: usize, max: &mut Lanes<T>);
             softmax::exponentiate(scores: &mut [T], width: usize, running: &mut Running<T>, max_then_keep: &mut Lanes<T>);
@@ -101,7 +103,7 @@ impl<T> Products<T> {
         unsafe { (self.multiply)(product) }
     }
 
-    /// See [`product::burst`].
+    /// See [`probe::burst`].
     pub fn burst(&self, rounds: u64) -> f64 {
         // SAFETY: `compiled` detected the instructions.
         unsafe { (self.burst)(rounds) }

@@ -10,10 +10,7 @@
 //! A is read one element at a time, so it may have any strides. Each sum starts from zero and runs in
 //! order of depth, so a lane's bits do not depend on the tile that it falls in.
 
-use std::hint::black_box;
-
 use super::{Lanes, STRIP};
-use crate::real::Real;
 use crate::simd::{Multiply, Simd};
 use crate::tensor::Matrix;
 
@@ -161,27 +158,4 @@ unsafe fn tile<S: Simd, M: Multiply<S>, const VECTORS: usize, const ROWS: usize>
         }
     }
     ROWS
-}
-
-/// Independent chains of multiplications that touch no memory; returns how many lanes were multiplied.
-///
-/// # Safety
-/// The CPU must have `M`'s instructions.
-#[inline(always)]
-pub(super) unsafe fn burst<S: Simd, M: Multiply<S>>(simd: S, rounds: u64) -> f64 {
-    let factor = black_box(simd.splat(S::Real::of(-1e-20)));
-    let mut sums = [simd.zero(); 24];
-    for sum in &mut sums[..S::ACCUMULATORS] {
-        *sum = black_box(simd.splat(S::Real::of(0.7)));
-    }
-    for _ in 0..rounds {
-        for sum in &mut sums[..S::ACCUMULATORS] {
-            // SAFETY: the caller's promise.
-            *sum = unsafe { M::mul_add(simd, *sum, factor, *sum) };
-        }
-    }
-    for &sum in &sums[..S::ACCUMULATORS] {
-        black_box(sum);
-    }
-    rounds as f64 * (S::ACCUMULATORS * S::LANES) as f64
 }

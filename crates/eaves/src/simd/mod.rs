@@ -34,6 +34,8 @@ pub(crate) trait Simd: Copy {
     const ACCUMULATORS: usize;
     /// Whether `load_as` is quick enough to earn a copy of decode's loops for each stored type.
     const CONVERTS_ON_LOAD: bool = true;
+    /// Whether the CPU has a fused multiply-add.
+    const FUSED: bool = true;
 
     /// # Safety
     /// The CPU must have this instruction set.

@@ -32,6 +32,7 @@ impl<T: Real> Simd for Portable<T> {
     const TILE_VECTORS: usize = 8 / size_of::<T>();
     const ACCUMULATORS: usize = 32 / size_of::<T>();
     const CONVERTS_ON_LOAD: bool = false;
+    const FUSED: bool = false;
 
     #[inline(always)]
     unsafe fn new() -> Self {
