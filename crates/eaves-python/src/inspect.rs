@@ -1,13 +1,13 @@
 //! Questions about the machine, an array or a call.
 
-use eaves::{Executor, Options, probe};
+use eaves::Executor;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::array::Array;
 use crate::error::to_python;
 use crate::forward::inputs;
-use crate::settings::{self, Settings};
+use crate::settings::Settings;
 use crate::torch::Torch;
 use crate::{Object, host};
 
@@ -67,26 +67,4 @@ pub fn explain<'py>(
     fields.set_item("backend", plan.backend.name())?;
     fields.set_item("text", plan.to_string())?;
     Ok(fields)
-}
-
-/// Multiplies in registers on every thread, and returns the operations done. The caller times it.
-#[pyfunction]
-#[pyo3(signature = (rounds, compute, threads = None))]
-pub fn multiply_burst(
-    py: Python<'_>,
-    rounds: u64,
-    compute: &Object<'_>,
-    threads: Option<usize>,
-) -> PyResult<f64> {
-    let options = Options::new().compute(settings::compute(compute)?);
-    host::run(py, options, threads, usize::MAX, |options| probe::multiply_burst(rounds, options))
-}
-
-/// Reads the bytes of two dense arrays once. The caller times it.
-#[pyfunction]
-#[pyo3(signature = (a, b, threads = None))]
-pub fn read_once(py: Python<'_>, a: &Object<'_>, b: &Object<'_>, threads: Option<usize>) -> PyResult<()> {
-    let (a, b) = (Array::input("a", a)?, Array::input("b", b)?);
-    let (a, b) = (a.view()?, b.view()?);
-    host::run(py, Options::new(), threads, usize::MAX, |options| probe::read(&a, &b, 1, options))
 }

@@ -11,6 +11,7 @@ mod forward;
 mod host;
 mod inspect;
 mod numbers;
+mod probe;
 mod settings;
 mod torch;
 
@@ -27,9 +28,9 @@ mod _native {
     #[pymodule_export]
     use crate::forward::{attention, drop_in, forward, merge};
     #[pymodule_export]
-    use crate::inspect::{
-        backends, compute_types, default_threads, describe, explain, multiply_burst, read_once,
-    };
+    use crate::inspect::{backends, compute_types, default_threads, describe, explain};
+    #[pymodule_export]
+    use crate::probe::{multiply_burst, profile, read, scalar_burst};
     #[pymodule_export]
     use crate::torch::{is_intercepted, is_traced};
 

@@ -1,0 +1,60 @@
+//! The parts of the roofline: loads that show the machine's ceilings, and a call with its loops timed.
+
+use eaves::Options;
+use eaves::probe::{self, Profile};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use crate::array::Array;
+use crate::error::to_python;
+use crate::forward::{Results, inputs, keys};
+use crate::settings::{self, Settings};
+use crate::{Object, host};
+
+/// Name, seconds, operations, array bytes and scratch bytes.
+type LoopTotal = (&'static str, f64, f64, f64, f64);
+
+/// Multiplies vectors in registers on every thread, and returns the operations done. The caller times it.
+#[pyfunction]
+pub fn multiply_burst(py: Python<'_>, rounds: u64, compute: &Object<'_>, threads: usize) -> PyResult<f64> {
+    let options = Options::new().compute(settings::compute(compute)?);
+    host::run(py, options, Some(threads), usize::MAX, |options| probe::multiply_burst(rounds, options))
+}
+
+/// [`multiply_burst`] on single f32 numbers.
+#[pyfunction]
+pub fn scalar_burst(py: Python<'_>, rounds: u64, threads: usize) -> PyResult<f64> {
+    host::run(py, Options::new(), Some(threads), usize::MAX, |options| probe::scalar_burst(rounds, options))
+}
+
+/// Each thread reads its share of two dense arrays `passes` times. The caller times it.
+#[pyfunction]
+pub fn read(py: Python<'_>, a: &Object<'_>, b: &Object<'_>, passes: u64, threads: usize) -> PyResult<()> {
+    let (a, b) = (Array::input("a", a)?, Array::input("b", b)?);
+    let (a, b) = (a.view()?, b.view()?);
+    host::run(py, Options::new(), Some(threads), usize::MAX, |options| probe::read(&a, &b, passes, options))
+}
+
+/// Runs a forward call, and returns its result and, if `timed`, what each loop did. Untimed, it takes the
+/// same way through the bindings, so that the difference between the two is the cost of the timers.
+#[pyfunction]
+pub fn profile<'py>(
+    q: &Object<'py>,
+    k: &Object<'py>,
+    v: &Object<'py>,
+    options: &Bound<'py, PyDict>,
+    timed: bool,
+) -> PyResult<(Object<'py>, Vec<LoopTotal>)> {
+    let ([q, k, v], settings, profile) = (inputs(q, k, v)?, Settings::read(options)?, Profile::new());
+    let (queries, stored_keys, values) = (q.view()?, k.view()?, v.view()?);
+    let result = settings.with_options(|options| {
+        let options = if timed { options.profile(&profile) } else { options };
+        let shape = eaves::output_shape(&queries, &stored_keys, &values, &options).map_err(to_python)?;
+        let results = Results::new(&q, &shape, &settings, false)?;
+        results.fill(&q, keys(&k, &settings), options, settings.threads, |outputs, options| {
+            eaves::attention(&queries, &stored_keys, &values, outputs, options)
+        })
+    })?;
+    let loops = profile.loops().into_iter();
+    Ok((result, loops.map(|x| (x.name, x.seconds, x.operations, x.array_bytes, x.scratch_bytes)).collect()))
+}
