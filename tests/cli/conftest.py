@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import eaves
-from eaves.cli import main, timing
+from eaves.cli import main, probes, timing
 from eaves.cli.roofline import ceilings
 
 
@@ -13,6 +13,7 @@ def brief_measurements(monkeypatch):
     """These tests judge what is reported, never how fast anything is."""
     monkeypatch.setattr(timing, "SETTLE_SECONDS", 0)
     monkeypatch.setattr(timing, "BURST_SECONDS", 0)
+    monkeypatch.setattr(probes, "LEAST_SECONDS", 1e-4)
     monkeypatch.setattr(ceilings, "MEMORY_BYTES", 1 << 22)
     threads = torch.get_num_threads()
     yield

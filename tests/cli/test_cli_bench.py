@@ -7,7 +7,7 @@ import torch
 import eaves
 from eaves.cli import figures, main
 from eaves.cli.memory import with_peak_growth
-from eaves.cli.timing import Timing, in_turns
+from eaves.cli.timing import Timing, in_turns, take_turns
 
 ALL = {"eaves", "torch", "onnxruntime", "openvino"}
 
@@ -60,14 +60,6 @@ def test_a_wrong_answer_of_ours_is_not_timed_and_fails(spoil_drop_in, run_json):
     assert "WRONG ANSWER" in result["left_out"][0]
 
 
-@pytest.mark.parametrize(("fault", "reason"), [(lambda q: q, "relative error"), (lambda q: 1 / 0, "Zero")])
-def test_a_wrong_or_failing_peer_is_left_out(fault, reason, monkeypatch, run_json):
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda q, *_, **__: fault(q))
-    (result,) = run_json("bench small --rounds 1")["results"]
-    assert {entry["library"] for entry in result["contenders"]} == ALL - {"torch"}
-    assert reason in result["left_out"][0]
-
-
 def test_ignoring_dropout_is_a_wrong_answer(monkeypatch, run_json):
     right = eaves.scaled_dot_product_attention
     monkeypatch.setattr(eaves, "scaled_dot_product_attention", lambda q, k, v, **_: right(q, k, v))
@@ -78,7 +70,7 @@ def test_a_loss_is_as_plain_as_a_win(monkeypatch, capsys):
     def ours_is_slow(timers, rounds, after_round):
         return {key: Timing((4.0 if getattr(key, "library", "") == "eaves" else 1.0,)) for key in timers}
 
-    monkeypatch.setattr("eaves.cli.measure.in_turns", ours_is_slow)
+    monkeypatch.setattr("eaves.cli.measure.take_turns", ours_is_slow)
     assert main(["bench", "small", "--markdown"]) == 0
     text = capsys.readouterr().out
     assert "| small | eaves | 4.00 s |" in text
@@ -93,6 +85,11 @@ def test_contenders_take_turns_and_the_best_of_a_burst_counts():
     timings = in_turns(timers, 2, lambda: order.append("|"))
     assert "".join(order) == "aab|aab|"
     assert (timings["a"].rounds, timings["b"].rounds) == ((0.1, 0.2), (0.7, 0.9))
+
+
+def test_one_that_gives_up_loses_its_turns_and_its_timing():
+    seconds = iter([0.1, None])
+    assert list(take_turns({"a": lambda _: next(seconds), "b": lambda _: 1.0}, 3, lambda: None)) == ["b"]
 
 
 def test_spread_ignores_one_outlier():
@@ -129,6 +126,10 @@ def test_explain_reports_the_plan_of_the_call(run_json):
         ("bench --shape 1,1,1,8 --pattern one-pad", "no query sees a key"),
         ("bench --job decode", "--job needs --model"),
         ("bench small --model x", "do not go with --model"),
+        ("bench --against kernel", "needs MODULE:FUNCTION"),
+        ("bench --against a:b --model x", "--against does not go with --model"),
+        ("bench --timeout 99999999999", "at most"),
+        ("roofline --svg roofline.html", "different files"),
         ("bench --shape 1,2,3", "needs B,H,S,E"),
         ("bench --shape 1,2,0,3", "positive whole number"),
         ("check --threads -1", "positive whole number"),

@@ -8,6 +8,7 @@ from eaves.cli.errors import UsageError
 from eaves.cli.workloads import ITEM_BYTES, PATTERNS, WORKLOADS, Workload
 
 SHAPE_TRAITS = ("dtype", "kv_dtype", "pattern", "compute", "bias", "softcap", "train", "dropout")
+_MOST_SECONDS = 1_000_000
 
 
 def positive(text: str) -> int:
@@ -22,6 +23,36 @@ def _shape(text: str) -> tuple[int, ...]:
     if len(sizes) not in (4, 5):
         raise argparse.ArgumentTypeError(f"needs B,H,S,E or B,H,L,S,E, got {text!r}")
     return (*sizes[:3], *sizes[-2:])
+
+
+def _kernel(text: str) -> str:
+    module, _, function = text.partition(":")
+    if not (module and function and text.isprintable()):
+        raise argparse.ArgumentTypeError(f"needs MODULE:FUNCTION, got {text!r}")
+    return text
+
+
+def _seconds(text: str) -> int:
+    if positive(text) > _MOST_SECONDS:
+        raise argparse.ArgumentTypeError(f"can be {_MOST_SECONDS} at most, got {text!r}")
+    return int(text)
+
+
+def add_kernels(parser: argparse.ArgumentParser) -> None:
+    own = parser.add_argument_group("your own kernel")
+    own.add_argument(
+        "--against",
+        type=_kernel,
+        action="append",
+        metavar="MODULE:FUNCTION",
+        help="also check and time this function, called as torch's scaled_dot_product_attention; repeatable",
+    )
+    own.add_argument(
+        "--timeout",
+        type=_seconds,
+        metavar="SECONDS",
+        help="a kernel or peer that is silent this long has hung (default: 60, or more for a slow workload)",
+    )
 
 
 def add_threads(parser: argparse.ArgumentParser) -> None:

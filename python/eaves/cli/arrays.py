@@ -1,6 +1,8 @@
 """Arrays of the library in use: torch tensors where torch is installed, else NumPy arrays."""
 
 import functools
+import sys
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +31,20 @@ def stored(values: NDArray[Any], dtype: str | None = None) -> Array:
         return values
     library = np if dtype in _NUMPY_TYPES else require("ml_dtypes", dtype)
     return values.astype(getattr(library, _TYPE_NAMES[dtype]))
+
+
+def is_array(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return isinstance(value, np.ndarray) or (torch is not None and isinstance(value, torch.Tensor))
+
+
+def fingerprint(array: Array) -> object:
+    """Changes when the array's shape or any of its bits does."""
+    if isinstance(array, np.ndarray):
+        bits = contiguous(array).view(np.uint8)
+    else:
+        bits = array.detach().contiguous().flatten().view(sys.modules["torch"].uint8).numpy()
+    return tuple(array.shape), zlib.crc32(bits.data)
 
 
 def contiguous(array: Array) -> Array:

@@ -7,8 +7,9 @@ from dataclasses import asdict
 from eaves.cli import arguments, figures, machine, models
 from eaves.cli.contenders import PEERS, installed_peers
 from eaves.cli.errors import UsageError
-from eaves.cli.measure import Measurement, measure_all
+from eaves.cli.measure import measure_all
 from eaves.cli.report import Report, Table
+from eaves.cli.results import Measurement
 from eaves.cli.workloads import WORKLOADS
 
 SUMMARY = "time eaves beside PyTorch, ONNX Runtime and OpenVINO, or inside a whole model"
@@ -17,6 +18,7 @@ _ROUNDS = 7
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_workloads(parser, "all")
+    arguments.add_kernels(parser)
     arguments.add_threads(parser)
     arguments.add_rounds(parser, f"{_ROUNDS}, or {models.ROUNDS} for a model")
     parser.add_argument("--list", action="store_true", help="show the workloads and time nothing")
@@ -25,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     if args.model is not None:
-        arguments.refuse(args, ("shape", "kv_heads", *arguments.SHAPE_TRAITS), "does not go with --model")
+        for_calls = ("shape", "kv_heads", *arguments.SHAPE_TRAITS, "against", "timeout")
+        arguments.refuse(args, for_calls, "does not go with --model")
         if args.names or args.list:
             raise UsageError("workloads do not go with --model; choose among its jobs with --job")
         return models.run(args)
@@ -37,7 +40,7 @@ def run(args: argparse.Namespace) -> Report:
         return Report({"workloads": [asdict(w) for w in workloads]}, [table])
 
     here = machine.set_up(args.threads)
-    results = measure_all(workloads, here.threads, args.rounds or _ROUNDS)
+    results = measure_all(workloads, here.threads, args.rounds or _ROUNDS, args.against or (), args.timeout)
     notes = [f"{w.name}: {w.describe()}." for w in workloads if w.name not in WORKLOADS]
     notes += figures.notes(results)
     if absent := [peer for peer in PEERS if peer not in installed_peers()]:

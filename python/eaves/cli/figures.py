@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from eaves.cli.measure import Measurement
 from eaves.cli.report import Cell, Table
+from eaves.cli.results import Measurement
 from eaves.cli.timing import Timing
 
 LEGEND = (
@@ -14,7 +14,10 @@ LEGEND = (
 
 
 def duration(timing: Timing) -> str:
-    seconds = timing.median
+    return seconds_text(timing.median)
+
+
+def seconds_text(seconds: float) -> str:
     value, unit = next(
         ((seconds / size, unit) for size, unit in ((1, "s"), (1e-3, "ms")) if seconds >= size),
         (seconds * 1e6, "us"),

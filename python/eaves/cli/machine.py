@@ -32,13 +32,17 @@ class Machine:
 def set_up(threads: int | None) -> Machine:
     """Gives torch the thread count that everything else in the run gets, and describes the result."""
     threads = threads or _native.default_threads()
+    set_torch_threads(threads)
+    one = np.zeros((1, 1), np.float32)
+    packages = {name: package_version(name) for name in _PACKAGES if installed(name)}
+    return Machine(_cpu_name(), eaves.explain(one, one, one).backend, threads, packages)
+
+
+def set_torch_threads(threads: int) -> None:
     if installed("torch"):
         import torch
 
         torch.set_num_threads(threads)
-    one = np.zeros((1, 1), np.float32)
-    packages = {name: package_version(name) for name in _PACKAGES if installed(name)}
-    return Machine(_cpu_name(), eaves.explain(one, one, one).backend, threads, packages)
 
 
 def package_version(name: str) -> str:

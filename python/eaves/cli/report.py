@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 from dataclasses import dataclass, field
 from typing import Literal
@@ -71,10 +72,15 @@ def _finite(value: object) -> object:
 
 def _markdown(block: Table | str) -> str:
     if isinstance(block, str):
-        return f"```text\n{block}\n```" if "\n" in block else block
-    header, *rows = ([text.replace("|", r"\|") for text in row] for row in block.texts())
+        return f"```text\n{block}\n```" if "\n" in block else _literal(block)
+    header, *rows = ([_literal(text) for text in row] for row in block.texts())
     rule = ["---" if index < block.text_columns else "---:" for index in range(len(header))]
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
+
+
+def _literal(text: str) -> str:
+    """Names and error messages come from users, and must not turn into Markdown, HTML or an emoji."""
+    return re.sub(r"[\\`*_\[\]<>&|~$]|:(?=\S)", r"\\\g<0>", text)
 
 
 def _plain(table: Table) -> str:

@@ -1,5 +1,6 @@
 """Times contenders in turns, so that a change in the machine's mood reaches all of them alike."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping
@@ -8,6 +9,7 @@ from typing import TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
 Timer = Callable[[], float]
+Turn = Callable[[float], float | None]  # the fastest call of a burst of that length, or None to give up
 
 SETTLE_SECONDS = 0.06  # lets the last contender's threads stop spinning
 BURST_SECONDS = 0.06
@@ -51,22 +53,41 @@ def timer_of(call: Callable[[], object]) -> Timer:
     return lambda: seconds_of(call)
 
 
-def _best_of_burst(timer: Timer) -> float:
-    time.sleep(SETTLE_SECONDS)
+def best_of_burst(timer: Timer, burst_seconds: float) -> float:
     best = total = timer()
     if total >= _LONG_CALL_SECONDS:
         return best
     while True:
         seconds = timer()
         best, total = min(best, seconds), total + seconds
-        if total >= BURST_SECONDS:
+        if total >= burst_seconds:
             return best
 
 
-def in_turns(timers: Mapping[Key, Timer], rounds: int, after_round: Callable[[], None]) -> dict[Key, Timing]:
-    """In each round every timer runs a short burst, of which the fastest call counts."""
-    turns = []
+def turn_of(timer: Timer) -> Turn:
+    return functools.partial(best_of_burst, timer)
+
+
+def take_turns(
+    turns: Mapping[Key, Turn], rounds: int, after_round: Callable[[], None], *, settle: bool = True
+) -> dict[Key, Timing]:
+    """One that gives up gets no more turns, and no timing."""
+    seconds: dict[Key, list[float]] = {key: [] for key in turns}
     for _ in range(rounds):
-        turns.append({key: _best_of_burst(timer) for key, timer in timers.items()})
+        for key in list(seconds):
+            time.sleep(SETTLE_SECONDS if settle else 0)
+            if (best := turns[key](BURST_SECONDS)) is None:
+                del seconds[key]
+            else:
+                seconds[key].append(best)
         after_round()
-    return {key: Timing(tuple(turn[key] for turn in turns)) for key in timers}
+    return {key: Timing(tuple(each)) for key, each in seconds.items()}
+
+
+def in_turns(
+    timers: Mapping[Key, Timer], rounds: int, after_round: Callable[[], None], *, settle: bool = True
+) -> dict[Key, Timing]:
+    """In each round every timer runs a short burst, of which the fastest call counts."""
+    return take_turns(
+        {key: turn_of(timer) for key, timer in timers.items()}, rounds, after_round, settle=settle
+    )

@@ -76,6 +76,9 @@ class Workload:
         # Backward reads q, k, v, the output and its gradient, and writes three gradients.
         return (3 if self.train else 1) * 2 * (q + k) + mask + bias
 
+    def forward_bytes(self) -> int:
+        return replace(self, train=False).least_bytes()
+
     def plain(self) -> "Workload":
         """The same call without its special feature, which shows what the feature costs or gains."""
         compute = "auto" if self.compute == "auto" else "f32"

@@ -1,10 +1,11 @@
 """The libraries that eaves is timed against, and the forms in which each can run a workload."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from eaves.cli.contenders import onnx_runtime, open_vino, pytorch
-from eaves.cli.contenders.forms import Form, folded
+from eaves.cli.contenders.forms import Contender, Form, folded
 from eaves.cli.optional import installed
 
 
@@ -14,10 +15,10 @@ class Peer:
     packages: tuple[str, ...]
     forms: dict[str, Form]
 
-    def all_forms(self) -> Iterator[tuple[str, Form]]:
+    def contenders(self) -> Iterator[Contender]:
         for name, form in self.forms.items():
-            yield name, form
-            yield f"{name}, folded", folded(form)
+            yield Contender(self.name, name, form)
+            yield Contender(self.name, f"{name}, folded", functools.partial(folded, form))
 
 
 PEERS = (

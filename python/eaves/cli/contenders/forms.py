@@ -1,7 +1,8 @@
 """What the contenders share. A form is one way to run a workload; it gives a call, or None if it cannot."""
 
+import functools
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,18 +16,28 @@ Call = Callable[[], Any]
 Form = Callable[[Workload, Inputs, int], Call | None]
 
 
-def folded(form: Form) -> Form:
+@dataclass(frozen=True)
+class Contender:
+    """One form of one library. It can be pickled, to run in a worker."""
+
+    library: str
+    form: str
+    make: Form
+    is_users: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.library} ({self.form})"
+
+
+def folded(form: Form, w: Workload, inputs: Inputs, threads: int) -> Call | None:
     """Decode with each group of heads folded into query rows: often a peer's faster form."""
-
-    def folded_form(w: Workload, inputs: Inputs, threads: int) -> Call | None:
-        if w.queries != 1 or w.heads == w.kv_heads or w.pattern != "full" or w.bias or w.train:
-            return None
-        rows = replace(w, heads=w.kv_heads, queries=w.heads // w.kv_heads)
-        q = inputs.q.reshape(w.batch, w.kv_heads, -1, w.width)
-        call = form(rows, replace(inputs, q=q), threads)
-        return None if call is None else lambda: call().reshape(w.batch, w.heads, 1, w.width)
-
-    return folded_form
+    if w.queries != 1 or w.heads == w.kv_heads or w.pattern != "full" or w.bias or w.train:
+        return None
+    rows = replace(w, heads=w.kv_heads, queries=w.heads // w.kv_heads)
+    q = inputs.q.reshape(w.batch, w.kv_heads, -1, w.width)
+    call = form(rows, replace(inputs, q=q), threads)
+    return None if call is None else lambda: call().reshape(w.batch, w.heads, 1, w.width)
 
 
 def additive_mask(w: Workload, inputs: Inputs) -> NDArray[np.float32] | None:
@@ -52,7 +63,7 @@ def bound(
 ) -> Call:
     """A call of `function`; for training, with its backward pass, where q stands in as the gradient."""
     if not w.train:
-        return lambda: function(q, k, v, **options)
+        return functools.partial(function, q, k, v, **options)
     import torch
 
     leaves = [x.clone().requires_grad_() for x in (q, k, v)]

@@ -10,7 +10,7 @@ from eaves.cli.inputs import Inputs
 from eaves.cli.optional import require
 from eaves.cli.workloads import Workload
 
-_CONVERTER = "openvino.tools.ovc"
+_TELEMETRY = ("openvino.tools.ovc", "openvino_telemetry")
 
 
 def sdpa(w: Workload, inputs: Inputs, threads: int) -> Call | None:
@@ -18,7 +18,7 @@ def sdpa(w: Workload, inputs: Inputs, threads: int) -> Call | None:
         return None
     openvino = _import_without_telemetry()
     element = getattr(openvino.Type, w.dtype)
-    mask = additive_mask(w, inputs)
+    mask = additive_mask(w, inputs)  # with a bool mask, it gives wrong answers on some CPUs
     arrays = [as_bits(x) for x in (inputs.q, inputs.k, inputs.v)]
     if mask is not None:
         arrays.append(as_bits(stored(mask, w.dtype)))
@@ -53,12 +53,10 @@ def per_group(w: Workload, inputs: Inputs, threads: int) -> Call | None:
 
 
 def _import_without_telemetry() -> Any:
-    """openvino imports its model converter if it can, and that import reports itself over the network."""
-    hidden = _CONVERTER not in sys.modules
-    if hidden:
-        sys.modules[_CONVERTER] = cast(Any, None)
-    try:
-        return require("openvino", "timing OpenVINO")
-    finally:
-        if hidden:
-            del sys.modules[_CONVERTER]
+    """openvino imports its model converter if it can, and that import reports itself over the network.
+
+    The converter and the sender stay unimportable: this runs in the peers' worker, which needs neither.
+    """
+    for name in _TELEMETRY:
+        sys.modules.setdefault(name, cast(Any, None))
+    return require("openvino", "timing OpenVINO")
