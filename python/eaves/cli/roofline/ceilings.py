@@ -1,45 +1,86 @@
-"""The lines of the roofline: a rate for each type of product, and for each level of memory."""
+"""The lines of the roofline: a rate for each kind of arithmetic, and for each level of memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 import eaves
-from eaves.cli.probes import Probe, multiply_probe, read_probe
+from eaves.cli.probes import Probe, cached_read_probe, multiply_probe, read_probe
 from eaves.cli.progress import progress
+from eaves.cli.roofline.caches import Caches
 from eaves.cli.timing import in_turns
 
-MEMORY_BYTES = 1 << 30  # well past the last-level cache
+MEMORY_BYTES = 1 << 30  # or four times the last cache, if that is more
+_PAGE = 4096
+_SHARE_FLOATS = 256  # each thread reads whole multiples of this, so that no tail is left out
 
 
 @dataclass(frozen=True)
 class Ceilings:
-    gflops: dict[str, float]  # by compute type; has "f32"
-    gigabytes_per_second: dict[str, float]  # by level; has "memory"
+    threads: int
+    gflops: dict[str, float]  # by "scalar" or compute type; has "f32"
+    gigabytes_per_second: dict[str, float]  # by level, the nearest first; has "memory"
+    working_bytes: dict[str, int]  # what was read to measure each level
 
-    def product_labels(self) -> dict[str, float]:
-        return {
-            f"{name} peak {rate:.0f} {'GOP/s' if name == 'int16' else 'GFLOP/s'}": rate
-            for name, rate in self.gflops.items()
-        }
+    def product_labels(self) -> dict[str, str]:
+        return {name: f"{name} peak {rate_text(name, rate)}" for name, rate in self.gflops.items()}
 
-    def bandwidth_labels(self) -> dict[str, float]:
-        return {f"{name} {rate:.1f} GB/s": rate for name, rate in self.gigabytes_per_second.items()}
-
-    def describe(self) -> str:
-        return f"Measured ceilings: {', '.join([*self.product_labels(), *self.bandwidth_labels()])}."
+    def bandwidth_labels(self) -> dict[str, str]:
+        return {name: f"{name} {rate_text(name, rate)}" for name, rate in self.gigabytes_per_second.items()}
 
 
-def measure_ceilings(threads: int, rounds: int) -> Ceilings:
-    products = {name: multiply_probe(name, threads) for name in eaves.compute_types() if name != "auto"}
-    # Ones, because untouched zeros would all be one page.
-    first, second = np.ones((2, MEMORY_BYTES // 8), np.float32)
-    reads = {"memory": read_probe(first, second, threads)}
+def rate_text(roof: str, rate: float) -> str:
+    unit = "GB/s" if roof == "memory" or roof.startswith("L") else "GOP/s" if roof == "int16" else "GFLOP/s"
+    return f"{rate:.{1 if rate < 100 else 0}f} {unit}"
+
+
+def threads_text(threads: int) -> str:
+    return "1 thread" if threads == 1 else f"{threads} threads"
+
+
+def for_threads(measured: Sequence[Ceilings], threads: int) -> Ceilings:
+    """Between one thread and all, a call gets its share of all, but never less than one thread gets."""
+    one, every = measured[0], measured[-1]
+    if threads in (1, every.threads):
+        return one if threads == 1 else every
+
+    def scaled(alone: dict[str, float], together: dict[str, float]) -> dict[str, float]:
+        return {name: max(alone[name], rate * threads / every.threads) for name, rate in together.items()}
+
+    bandwidths = scaled(one.gigabytes_per_second, every.gigabytes_per_second)
+    return Ceilings(threads, scaled(one.gflops, every.gflops), bandwidths, every.working_bytes)
+
+
+def measure_ceilings(caches: Caches, threads: int, rounds: int) -> list[Ceilings]:
+    """On one thread and then, if there are more, on all."""
+    kinds = ["scalar", *(name for name in eaves.compute_types() if name != "auto")]
+    memory_bytes = max(MEMORY_BYTES, 4 * max(cache.capacity(threads) for cache in caches.levels))
+    memory = _aligned_ones(memory_bytes)
+    counts = sorted({1, threads})
+    probes: dict[tuple[int, str], Probe] = {}
+    working: dict[int, dict[str, int]] = {count: {} for count in counts}
+    for count in counts:
+        probes |= {(count, kind): multiply_probe(kind, count) for kind in kinds}
+        for level, size in (caches.working_sets(count) | {"memory": memory_bytes}).items():
+            step = _SHARE_FLOATS * count
+            half = max(1, size // memory.itemsize // 2 // step) * step
+            make = read_probe if level == "memory" else cached_read_probe
+            probes[count, level] = make(memory[:half], memory[half : 2 * half], count)
+            working[count][level] = 2 * half * memory.itemsize
     with progress(rounds) as bar:
         bar.start("ceilings")
-        timings = in_turns({name: x.timer for name, x in (products | reads).items()}, rounds, bar.advance)
+        # These share one pool of threads, so none has to wait for another's to stop.
+        timings = in_turns({key: x.timer for key, x in probes.items()}, rounds, bar.advance, settle=False)
 
-    def rates(probes: dict[str, Probe]) -> dict[str, float]:
-        return {name: probe.amount / timings[name].fastest / 1e9 for name, probe in probes.items()}
+    def rates(count: int, names: Sequence[str]) -> dict[str, float]:
+        return {name: probes[count, name].amount / timings[count, name].fastest / 1e9 for name in names}
 
-    return Ceilings(rates(products), rates(reads))
+    return [Ceilings(n, rates(n, kinds), rates(n, list(working[n])), working[n]) for n in counts]
+
+
+def _aligned_ones(size: int) -> NDArray[np.float32]:
+    """Ones, because untouched zeros would all be one page; aligned, because a split load counts twice."""
+    floats = np.ones((size + _PAGE) // 4, np.float32)
+    return floats[-floats.ctypes.data % _PAGE // 4 :]

@@ -1,32 +1,40 @@
-"""Draws the roofline as an SVG that needs nothing from outside."""
+"""Draws dots under ceilings, as an SVG that needs nothing from outside."""
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from html import escape
 
+from eaves.cli.roofline import svg
 from eaves.cli.roofline.ceilings import Ceilings
-from eaves.cli.roofline.labels import CHARACTER_WIDTH, FONT_SIZE, Box, Layout, Point
+from eaves.cli.roofline.labels import Box, Layout, Point, shortened, text_width
+from eaves.cli.roofline.svg import FAINT, GRID, INK
 
-_WIDTH, _HEIGHT = 1040, 680
-_FRAME = Box(64, 40, _WIDTH - 16, _HEIGHT - 52)
-_INK, _GRID, _FAINT = "#1f2328", "#e6e8eb", "#6e7781"
+_WIDTH, _LEFT, _RIGHT = 800, 64, 776  # narrow, so that the text stays legible in a small window
+_ROW, _MOST_LETTERS = 20, 88
+Mark = tuple[str, str]  # colour and outline
 # Outlines of different shapes stay apart where two libraries are equally fast, and without colour.
 _MARKS = {
-    "eaves": ("#c2410c", "m-5 0a5 5 0 1 0 10 0a5 5 0 1 0-10 0"),
-    "torch": ("#0969da", "m-4.5-4.5h9v9h-9z"),
-    "onnxruntime": ("#1a7f37", "m0-6l6 10h-12z"),
-    "openvino": ("#8250df", "m0-6l6 6l-6 6l-6-6z"),
+    "eaves": ("#c2410c", "M-5 0a5 5 0 1 0 10 0a5 5 0 1 0-10 0"),
+    "torch": ("#0969da", "M-4.5-4.5h9v9h-9z"),
+    "onnxruntime": ("#1a7f37", "M0-6l6 10h-12z"),
+    "openvino": ("#8250df", "M0-6l6 6l-6 6l-6-6z"),
 }
-_OTHER_MARK = (_INK, "m-5 0h10m-5-5v10")
+_OTHER_MARKS = (
+    ("#bf3989", "M0 6l6-10h-12z"),
+    ("#0e7490", "M-5-5l10 10m0-10l-10 10"),
+    ("#7d4e00", "M-6 0h12m-6-6v12"),
+)
 
 
 @dataclass(frozen=True)
 class Dot:
     library: str
-    subject: str
+    label: str
     intensity: float  # FLOP per byte
     gflops: float
+    radius: float = 5
+    roof: float | None = None  # the rate to draw a line to
 
 
 @dataclass(frozen=True)
@@ -42,96 +50,114 @@ class _LogAxis:
 
     def ticks(self) -> list[float]:
         decades = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
-        values = (step * 10.0**decade for decade in decades for step in (1, 2, 5))
+        steps = (1, 2, 5) if abs(self(10) - self(1)) > 140 else (1,)
+        values = (step * 10.0**decade for decade in decades for step in steps)
         return [value for value in values if self.low <= value <= self.high]
 
 
-def chart(ceilings: Ceilings, dots: Sequence[Dot]) -> str:
+def chart(
+    title: str,
+    x_title: str,
+    ceilings: Ceilings,
+    dots: Sequence[Dot],
+    names: Mapping[str, str] | None = None,
+    height: int = 600,
+) -> str:
+    """`names` replace the libraries' own in the legend."""
+    others = itertools.cycle(_OTHER_MARKS)
+    marks = {name: _MARKS.get(name) or next(others) for name in dict.fromkeys(dot.library for dot in dots)}
+    legend, top = _legend(marks, names or {})
+    frame = Box(_LEFT, top, _RIGHT, top + height - 110)
+
     peaks, bandwidths = ceilings.gflops.values(), ceilings.gigabytes_per_second.values()
-    ridges = [peak / bandwidth for peak in peaks for bandwidth in bandwidths]
-    intensities = [*ridges, *(dot.intensity for dot in dots)]
-    x = _LogAxis(min(intensities) / 3, max(intensities) * 4, _FRAME.left, _FRAME.right)
-    rates = [*peaks, x.low * min(bandwidths), *(dot.gflops for dot in dots)]
-    y = _LogAxis(min(rates) / 1.3, max(rates) * 1.3, _FRAME.bottom, _FRAME.top)
-    layout = Layout(_FRAME)
+    ridges = [ceilings.gflops["f32"] / max(bandwidths), max(peaks) / min(bandwidths)]
+    across = [dot.intensity for dot in dots]
+    low, high = min([ridges[0] / 12, *(x / 2 for x in across)]), max([ridges[1], *across]) * 6
+    x = _LogAxis(low, high, frame.left, frame.right)
+    rates = [*peaks, *(rate for dot in dots for rate in (dot.gflops, dot.roof) if rate)]
+    y = _LogAxis(min(rates) / 1.7, max(rates) * 1.4, frame.bottom, frame.top)
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
-        f'font-family="ui-monospace, Menlo, Consolas, monospace" font-size="{FONT_SIZE}">',
-        "<title>Roofline of attention kernels</title>",
-        f'<rect width="{_WIDTH}" height="{_HEIGHT}" fill="#fff"/>',
-        *_axes(x, y),
-        *_legend(dots),
-        *_contents(ceilings, dots, x, y, layout),
-        "</svg>\n",
+        svg.text(shortened(title, _MOST_LETTERS), (_LEFT, 18), INK, 'font-weight="bold"'),
+        *legend,
+        *_axes(x, y, x_title),
+        *_contents(ceilings, dots, marks, x, y, Layout(frame)),
     ]
-    return "\n".join(parts)
+    return svg.document(title, _WIDTH, int(frame.bottom) + 50, parts)
 
 
-def _axes(x: _LogAxis, y: _LogAxis) -> Iterator[str]:
+def _legend(marks: Mapping[str, Mark], names: Mapping[str, str]) -> tuple[list[str], float]:
+    """Its elements, and where the room under it starts."""
+    parts, left, level = [], float(_LEFT), 2.0 * _ROW
+    for library, mark in marks.items():
+        name = shortened(names.get(library, library), _MOST_LETTERS)
+        if left > _LEFT and left + 18 + text_width(name) > _RIGHT:
+            left, level = _LEFT, level + _ROW
+        parts += [_mark(mark, (left + 6, level), 5, library), svg.text(name, (left + 18, level), INK)]
+        left += text_width(name) + 40
+    return parts, level + _ROW
+
+
+def _axes(x: _LogAxis, y: _LogAxis, x_title: str) -> Iterator[str]:
+    middle = 'text-anchor="middle"'
     for value in x.ticks():
-        yield _line((x(value), _FRAME.top), (x(value), _FRAME.bottom), _GRID)
-        yield _text(f"{value:g}", (x(value), _FRAME.bottom + 14), _FAINT, 'text-anchor="middle"')
+        yield svg.line((x(value), y.end), (x(value), y.start), GRID)
+        yield svg.text(f"{value:g}", (x(value), y.start + 14), FAINT, middle)
     for value in y.ticks():
-        yield _line((_FRAME.left, y(value)), (_FRAME.right, y(value)), _GRID)
-        yield _text(f"{value:g}", (_FRAME.left - 8, y(value)), _FAINT, 'text-anchor="end"')
-    title = "FLOP per byte of inputs and outputs (counted)"
-    yield _text(title, ((x.start + x.end) / 2, _HEIGHT - 14), _INK, 'text-anchor="middle"')
-    turned = 'text-anchor="middle" transform="rotate(-90)"'
-    yield _text("GFLOP/s (measured)", (-(y.start + y.end) / 2, 14), _INK, turned)
+        yield svg.line((x.start, y(value)), (x.end, y(value)), GRID)
+        yield svg.text(f"{value:g}", (x.start - 6, y(value)), FAINT, 'text-anchor="end"')
+    yield svg.text(x_title, ((x.start + x.end) / 2, y.start + 36), INK, middle)
+    yield svg.text("GFLOP/s (counted work over measured time)", (14, (y.start + y.end) / 2), INK, middle, -90)
 
 
-def _legend(dots: Sequence[Dot]) -> Iterator[str]:
-    left = _FRAME.left + 6
-    for library in dict.fromkeys(dot.library for dot in dots):
-        yield _mark(library, (left, 18), library)
-        yield _text(library, (left + 12, 18), _INK)
-        left += len(library) * CHARACTER_WIDTH + 40
+def _roofs(ceilings: Ceilings, x: _LogAxis, y: _LogAxis) -> Iterator[tuple[str, Point, Point, bool]]:
+    """Each line's label and ends, starting from the end that the label prefers, and whether it is bold."""
+    highest, widest = max(ceilings.gflops.values()), max(ceilings.gigabytes_per_second.values())
+    for name, label in ceilings.product_labels().items():
+        peak = ceilings.gflops[name]
+        yield label, (x.end, y(peak)), (x(max(x.low, peak / widest)), y(peak)), name == "f32"
+    for name, label in ceilings.bandwidth_labels().items():
+        rate = ceilings.gigabytes_per_second[name]
+        first = max(x.low, y.low / rate)
+        yield label, (x(first), y(first * rate)), (x(highest / rate), y(highest)), name == "memory"
 
 
 def _contents(
-    ceilings: Ceilings, dots: Sequence[Dot], x: _LogAxis, y: _LogAxis, layout: Layout
+    ceilings: Ceilings,
+    dots: Sequence[Dot],
+    marks: Mapping[str, Mark],
+    x: _LogAxis,
+    y: _LogAxis,
+    layout: Layout,
 ) -> Iterator[str]:
     """Lines and dots first, so that the labels can keep clear of them all."""
-    highest, widest = max(ceilings.gflops.values()), max(ceilings.gigabytes_per_second.values())
-    labels: list[tuple[str, Point, str]] = []
-    for name, peak in ceilings.product_labels().items():
-        start, end = (x(peak / widest), y(peak)), (x.end, y(peak))
-        style = 'stroke-width="2"' if peak == ceilings.gflops["f32"] else 'stroke-dasharray="6 4"'
-        yield _line(start, end, _INK, style)
+    roofs = list(_roofs(ceilings, x, y))
+    for _, start, end, is_bold in roofs:
+        yield svg.line(start, end, INK if is_bold else FAINT, f'stroke-width="{2 if is_bold else 1}"')
         layout.reserve_line(start, end)
-        labels.append((name, start, _INK))
-    for name, bandwidth in ceilings.bandwidth_labels().items():
-        start, end = (x.start, y(x.low * bandwidth)), (x(highest / bandwidth), y(highest))
-        yield _line(start, end, _INK, 'stroke-width="2"')
-        layout.reserve_line(start, end)
-        labels.append((name, ((3 * start[0] + end[0]) / 4, (3 * start[1] + end[1]) / 4), _INK))
+    loose: list[tuple[str, Point, str]] = []
     for dot in sorted(dots, key=lambda dot: -dot.gflops):
-        point, name = (x(dot.intensity), y(dot.gflops)), f"{dot.library} {dot.subject}"
-        yield _mark(dot.library, point, f"{name}: {dot.gflops:.1f} GFLOP/s")
-        layout.reserve(Box.around(point, 7, 7))
-        labels.append((name, point, _MARKS.get(dot.library, _OTHER_MARK)[0]))
-    for name, point, colour in labels:
+        point, mark = (x(dot.intensity), y(dot.gflops)), marks[dot.library]
+        if dot.roof:
+            roof = (point[0], y(dot.roof))
+            yield svg.line(point, roof, mark[0], 'stroke-width="1.5" stroke-dasharray="2 3"')
+            layout.reserve_line(point, roof)
+        yield _mark(mark, point, dot.radius, f"{dot.label}: {dot.gflops:.1f} GFLOP/s")
+        layout.reserve(Box.around(point, dot.radius + 2, dot.radius + 2))
+        loose.append((dot.label, point, mark[0]))
+
+    labels = []
+    for name, start, end, _ in roofs:
+        if found := layout.place_along(name, start, end):
+            labels.append(svg.label(name, found[0], INK, found[1]))
+        else:
+            loose.append((name, ((start[0] + end[0]) / 2, (start[1] + end[1]) / 2), INK))
+    for name, point, colour in loose:
         if box := layout.place(name, point):
-            yield _line(point, box.nearest_to(point), colour, 'stroke-opacity="0.45"')
-            length = f'class="label" textLength="{len(name) * CHARACTER_WIDTH:.1f}"'
-            yield _text(name, (box.left + 3, (box.top + box.bottom) / 2), colour, length)
+            yield svg.line(point, box.nearest_to(point), colour, 'stroke-opacity="0.45"')
+            labels.append(svg.label(name, box.centre, colour))
+    yield from labels
 
 
-def _mark(library: str, point: Point, tooltip: str) -> str:
-    colour, outline = _MARKS.get(library, _OTHER_MARK)
-    opacity = 1 if library == "eaves" else 0.15
-    paint = f'stroke="{colour}" stroke-width="1.5" fill="{colour}" fill-opacity="{opacity}"'
-    return (
-        f'<path d="M{point[0]:.1f} {point[1]:.1f}{outline}" {paint}><title>{escape(tooltip)}</title></path>'
-    )
-
-
-def _line(start: Point, end: Point, colour: str, attributes: str = "") -> str:
-    path = f"M{start[0]:.1f} {start[1]:.1f}L{end[0]:.1f} {end[1]:.1f}"
-    return f'<path d="{path}" stroke="{colour}" {attributes}/>'
-
-
-def _text(text: str, point: Point, colour: str, attributes: str = "") -> str:
-    """`point` is level with the middle of the letters."""
-    place = f'x="{point[0]:.1f}" y="{point[1] + FONT_SIZE / 3:.1f}"'
-    return f'<text {place} fill="{colour}" {attributes}>{escape(text)}</text>'
+def _mark(mark: Mark, point: Point, radius: float, tooltip: str) -> str:
+    colour, outline = mark
+    return svg.shape(outline, point, radius / 5, colour, 0.85 if mark == _MARKS["eaves"] else 0.15, tooltip)

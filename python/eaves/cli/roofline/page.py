@@ -1,36 +1,42 @@
 """The roofline's HTML page: one file, with no script and nothing to fetch."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from html import escape
 
 from eaves.cli.report import Cell, Table
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1f2328; background: #fff;
-       max-width: 1040px; margin: 2rem auto; padding: 0 1rem; }
+       max-width: 920px; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word; }
+h2 { margin-top: 2.5rem; font-size: 1.2rem; }
 svg { width: 100%; height: auto; }
 .table { overflow-x: auto; margin: 1.5rem 0; }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
 tbody { border-top: 1px solid #d0d7de; }
 th, td { padding: 0.2rem 0.6rem; text-align: right; white-space: nowrap; }
 .text { text-align: left; }
+.text + .text { white-space: normal; overflow-wrap: anywhere; min-width: 7rem; }
 .good { color: #1a7f37; }
 .bad { color: #cf222e; font-weight: bold; }
 .strong { font-weight: bold; }
+@media (max-width: 800px) { table { font-size: 13px; } th, td { padding: 0.2rem 0.35rem; } }
 """
-_READING = (
-    "The nearer a dot is to the solid line above it, the less is left to gain: memory bandwidth binds under "
-    "the slope, multiplication under the flat part. Dashed lines are the peaks of 16-bit products. "
-    "Data that fits in a cache can pass the slope."
-)
 
 
-def page(machine: str, drawing: str, blocks: Sequence[Table | str]) -> str:
-    """`drawing` is SVG markup; everything else is plain text."""
-    body = "\n".join(
-        f"<p>{escape(block)}</p>" if isinstance(block, str) else _table(block)
-        for block in (_READING, *blocks)
-    )
+@dataclass(frozen=True)
+class Section:
+    heading: str
+    blocks: Sequence[Table | str]
+    drawing: str = ""  # SVG markup; everything else is plain text
+
+
+def page(machine: str, sections: Sequence[Section]) -> str:
+    parts = []
+    for section in sections:
+        parts += [f"<h2>{escape(section.heading)}</h2>", section.drawing]
+        parts += [f"<p>{escape(x)}</p>" if isinstance(x, str) else _table(x) for x in section.blocks]
+    body = "\n".join(parts)
     return f"""<!doctype html>
 <html lang="en">
 <head>
@@ -42,7 +48,6 @@ def page(machine: str, drawing: str, blocks: Sequence[Table | str]) -> str:
 <body>
 <h1>Attention under this machine's roof</h1>
 <p>{escape(machine)}</p>
-{drawing}
 {body}
 </body>
 </html>
