@@ -10,8 +10,8 @@ INSTALL := $(IN_VENV) python -m pip install --no-build-isolation --editable
 
 demo: $(VENV)/.has-bench build
 	$(VENV)/bin/eaves check
-	$(VENV)/bin/eaves bench large gpt2 padded decode-in-cache --rounds 3
-	$(VENV)/bin/eaves roofline --rounds 3
+	$(VENV)/bin/eaves bench gpt2 padded decode-in-cache --rounds 3
+	$(VENV)/bin/eaves roofline decode small large --rounds 3
 
 build: | $(VENV)/bin/maturin
 	$(INSTALL) '.[cli]' --quiet
