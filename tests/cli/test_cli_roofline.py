@@ -7,7 +7,7 @@ import pytest
 
 from eaves.cli import main
 from eaves.cli.report import Table
-from eaves.cli.roofline.ceilings import Ceilings
+from eaves.cli.roofline.ceilings import Ceilings, rate_text
 from eaves.cli.roofline.chart import Dot, chart
 from eaves.cli.roofline.findings import share_text
 from eaves.cli.roofline.labels import shortened
@@ -35,7 +35,7 @@ def test_writes_one_offline_page_and_its_chart(run_json, tmp_path):
     assert not re.search(r"<script|<link|src=|href=|url\(|@import", text)
     labels = {label.text for label in labels_of(drawing)}
     assert {f"{library} small" for library in LIBRARIES} <= labels
-    assert f"f32 peak {report['ceilings']['gflops']['f32']:.0f} GFLOP/s" in labels
+    assert f"f32 peak {rate_text('f32', report['ceilings']['gflops']['f32'])}" in labels
 
 
 @pytest.mark.parametrize(
