@@ -297,15 +297,16 @@ eaves_status eaves_attention(const struct eaves_array *q,
                              const struct eaves_outputs *outputs,
                              const struct eaves_options *options);
 
-// Joins `parts` results over disjoint sets of keys. Pass sinks here, and not to the parts.
+// Joins `parts` results over disjoint sets of keys. Set sinks in these options, and not in the parts'.
 //
 // `outs` and `lses` each hold `parts` pointers, to `[..., H, L, Ev]` and `[..., H, L]` arrays.
+// `options` may be null. Beside the sinks, only those from `backend` on and `keep_denormals` apply.
 eaves_status eaves_merge(size_t parts,
                          const struct eaves_array *const *outs,
                          const struct eaves_array *const *lses,
-                         struct eaves_reals sinks,
                          const struct eaves_array *out,
-                         const struct eaves_array *lse);
+                         const struct eaves_array *lse,
+                         const struct eaves_options *options);
 
 // The message of this thread's latest failure, or "". It is valid until the thread's next failure.
 const char *eaves_last_error(void);

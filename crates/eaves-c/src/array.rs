@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use eaves::{View, ViewMut};
 
 use crate::pointer::{self, Descriptor};
-use crate::status::{EAVES_ERROR_TYPE, Failure, Result};
+use crate::status::{EAVES_ERROR_TYPE, EAVES_ERROR_VALUE, Failure, Result};
 
 /// The type of an array's elements.
 pub type DType = i32;
@@ -64,15 +64,23 @@ pub struct Array {
 // SAFETY: the size comes first, and the rest are integers and raw pointers without padding.
 unsafe impl Descriptor for Array {}
 
+/// The core's limit, checked before a shape is read.
+const MOST_AXES: usize = 64;
+
 type Constructor<T> = unsafe fn(*mut u8, eaves::DType, &[usize], &[isize]) -> eaves::Result<T>;
 
 unsafe fn describe<T>(name: &str, array: *const Array, construct: Constructor<T>) -> Result<T> {
     // SAFETY: the caller promises a valid descriptor, whose shape and strides have `rank` entries.
     unsafe {
         let array = pointer::required(name, array)?;
-        let shape = pointer::elements(name, array.shape, array.rank as usize)?;
+        let mut room = [0; MOST_AXES];
+        let Some(dense) = room.get_mut(..array.rank as usize) else {
+            let fault = format_args!("rank is {}, but the limit is {MOST_AXES}", array.rank);
+            return Err(Failure::new(EAVES_ERROR_VALUE, name, &fault));
+        };
+        let shape = pointer::elements(name, array.shape, dense.len())?;
         let strides = match array.strides.is_null() {
-            true => &row_major(shape),
+            true => row_major(shape, dense),
             false => pointer::elements(name, array.strides, shape.len())?,
         };
         construct(array.data.cast_mut().cast(), dtype(name, array.dtype)?, shape, strides)
@@ -81,10 +89,12 @@ unsafe fn describe<T>(name: &str, array: *const Array, construct: Constructor<T>
 }
 
 /// Wraps on a shape that is too large, which the view then refuses.
-fn row_major(shape: &[usize]) -> Vec<isize> {
-    let after =
-        |axis: usize| shape[axis + 1..].iter().fold(1_isize, |n, &size| n.wrapping_mul(size as isize));
-    (0..shape.len()).map(after).collect()
+fn row_major<'s>(shape: &[usize], strides: &'s mut [isize]) -> &'s [isize] {
+    let mut step = 1_isize;
+    for (stride, &size) in strides.iter_mut().zip(shape).rev() {
+        (*stride, step) = (step, step.wrapping_mul(size as isize));
+    }
+    strides
 }
 
 /// # Safety

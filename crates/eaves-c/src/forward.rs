@@ -2,10 +2,10 @@
 
 use eaves::View;
 
-use crate::array::{Array, Reals, input, list, optional_output, output};
+use crate::array::{Array, input, optional_output, output};
 use crate::options::{Options, set, with_options};
 use crate::pointer::{self, Descriptor};
-use crate::status::{Result, Status, guarded};
+use crate::status::{EAVES_ERROR_OUT_OF_MEMORY, Failure, Result, Status, guarded};
 
 /// Where a forward call writes. No array may overlap itself, another or an input.
 #[repr(C)]
@@ -53,25 +53,34 @@ pub unsafe extern "C" fn eaves_attention(
     })
 }
 
-/// Joins `parts` results over disjoint sets of keys. Pass sinks here, and not to the parts.
+/// Joins `parts` results over disjoint sets of keys. Set sinks in these options, and not in the parts'.
 ///
 /// `outs` and `lses` each hold `parts` pointers, to `[..., H, L, Ev]` and `[..., H, L]` arrays.
+/// `options` may be null. Beside the sinks, only those from `backend` on and `keep_denormals` apply.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn eaves_merge(
     parts: usize,
     outs: *const *const Array,
     lses: *const *const Array,
-    sinks: Reals,
     out: *const Array,
     lse: *const Array,
+    options: *const Options,
 ) -> Status {
     // SAFETY: the header's rule for pointers.
     guarded(|| unsafe {
         let inputs = |name, arrays| -> Result<Vec<View<'_>>> {
-            pointer::elements(name, arrays, parts)?.iter().map(|&array| input(name, array)).collect()
+            let (arrays, mut views) = (pointer::elements(name, arrays, parts)?, Vec::new());
+            views
+                .try_reserve_exact(parts)
+                .map_err(|error| Failure::new(EAVES_ERROR_OUT_OF_MEMORY, name, &error))?;
+            for &array in arrays {
+                views.push(input(name, array)?);
+            }
+            Ok(views)
         };
         let (outs, lses) = (inputs("outs", outs)?, inputs("lses", lses)?);
-        let sinks = list("sinks", sinks.data, sinks.len)?;
-        Ok(eaves::merge(&outs, &lses, sinks, output("out", out)?, output("lse", lse)?)?)
+        with_options(options, &mut |o| {
+            Ok(eaves::merge(&outs, &lses, output("out", out)?, output("lse", lse)?, o)?)
+        })
     })
 }

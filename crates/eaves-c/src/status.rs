@@ -1,8 +1,9 @@
 //! Turns errors and panics into a status code and a message.
 
 use std::cell::RefCell;
-use std::ffi::{CString, c_char};
-use std::fmt::Display;
+use std::ffi::c_char;
+use std::fmt::{self, Display};
+use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use eaves::ErrorKind;
@@ -27,17 +28,28 @@ pub const EAVES_ERROR_INTERNAL: Status = 6;
 
 pub(crate) type Result<T> = std::result::Result<T, Failure>;
 
-pub(crate) struct Failure {
-    pub status: Status,
-    pub message: String,
-}
+/// A status whose message has been left for `eaves_last_error`.
+pub(crate) struct Failure(Status);
 
 impl Failure {
+    #[cold]
+    #[inline(never)]
+    fn record(status: Status, message: fmt::Arguments<'_>) -> Self {
+        LAST_ERROR.with_borrow_mut(|text| {
+            let mut room = &mut text[..MESSAGE_BYTES];
+            // A message that does not fit is cut short.
+            let _ = room.write_fmt(message);
+            let end = MESSAGE_BYTES - room.len();
+            text[end] = 0;
+        });
+        Self(status)
+    }
+
     /// A fault in the argument called `name`.
     #[cold]
     #[inline(never)]
     pub fn new(status: Status, name: &str, fault: &dyn Display) -> Self {
-        Self { status, message: format!("{name}: {fault}") }
+        Self::record(status, format_args!("{name}: {fault}"))
     }
 
     #[cold]
@@ -54,7 +66,7 @@ impl From<eaves::Error> for Failure {
     #[cold]
     #[inline(never)]
     fn from(error: eaves::Error) -> Self {
-        Self { status: status_of(error.kind()), message: error.to_string() }
+        Self::record(status_of(error.kind()), format_args!("{error}"))
     }
 }
 
@@ -69,8 +81,11 @@ fn status_of(kind: ErrorKind) -> Status {
     }
 }
 
+const MESSAGE_BYTES: usize = 511;
+
 thread_local! {
-    static LAST_ERROR: RefCell<CString> = RefCell::default();
+    /// Not on the heap, so that a lack of memory can be reported.
+    static LAST_ERROR: RefCell<[u8; MESSAGE_BYTES + 1]> = const { RefCell::new([0; MESSAGE_BYTES + 1]) };
 }
 
 /// Runs the body of an exported function, so that nothing unwinds into C.
@@ -89,13 +104,11 @@ fn report(outcome: std::thread::Result<Result<()>>) -> Status {
             Failure::new(EAVES_ERROR_INTERNAL, "internal error", &text)
         }
     };
-    // During a thread's exit there may be nowhere left to keep the message.
-    let _ = LAST_ERROR.try_with(|last| last.replace(CString::new(failure.message).unwrap_or_default()));
-    failure.status
+    failure.0
 }
 
 /// The message of this thread's latest failure, or "". It is valid until the thread's next failure.
 #[unsafe(no_mangle)]
 pub extern "C" fn eaves_last_error() -> *const c_char {
-    LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+    LAST_ERROR.with(|text| text.as_ptr().cast_const().cast())
 }

@@ -112,7 +112,7 @@ static void layouts(void) {
 static void merge_joins_parts(void) {
     const eaves_array *outs[] = {F32(v, 1, 1, 1, 1), F32(v + 1, 1, 1, 1, 1)};
     const eaves_array *lses[] = {F32(k, 1, 1, 1), F32(k + 1, 1, 1, 1)};
-    CHECK(eaves_merge(2, outs, lses, REALS(log(1 + exp(1))), OUT, LSE) == EAVES_OK);
+    CHECK(eaves_merge(2, outs, lses, OUT, LSE, OPTIONS(.sinks = REALS(log(1 + exp(1))))) == EAVES_OK);
     NEAR(out, expected(0, 1, HIDDEN) / 2);
     NEAR(lse, log(2 + 2 * exp(1)));
 }
@@ -254,6 +254,35 @@ static void forked_children_agree_with_or_without_threads(void) {
     }
 }
 
+static void without_memory_calls_fail_and_then_recover(void) {
+    pid_t child = fork();
+    if (child == 0) {
+        eaves_cache *cache, *none;
+        size_t length;
+        eaves_reals plain = {0};
+        CHECK(eaves_cache_new(1, 1, 1, 1, EAVES_F32, plain, plain, &cache) == EAVES_OK);
+        with(NULL);  // A process's first call counts the cores, for which Rust's library must allocate.
+        limit_address_space();
+        void **taken = NULL;
+        for (size_t size = 4096; size >= sizeof taken; size -= 8)
+            for (void **more; (more = malloc(size)); taken = more) *more = taken;
+
+        FAILS(try_with(NULL), EAVES_ERROR_OUT_OF_MEMORY, "allocate");
+        FAILS(eaves_cache_append(cache, K, V, (eaves_integers){0}), EAVES_ERROR_OUT_OF_MEMORY, "allocate");
+        FAILS(eaves_cache_new(1, 1, 1, 1, EAVES_F32, plain, plain, &none), EAVES_ERROR_OUT_OF_MEMORY, "allocate");
+        FAILS(eaves_merge(1, (const eaves_array *[]){Q}, (const eaves_array *[]){F32(k, 1, 1, 1)}, OUT, LSE, NULL),
+              EAVES_ERROR_OUT_OF_MEMORY, "outs");
+        FAILS(eaves_attention(Q, NULL, V, OUTPUTS(.out = OUT), NULL), EAVES_ERROR_VALUE, "k:");
+        CHECK(!none && eaves_cache_lengths(cache, &length, 1) == EAVES_OK && length == 0);
+
+        for (void **next; taken; taken = next) next = *taken, free(taken);
+        NEAR(with(NULL) / expected(0, 1, 2), 1);
+        _exit(0);
+    }
+    int status;
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+}
+
 int main(void) {
     alarm(60);
     each_option_has_its_effect();
@@ -264,6 +293,7 @@ int main(void) {
     explain_truncates_like_snprintf();
     descriptors_from_older_and_newer_headers();
     misuse_is_named_and_writes_nothing();
+    without_memory_calls_fail_and_then_recover();
     should_stop_ends_a_long_call();
     forked_children_agree_with_or_without_threads();
     printf("the C interface of eaves %s passes\n", eaves_version());

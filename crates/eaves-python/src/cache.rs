@@ -6,7 +6,7 @@ use eaves::KvCache;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::sync::RwLockExt;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyList};
 
 use crate::array::{Array, read_dtype};
 use crate::error::to_python;
@@ -67,9 +67,9 @@ impl Cache {
         let counts = counts.map(|counts| Numbers::read_flat("counts", &counts, integer)).transpose()?;
         let (keys, values) = (k.view()?, v.view()?);
         let cache = &mut *self.exclusive(py);
-        let counts = counts.map(|counts| counts.for_each_of(cache.lengths().len()));
+        let counts = counts.as_ref().map(Numbers::values);
         let work = k.elements().saturating_add(v.elements());
-        host::detached(py, work, || cache.append(&keys, &values, counts.as_deref())).map_err(to_python)
+        host::detached(py, work, || cache.append(&keys, &values, counts)).map_err(to_python)
     }
 
     fn attend<'py>(&self, q: &Object<'py>, options: &Bound<'py, PyDict>) -> PyResult<Object<'py>> {
@@ -93,8 +93,7 @@ impl Cache {
 
     fn crop(&self, lengths: &Object<'_>) -> PyResult<()> {
         let numbers = Numbers::read_flat("lengths", lengths, integer)?;
-        let cache = &mut *self.exclusive(lengths.py());
-        cache.crop(&numbers.for_each_of(cache.lengths().len())).map_err(to_python)
+        self.exclusive(lengths.py()).crop(numbers.values()).map_err(to_python)
     }
 
     fn reorder(&self, indices: &Object<'_>) -> PyResult<()> {
@@ -119,12 +118,14 @@ impl Cache {
         Ok((k.object().clone(), v.object().clone()))
     }
 
-    fn copy(&self, py: Python<'_>) -> Self {
-        Self(RwLock::new(self.shared(py).clone()))
+    fn copy(&self, py: Python<'_>) -> PyResult<Self> {
+        Ok(Self(RwLock::new(self.shared(py).try_clone().map_err(to_python)?)))
     }
 
-    fn lengths(&self, py: Python<'_>) -> Vec<usize> {
-        self.shared(py).lengths().to_vec()
+    fn lengths<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
+        let list = PyList::empty(py);
+        self.shared(py).lengths().iter().try_for_each(|length| list.append(length))?;
+        Ok(list)
     }
 
     fn nbytes(&self, py: Python<'_>) -> usize {

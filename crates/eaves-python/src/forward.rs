@@ -231,7 +231,9 @@ pub fn merge<'py>(
     let lse_parts: Vec<_> = lses.iter().map(Array::view).collect::<PyResult<_>>()?;
     let (out_view, lse_view, sinks) = (out.view_mut()?, lse.view_mut()?, sinks.as_ref().map(Numbers::values));
     let work = first.elements().saturating_mul(outs.len());
-    host::detached(py, work, || eaves::merge(&out_parts, &lse_parts, sinks, out_view, lse_view))
-        .map_err(to_python)?;
+    let options = sinks.into_iter().fold(Options::new(), Options::sinks);
+    host::run(py, options, None, work, |options| {
+        eaves::merge(&out_parts, &lse_parts, out_view, lse_view, options)
+    })?;
     Ok((first.adopt(out)?, first.adopt(lse)?))
 }

@@ -1,6 +1,6 @@
 //! Options that are numbers, or short lists of them.
 
-use pyo3::exceptions::{PyOverflowError, PyValueError};
+use pyo3::exceptions::{PyMemoryError, PyOverflowError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PyRange, PyTuple};
@@ -68,10 +68,11 @@ impl<T: Copy> Numbers<T> {
             || value.is_instance_of::<PyTuple>()
             || value.is_instance_of::<PyRange>()
         {
+            let length = value.len().map_err(|_| wrong_value(self.name, value, "short enough to count"))?;
             if depth == self.shape.len() && self.values.is_empty() && depth < MAX_RANK {
-                self.shape.push(value.len()?);
+                self.shape.push(length);
             }
-            if self.shape.get(depth) != Some(&value.len()?) {
+            if self.shape.get(depth) != Some(&length) {
                 return Err(ragged(self.name));
             }
             return value.try_iter()?.try_for_each(|item| self.gather(&item?, depth + 1, reader));
@@ -83,17 +84,19 @@ impl<T: Copy> Numbers<T> {
         if depth != self.shape.len() {
             return Err(ragged(self.name));
         }
+        if self.values.is_empty() {
+            // The first number settles the shape. A range, or a list that repeats a row, may be far larger than memory.
+            let count = self.shape.iter().fold(1_usize, |count, &size| count.saturating_mul(size));
+            let too_many =
+                |_| PyMemoryError::new_err(format!("could not allocate the {count} values of {}", self.name));
+            self.values.try_reserve_exact(count).map_err(too_many)?;
+        }
         self.values.push(reader(self.name, value)?);
         Ok(())
     }
 
     pub fn values(&self) -> &[T] {
         &self.values
-    }
-
-    /// The values, with a lone number repeated `count` times.
-    pub fn for_each_of(&self, count: usize) -> Vec<T> {
-        self.values.repeat(if self.shape.is_empty() { count } else { 1 })
     }
 
     /// The core sees only the count, so it could not tell `[2, 3]` from `[3, 2]`.

@@ -97,13 +97,26 @@ pub(crate) fn solve<'a>(problem: &'a Problem<'a>, outputs: &'a Outputs<'_>) -> R
         return Ok(());
     }
 
-    let (schedule, visibility, tables) = (Schedule::new(problem)?, Visibility::new(problem)?, problem.tables);
+    let (schedule, visibility) = (Schedule::interruptible(problem)?, Visibility::new(problem)?);
+    execute(problem, &visibility, &schedule, &targets)?;
+    schedule.team.in_turn(schedule.long_tasks.len(), &|index| {
+        execute(problem, &visibility, &schedule.by_chunks(index)?, &targets)
+    })
+}
+
+fn execute<'a>(
+    problem: &Problem<'_>,
+    visibility: &'a Visibility<'a>,
+    schedule: &'a Schedule<'_>,
+    targets: &'a Targets<'a>,
+) -> Result<()> {
+    let tables = problem.tables;
     if problem.is_double() {
-        run(&Forward::new(DOUBLE, [None; 2], &visibility, &schedule, &targets)?, &schedule)
+        run(&Forward::new(DOUBLE, [None; 2], visibility, schedule, targets)?, schedule)
     } else {
         run(
-            &Forward::new(tables.routines, [tables.bf16, tables.int16], &visibility, &schedule, &targets)?,
-            &schedule,
+            &Forward::new(tables.routines, [tables.bf16, tables.int16], visibility, schedule, targets)?,
+            schedule,
         )
     }
 }

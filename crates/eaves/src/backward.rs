@@ -182,12 +182,11 @@ fn run<T: Real>(backward: &Backward<'_, T>, sinks: Option<&mut [f64]>) -> Result
     {
         team.threads = 1;
     }
-    for round in 0..if wanted().next().is_some() { rounds.count() } else { 0 } {
+    team.in_turn(if wanted().next().is_some() { rounds.count() } else { 0 }, &|round| {
         let blocks = rounds.blocks(round)?;
         // SAFETY: these are the blocks of one round, and `for_each` runs each once.
-        team.for_each(blocks.len(), &|index, scratch| unsafe { backward.run(&blocks[index], scratch) })?;
-        team.poll()?;
-    }
+        team.for_each(blocks.len(), &|index, scratch| unsafe { backward.run(&blocks[index], scratch) })
+    })?;
     if let (Some(gradients), Some(sinks)) = (sinks, problem.options.sinks) {
         let gradients = Mutex::new(gradients);
         team.for_each(sinks.len(), &|head, scratch| {

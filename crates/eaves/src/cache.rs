@@ -1,15 +1,19 @@
 //! Keys and values that grow in place.
 
+mod page;
+
 use std::fmt;
-use std::ops::Range;
-use std::sync::Arc;
+
+use page::Page;
 
 use crate::attention::solve;
 use crate::error::{ensure, error};
-use crate::exec::{Line, filled, reserve, with_float_state};
+use crate::exec::{check_room, collected, filled, reserve, with_float_state};
 use crate::micro::compiled::DOUBLE;
 use crate::micro::{Routines, STRIP};
-use crate::problem::{PageList, Problem, Store, WIDEST, check_apart, check_like, check_scales, each};
+use crate::problem::{
+    LONGEST, PageList, Problem, Store, WIDEST, check_apart, check_like, check_scales, each,
+};
 use crate::real::Real;
 use crate::tensor::{Plane, PlaneMut, Rows, Tensor, TensorMut};
 use crate::visibility::{KEY_TILE, cut};
@@ -17,11 +21,13 @@ use crate::{DType, Options, Outputs, Result, View, ViewMut, default_backend};
 
 /// Tokens in a page: one prefill tile, so that f32 pages are multiplied where they lie.
 const PAGE: usize = KEY_TILE;
+/// Each item takes memory even while it is empty.
+const MOST_ITEMS: usize = 1 << 24;
 
 /// The keys and values of a batch of sequences, in pages, so that growing copies nothing.
 ///
 /// Clones, and items that [`reorder`](Self::reorder) repeats, share pages until one writes to them. A call
-/// that is refused leaves the cache as it was.
+/// that fails, for lack of memory too, leaves the cache as it was.
 #[derive(Clone)]
 pub struct KvCache {
     lengths: Vec<usize>,
@@ -37,12 +43,12 @@ struct Half {
     shape: [usize; 3],
     scales: Option<Vec<f64>>,
     /// For each item.
-    pages: Vec<Vec<Arc<Vec<Line>>>>,
+    pages: Vec<Vec<Page>>,
 }
 
 impl PageList for Half {
     fn page(&self, item: usize, index: usize) -> Plane<'_> {
-        Plane::dense(&self.pages[item][index], self.dtype, self.shape)
+        Plane::dense(self.pages[item][index].lines(), self.dtype, self.shape)
     }
 }
 
@@ -81,6 +87,7 @@ impl KvCache {
         for (name, size) in [("kv_heads", kv_heads), ("head_dim", head_dim), ("value_dim", value_dim)] {
             ensure!((1..=WIDEST).contains(&size), Value, "{name} is {size}, but must be from 1 to {WIDEST}");
         }
+        ensure!(batch <= MOST_ITEMS, Value, "batch is {batch}, but the limit is {MOST_ITEMS}");
         let half = |name, width| {
             Ok(Half {
                 name,
@@ -103,8 +110,26 @@ impl KvCache {
         );
         check_scales("k_scale", k_scale, self.kv_heads(), self.dtype())?;
         check_scales("v_scale", v_scale, self.kv_heads(), self.dtype())?;
-        (self.halves[0].scales, self.halves[1].scales) = (k_scale.map(Vec::from), v_scale.map(Vec::from));
+        for (half, scales) in self.halves.iter_mut().zip([k_scale, v_scale]) {
+            half.scales = scales.map(copied).transpose()?;
+        }
         Ok(self)
+    }
+
+    /// Like `clone`, but gives an error where that would abort for lack of memory.
+    pub fn try_clone(&self) -> Result<Self> {
+        self.picked(self.lengths.len(), &|item| item)
+    }
+
+    /// A cache of `items` items, each of which is the one of this cache that `source` names.
+    fn picked(&self, items: usize, source: &dyn Fn(usize) -> usize) -> Result<Self> {
+        let lengths = collected((0..items).map(|item| Ok(self.lengths[source(item)])))?;
+        check_room(lengths.iter().map(|length| 2 * size_of::<Page>() * length.div_ceil(PAGE)).sum())?;
+        let [k, v] = self.halves.each_ref().map(|half| {
+            let pages = collected((0..items).map(|item| copied(&half.pages[source(item)])))?;
+            Ok(Half { pages, scales: half.scales.as_deref().map(copied).transpose()?, ..*half })
+        });
+        Ok(Self { lengths, halves: [k?, v?] })
     }
 
     /// The tokens of each item.
@@ -134,11 +159,8 @@ impl KvCache {
 
     /// The size of the pages, with a shared one counted for each item that has it.
     pub fn bytes(&self) -> usize {
-        self.halves
-            .iter()
-            .flat_map(|half| half.pages.iter().flatten())
-            .map(|page| size_of_val(page.as_slice()))
-            .sum()
+        let pages = self.halves.iter().flat_map(|half| half.pages.iter().flatten());
+        pages.fold(0, |bytes, page| bytes.saturating_add(size_of_val(page.lines())))
     }
 
     fn longest(&self) -> usize {
@@ -163,7 +185,7 @@ impl KvCache {
             );
             Ok(count as usize)
         };
-        (0..items).map(check).collect()
+        collected((0..items).map(check))
     }
 
     /// Adds tokens, `[B, Hkv, n, width]`, after each item's last. With `counts`, only that many of each item's
@@ -174,14 +196,31 @@ impl KvCache {
             check_like(half.name, view, &half.dense_shape(tokens))?;
         }
         let counts = self.counts("counts", counts.unwrap_or(&[tokens as i64]), |_| tokens)?;
-        let added: Vec<_> =
-            self.lengths.iter().zip(counts).map(|(&length, count)| length..length + count).collect();
-        // Until the lengths change, nothing written here can be seen.
-        for (half, view) in self.halves.iter_mut().zip([k, v]) {
-            converting!(half.dtype, |routines| half.write(routines, &Tensor::whole(view), &added))?;
+        let mut new_pages = 0;
+        for (&length, count) in self.lengths.iter().zip(&counts) {
+            let end = length + count;
+            ensure!(
+                end <= LONGEST,
+                Value,
+                "k would make an item {end} tokens long, but the limit is {LONGEST}"
+            );
+            new_pages += end.div_ceil(PAGE) - length.div_ceil(PAGE);
         }
-        self.lengths = added.iter().map(|tokens| tokens.end).collect();
-        Ok(())
+        check_room(new_pages.saturating_mul(self.halves[0].page_bytes() + self.halves[1].page_bytes()))?;
+        // Until the lengths change, nothing written here can be seen.
+        let written = self.halves.iter_mut().zip([k, v]).try_for_each(|(half, view)| {
+            converting!(half.dtype, |routines| half.write(
+                routines,
+                &Tensor::whole(view),
+                &self.lengths,
+                &counts
+            ))
+        });
+        match written {
+            Ok(()) => self.lengths.iter_mut().zip(counts).for_each(|(length, count)| *length += count),
+            Err(_) => self.free_spare_pages(),
+        }
+        written
     }
 
     /// [`attention`](crate::attention) of `q`, `[B, H, L, E]`, over what the cache holds. For a mask or bias,
@@ -211,7 +250,7 @@ impl KvCache {
             Value,
             "kv_lens, page_table, cu_seqlens, k_scale and v_scale cannot be given, because the cache has its own"
         );
-        let lengths: Vec<_> = self.lengths.iter().map(|&length| length as i64).collect();
+        let lengths = collected(self.lengths.iter().map(|&length| Ok(length as i64)))?;
         let [k, v] = &self.halves;
         let options = Options {
             kv_lens: Some(&lengths),
@@ -226,18 +265,28 @@ impl KvCache {
     /// Shortens the items to these lengths: one, or one for each.
     pub fn crop(&mut self, lengths: &[i64]) -> Result<()> {
         self.lengths = self.counts("lengths", lengths, |item| self.lengths[item])?;
+        self.free_spare_pages();
+        Ok(())
+    }
+
+    fn free_spare_pages(&mut self) {
         for half in &mut self.halves {
             half.pages
                 .iter_mut()
                 .zip(&self.lengths)
                 .for_each(|(pages, length)| pages.truncate(length.div_ceil(PAGE)));
         }
-        Ok(())
     }
 
     /// Makes item `i` what item `indices[i]` was. Items may be repeated or left out; no token is copied.
     pub fn reorder(&mut self, indices: &[i64]) -> Result<()> {
         let items = self.lengths.len();
+        ensure!(
+            indices.len() <= MOST_ITEMS,
+            Value,
+            "indices has {} values, but the limit is {MOST_ITEMS}",
+            indices.len()
+        );
         for &index in indices {
             ensure!(
                 (0..items as i64).contains(&index),
@@ -245,10 +294,7 @@ impl KvCache {
                 "indices holds {index}, but the cache has {items} items"
             );
         }
-        self.lengths = indices.iter().map(|&index| self.lengths[index as usize]).collect();
-        for half in &mut self.halves {
-            half.pages = indices.iter().map(|&index| half.pages[index as usize].clone()).collect();
-        }
+        *self = self.picked(indices.len(), &|item| indices[item] as usize)?;
         Ok(())
     }
 
@@ -265,7 +311,18 @@ impl KvCache {
     }
 }
 
+fn copied<T: Clone>(values: &[T]) -> Result<Vec<T>> {
+    let mut copy = Vec::new();
+    reserve(&mut copy, values.len())?;
+    copy.extend_from_slice(values);
+    Ok(copy)
+}
+
 impl Half {
+    fn page_bytes(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.dtype.size()
+    }
+
     fn dense_shape(&self, tokens: usize) -> [usize; 4] {
         [self.pages.len(), self.shape[0], tokens, self.shape[2]]
     }
@@ -276,18 +333,17 @@ impl Half {
 
     /// A page that no other item shares: the one there is, a copy of it, or the next.
     fn own_page(&mut self, item: usize, index: usize) -> Result<PlaneMut<'_>> {
-        let (pages, bytes) =
-            (&mut self.pages[item], self.shape.iter().product::<usize>() * self.dtype.size());
-        if pages.get_mut(index).and_then(Arc::get_mut).is_none() {
-            let mut fresh = filled(bytes.div_ceil(size_of::<Line>()), Line::ZERO)?;
-            if let Some(shared) = pages.get(index) {
-                fresh.copy_from_slice(shared);
+        let (bytes, pages) = (self.page_bytes(), &mut self.pages[item]);
+        if pages.get_mut(index).and_then(Page::lines_mut).is_none() {
+            let mut fresh = Page::zeroed(bytes)?;
+            if let (Some(shared), Some(lines)) = (pages.get(index), fresh.lines_mut()) {
+                lines.copy_from_slice(shared.lines());
             }
             reserve(pages, 1)?;
             pages.truncate(index);
-            pages.push(Arc::new(fresh));
+            pages.push(fresh);
         }
-        let lines = Arc::get_mut(&mut pages[index]).ok_or_else(|| error!(Value, "a page is shared"))?;
+        let lines = pages[index].lines_mut().ok_or_else(|| error!(Value, "a page is shared"))?;
         Ok(PlaneMut::dense(lines, self.dtype, self.shape))
     }
 
@@ -295,11 +351,13 @@ impl Half {
         &mut self,
         routines: &Routines<T>,
         from: &Tensor<'_>,
-        added: &[Range<usize>],
+        lengths: &[usize],
+        counts: &[usize],
     ) -> Result<()> {
         let stride = routines.padded(self.shape[2]);
         let mut buffer = filled(from.rows().min(STRIP) * stride, T::ZERO)?;
-        for (item, added) in added.iter().enumerate() {
+        for (item, (&length, count)) in lengths.iter().zip(counts).enumerate() {
+            let added = length..length + count;
             for (tokens, head) in cut(added.clone(), STRIP)
                 .flat_map(|tokens| (0..from.heads()).map(move |head| (tokens.clone(), head)))
             {

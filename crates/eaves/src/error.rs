@@ -15,7 +15,7 @@ pub enum ErrorKind {
     Type,
     /// This CPU lacks the requested back end or compute type.
     Unsupported,
-    /// Scratch memory could not be allocated.
+    /// Memory could not be allocated; the outputs are unspecified.
     OutOfMemory,
     /// The caller's interrupt check ended the call; the outputs are unspecified.
     Interrupted,
@@ -32,7 +32,10 @@ impl Error {
     #[cold]
     #[inline(never)]
     pub(crate) fn new(kind: ErrorKind, message: fmt::Arguments<'_>) -> Self {
-        Self { kind, message: message.to_string() }
+        let mut text = Text(String::new());
+        // Without memory the message stops short, and the kind still tells what happened.
+        let _ = fmt::write(&mut text, message);
+        Self { kind, message: text.0 }
     }
 
     /// The class of the error.
@@ -41,9 +44,20 @@ impl Error {
     }
 }
 
+/// A string that fails to grow where `String` would abort.
+struct Text(String);
+
+impl fmt::Write for Text {
+    fn write_str(&mut self, more: &str) -> fmt::Result {
+        self.0.try_reserve(more.len()).map_err(|_| fmt::Error)?;
+        self.0.push_str(more);
+        Ok(())
+    }
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
+        f.write_str(if self.message.is_empty() { "could not allocate memory" } else { &self.message })
     }
 }
 

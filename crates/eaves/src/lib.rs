@@ -36,6 +36,8 @@ mod merge;
 mod micro;
 mod options;
 mod plan;
+// For the roofline of eaves's own command line; it may change in any release.
+#[doc(hidden)]
 pub mod probe;
 mod problem;
 mod profile;

@@ -1,7 +1,7 @@
 //! Joining results over disjoint sets of keys.
 
 use crate::error::{ensure, error};
-use crate::exec::Team;
+use crate::exec::{Team, collected};
 use crate::kernel::relative;
 use crate::micro::compiled::DOUBLE;
 use crate::micro::{Routines, STRIP};
@@ -11,17 +11,19 @@ use crate::tensor::{Layout, Rows, Tensor, TensorMut};
 use crate::{DType, Options, Result, View, ViewMut, default_backend};
 
 /// Joins the outputs `[..., H, L, Ev]` and lses `[..., H, L]` of calls that shared their queries and had no
-/// key in common. Sinks, one for each head, are passed here and not to those calls.
+/// key in common. Sinks are set in these options, and not in those of the parts. Beside them, only the
+/// back end, the threads, the executor, the interrupt check and the flushing of denormals apply.
 ///
 /// A row whose every bias is near the lowest float has lost its weights in its lse, so its parts count
 /// equally.
 pub fn merge(
     outs: &[View<'_>],
     lses: &[View<'_>],
-    sinks: Option<&[f64]>,
     out: ViewMut<'_>,
     lse: ViewMut<'_>,
+    options: &Options<'_>,
 ) -> Result<()> {
+    let sinks = options.sinks;
     ensure!(
         !outs.is_empty() && outs.len() == lses.len(),
         Value,
@@ -61,19 +63,24 @@ pub fn merge(
         .zip(lses)
         .map(|(out, lse)| Ok((tensor("one of outs", out, true)?, tensor("one of lses", lse, false)?)));
     let merging = Merging {
-        parts: parts.collect::<Result<_>>()?,
+        parts: collected(parts)?,
         sinks,
+        team: Team::new(options)?,
         out: TensorMut::new(&out, tensor("out", out.view(), true)?),
         lse: TensorMut::new(&lse, tensor("lse", lse.view(), false)?),
     };
-    let inputs: Vec<_> = outs.iter().chain(lses).map(|view| Some(("a part", view))).collect();
-    check_apart(&[Some(("out", out.view())), Some(("lse", lse.view()))], &inputs)?;
-    if double { merging.run(DOUBLE) } else { merging.run(default_backend()?.tables()?.routines) }
+    for (part, part_lse) in outs.iter().zip(lses) {
+        let inputs = [Some(("one of outs", part)), Some(("one of lses", part_lse))];
+        check_apart(&[Some(("out", out.view())), Some(("lse", lse.view()))], &inputs)?;
+    }
+    let single = options.backend.map_or_else(default_backend, Ok)?.tables()?.routines;
+    if double { merging.run(DOUBLE) } else { merging.run(single) }
 }
 
 struct Merging<'a> {
     parts: Vec<(Tensor<'a>, Tensor<'a>)>,
     sinks: Option<&'a [f64]>,
+    team: Team<'a>,
     out: TensorMut<'a>,
     lse: TensorMut<'a>,
 }
@@ -85,7 +92,7 @@ impl Merging<'_> {
             (shape.heads(), shape.rows().div_ceil(STRIP), routines.padded(shape.width()));
         let tasks = shape.items() * heads * strips;
         let elements = tasks as f64 * (shape.rows().min(STRIP) * stride) as f64 * self.parts.len() as f64;
-        Team::new(&Options::new())?.sized_for(elements).for_each(tasks, &|task, scratch| {
+        self.team.sized_for(elements).for_each(tasks, &|task, scratch| {
             let (item, head, first) = (task / strips / heads, task / strips % heads, task % strips * STRIP);
             let rows = first..shape.rows().min(first + STRIP);
             let [total, part] = scratch.carve::<T, _>([rows.len() * stride; 2])?;

@@ -11,6 +11,9 @@ use crate::{DType, Element, Result};
 pub(crate) type Shape = SmallVec<[usize; 5]>;
 pub(crate) type Strides = SmallVec<[isize; 5]>;
 
+/// As in NumPy and torch.
+const MOST_AXES: usize = 64;
+
 /// A read-only array that borrows its elements. Strides count elements and may be zero or negative.
 #[derive(Clone, Debug)]
 pub struct View<'a> {
@@ -54,6 +57,12 @@ impl<'a> View<'a> {
         shape: &[usize],
         strides: &[isize],
     ) -> Result<Self> {
+        ensure!(
+            shape.len() <= MOST_AXES,
+            Value,
+            "there are {} axes, but the limit is {MOST_AXES}",
+            shape.len()
+        );
         ensure!(
             shape.len() == strides.len(),
             Value,

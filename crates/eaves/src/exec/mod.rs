@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 pub(crate) use float_state::with_float_state;
-pub(crate) use scratch::{Line, Scratch, filled, reserve};
+pub(crate) use scratch::{Line, Scratch, check_room, collected, filled, out_of_memory, reserve};
 
 use crate::error::{ensure, error};
 use crate::{Error, Options, Result};
@@ -74,8 +74,29 @@ impl<'a> Team<'a> {
         Self { threads, interrupt: self.interrupt.filter(|_| work > WORK_WORTH_POLLING), ..self }
     }
 
+    pub fn is_interruptible(&self) -> bool {
+        self.interrupt.is_some()
+    }
+
+    /// Runs steps in turn, and polls between them as [`for_each`](Self::for_each) does between tasks.
+    pub fn in_turn(&self, steps: usize, step: &dyn Fn(usize) -> Result<()>) -> Result<()> {
+        let mut pause = self.next_pause();
+        for index in 0..steps {
+            step(index)?;
+            if pause.is_some_and(|pause| Instant::now() > pause) {
+                self.poll()?;
+                pause = self.next_pause();
+            }
+        }
+        Ok(())
+    }
+
+    fn next_pause(&self) -> Option<Instant> {
+        self.interrupt.map(|_| Instant::now() + POLL_INTERVAL)
+    }
+
     /// Asks the caller whether to go on.
-    pub fn poll(&self) -> Result<()> {
+    fn poll(&self) -> Result<()> {
         ensure!(
             !self.interrupt.is_some_and(|should_stop| should_stop()),
             Interrupted,
@@ -93,7 +114,7 @@ impl<'a> Team<'a> {
         let next = AtomicUsize::new(0);
         let failure = OnceLock::<Error>::new();
         while next.load(Relaxed) < tasks {
-            let pause = self.interrupt.map(|_| Instant::now() + POLL_INTERVAL);
+            let pause = self.next_pause();
             let worker = |_| {
                 let mut scratch = Scratch::borrow();
                 with_float_state(self.flush_denormals, &mut || {

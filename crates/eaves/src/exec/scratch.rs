@@ -12,11 +12,13 @@ use crate::real::Real;
 pub(crate) struct Line([u8; 64]);
 
 impl Line {
-    pub const ZERO: Self = Self([0; 64]);
+    const ZERO: Self = Self([0; 64]);
 }
 
 /// A thread keeps no more than this between calls.
 const KEPT_BYTES: usize = 4 << 20;
+/// Above this, asking for memory costs nothing beside filling it.
+const LARGE_BYTES: usize = 64 << 20;
 
 thread_local! {
     static KEPT: Cell<Vec<Line>> = const { Cell::new(Vec::new()) };
@@ -30,6 +32,28 @@ pub(crate) fn filled<T: Clone>(len: usize, value: T) -> Result<Vec<T>> {
     Ok(vector)
 }
 
+/// Collects `items`, or gives the first error, or one where `collect` would abort.
+pub(crate) fn collected<T>(items: impl Iterator<Item = Result<T>>) -> Result<Vec<T>> {
+    let mut vector = Vec::new();
+    reserve(&mut vector, items.size_hint().0)?;
+    for item in items {
+        reserve(&mut vector, 1)?;
+        vector.push(item?);
+    }
+    Ok(vector)
+}
+
+/// Asks for a large total in one piece and gives it back. A system that overcommits refuses an impossible
+/// size only like this: it would grant it bit by bit, and then kill the process.
+pub(crate) fn check_room(bytes: usize) -> Result<()> {
+    let mut room = Vec::<u8>::new();
+    if bytes > LARGE_BYTES {
+        reserve(&mut room, bytes)?;
+        std::hint::black_box(&room);
+    }
+    Ok(())
+}
+
 /// Makes room for `more` elements, or gives an error.
 pub(crate) fn reserve<T>(vector: &mut Vec<T>, more: usize) -> Result<()> {
     let bytes = more.saturating_mul(size_of::<T>());
@@ -38,8 +62,8 @@ pub(crate) fn reserve<T>(vector: &mut Vec<T>, more: usize) -> Result<()> {
 
 #[cold]
 #[inline(never)]
-fn out_of_memory(bytes: usize) -> crate::Error {
-    error!(OutOfMemory, "could not allocate {bytes} bytes of working memory")
+pub(crate) fn out_of_memory(bytes: usize) -> crate::Error {
+    error!(OutOfMemory, "could not allocate {bytes} bytes of memory")
 }
 
 /// This thread's working memory, on loan. It holds whatever was last left in it.

@@ -1,6 +1,6 @@
 //! Checks of q, k, v and the page table.
 
-use super::{LONGEST, Problem, Store, WIDEST, each, options};
+use super::{LONGEST, MOST_QUERIES, Problem, Store, WIDEST, each, options};
 use crate::error::{ensure, error};
 use crate::exec::Team;
 use crate::tensor::{Layout, Plane, Tensor};
@@ -23,7 +23,7 @@ fn split<'v>(name: &str, view: &'v View<'_>) -> Result<(&'v [usize], [usize; 3])
     ensure!(
         outer.max(inner) <= LONGEST,
         Value,
-        "{name} has shape {:?}, but no axis may pass {LONGEST}",
+        "{name} has shape {:?}, but the limit on its length and heads is {LONGEST}",
         view.shape()
     );
     ensure!(width <= WIDEST, Value, "{name} has width {width}, but the limit is {WIDEST}");
@@ -180,7 +180,8 @@ impl<'a> Problem<'a> {
             Store::new(tensor("k", k, stored_batch, k_last, layout)?, entries),
             Store::new(tensor("v", v, stored_batch, v_last, layout)?, entries),
         );
-        let keys = table.map_or(length, |(_, pages)| pages.saturating_mul(length).min(LONGEST));
+        let keys = table.map_or(length, |(_, pages)| pages.saturating_mul(length));
+        ensure!(keys <= LONGEST, Value, "page_table spans {keys} keys, but the limit is {LONGEST}");
         let mut problem = Self::over(q, batch, stores, keys, options)?;
         problem.has_heads =
             q.shape().len() > 2 || table.is_none() && k.shape().len().max(v.shape().len()) > 2;
@@ -204,9 +205,9 @@ impl<'a> Problem<'a> {
         let rows =
             batch.iter().chain(&last[..2]).try_fold(1_usize, |rows, &size| rows.checked_mul(size.max(1)));
         ensure!(
-            rows.is_some_and(|rows| rows <= LONGEST),
+            rows.is_some_and(|rows| rows <= MOST_QUERIES),
             Value,
-            "q broadcasts to {batch:?} items of {last:?}, but the limit is {LONGEST} queries in all"
+            "q broadcasts to {batch:?} items of {last:?}, but the limit is {MOST_QUERIES} queries in all"
         );
         let layout = options.varlen.map_or(Layout::Batched, |(q, _)| Layout::Packed(q));
         let queries = tensor("q", q, &batch, last, layout)?;
@@ -282,9 +283,13 @@ impl<'a> Problem<'a> {
     }
 
     fn check_pages(&self, table: Plane<'_>, page_size: usize, pages: usize) -> Result<()> {
-        for item in 0..self.items() {
+        // An entry that is broadcast is checked once, however often it repeats.
+        let strides = self.options.page_table.map_or(&[1, 1][..], View::strides);
+        let distinct = |count: usize, repeats: bool| if repeats { count.min(1) } else { count };
+        let one_length = self.options.kv_lens.is_some_and(|lengths| lengths.len() == 1);
+        for item in 0..distinct(self.items(), strides[0] == 0 && one_length) {
             let length = each(self.options.kv_lens, item).unwrap_or(0) as usize;
-            for index in 0..length.div_ceil(page_size.max(1)) {
+            for index in 0..distinct(length.div_ceil(page_size.max(1)), strides[1] == 0) {
                 let page: f64 = table.get(0, item, index);
                 ensure!(
                     (0.0..pages as f64).contains(&page),

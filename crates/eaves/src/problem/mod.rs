@@ -18,8 +18,11 @@ use crate::tensor::{Layout, Tensor};
 use crate::view::Shape;
 use crate::{Backend, DType, Options, View};
 
-/// The most queries or keys in an item. Positions then stay far from overflow.
-const LONGEST: usize = 1 << 40;
+/// The most heads, queries or keys in an item. Positions then stay far from overflow, and a list of an
+/// item's chunks is soon made.
+pub(crate) const LONGEST: usize = 1 << 32;
+/// The most queries of a call, over all items and heads.
+const MOST_QUERIES: usize = 1 << 40;
 /// The widest head, which keeps the sizes of tiles far from overflow.
 pub(crate) const WIDEST: usize = 1 << 20;
 /// Offsets and windows are clamped to this, which changes nothing that a query sees.
@@ -73,6 +76,11 @@ impl<'a> Problem<'a> {
 
     pub fn groups(&self) -> usize {
         self.heads() / self.group
+    }
+
+    /// The items, or none if they have no queries; a broadcast batch of those may be too long to count through.
+    pub fn busy_items(&self) -> usize {
+        if self.heads() == 0 || self.q.rows() == 0 { 0 } else { self.items() }
     }
 
     pub fn is_double(&self) -> bool {

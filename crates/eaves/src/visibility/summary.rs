@@ -49,11 +49,24 @@ impl<'a> Summary<'a> {
             while !part.is_empty() {
                 let (plane, row) = (index / rows, index % rows);
                 let (now, later) = part.split_at_mut(part.len().min(rows - row).min(KEY_TILE));
-                list.clear().run(&distinct.item(plane / heads), plane % heads, row..row + now.len());
+                let (item, head, run) = (distinct.item(plane / heads), plane % heads, row..row + now.len());
+                // A row that is broadcast over the keys is known from its first element.
+                let uniform = list.clear().run(&item, head, run.clone()).step() == 0 && keys > 1;
+                if uniform {
+                    list.clear().run(&item.slice_columns(0..1), head, run);
+                }
                 // An f64 bias may hold values that are zero or infinite only once narrowed.
                 match problem.is_double() {
                     true => DOUBLE.summarise(&list, granule(keys), now),
                     false => problem.tables.routines.summarise(&list, granule(keys), now),
+                }
+                for sight in now.iter_mut().filter(|sight| uniform && sight.end > 0) {
+                    *sight = Sight {
+                        first: 0,
+                        end: keys,
+                        visible: !0,
+                        mixed: if sight.mixed == 0 { 0 } else { !0 },
+                    };
                 }
                 (index, part) = (index + now.len(), later);
             }

@@ -190,8 +190,8 @@ fn merging_parts_gives_the_whole() {
         let (outs, lses): (Vec<_>, Vec<_>) =
             parts.iter().map(|part| (part.out.view(), part.lse.view())).unzip();
         let mut merged = case.empty_outputs();
-        eaves::merge(&outs, &lses, whole.sinks.as_deref(), merged.out.view_mut(), merged.lse.view_mut())
-            .unwrap();
+        let options = crate::case::set(path.clone(), whole.sinks.as_deref(), Options::sinks);
+        eaves::merge(&outs, &lses, merged.out.view_mut(), merged.lse.view_mut(), &options).unwrap();
         merged.assert_matches(&reference::attention(&whole, None), &whole.plan(path));
     });
 }
