@@ -3,6 +3,7 @@
 //! One program, so that an emulator boots once.
 
 mod case;
+mod guarded;
 mod reference;
 mod strategy;
 mod tensor;
@@ -13,4 +14,6 @@ mod emulated;
 mod errors;
 mod forward;
 mod known_answers;
+mod limits;
 mod threads;
+mod wild;

@@ -11,11 +11,20 @@ use proptest::test_runner::{RngSeed, TestRunner};
 use crate::case::{Case, Pattern, Sizes, Types, Variant};
 use crate::tensor::Layout;
 
-/// Runs `test` on the same `cases` every time; `EAVES_TEST_SEED` picks other ones.
+fn from_environment<T: std::str::FromStr>(name: &str) -> Option<T> {
+    std::env::var(name)
+        .ok()
+        .map(|text| text.parse().unwrap_or_else(|_| panic!("{name} must be a whole number")))
+}
+
+pub fn seed() -> u64 {
+    from_environment("EAVES_TEST_SEED").unwrap_or(0)
+}
+
+/// Runs `test` on the same `cases` every time. `EAVES_TEST_SEED` picks others, and `EAVES_TEST_CASES` how many.
 #[track_caller]
 pub fn for_all<S: Strategy>(cases: u32, strategy: S, test: impl Fn(S::Value)) {
-    let seed = std::env::var("EAVES_TEST_SEED").map_or(0, |seed| seed.parse().expect("a whole number"));
-    let rng_seed = RngSeed::Fixed(seed);
+    let (cases, rng_seed) = (from_environment("EAVES_TEST_CASES").unwrap_or(cases), RngSeed::Fixed(seed()));
     let config = ProptestConfig {
         cases,
         rng_seed,

@@ -1,6 +1,8 @@
-//! Owned test arrays of any element type and layout.
+//! Owned test arrays of any element type and layout, each against a guard page.
 
 use eaves::{DType, F8E4M3, F8E5M2, View, ViewMut, bf16, f16};
+
+use crate::guarded::Guarded;
 
 /// SplitMix64.
 pub struct Random(pub u64);
@@ -35,7 +37,7 @@ pub enum Layout {
 macro_rules! storage {
     ($($dtype:ident($rust:ty): $narrow:expr, $widen:expr;)*) => {
         #[derive(Clone)]
-        enum Storage { $($dtype(Vec<$rust>)),* }
+        enum Storage { $($dtype(Guarded<$rust>)),* }
 
         impl Storage {
             fn new(dtype: DType, values: &[f64]) -> Self {
@@ -109,6 +111,33 @@ impl Tensor {
         let (places, mut stored) = (places(shape, &strides, offset), vec![f64::NAN; len]);
         assert_eq!(places.len(), values.len());
         places.into_iter().zip(values).for_each(|(at, &value)| stored[at] = value);
+        Self { dtype, shape: shape.into(), storage: Storage::new(dtype, &stored), offset, strides }
+    }
+
+    /// With axes in any order and direction, gaps that hold NaN, and zero strides if `repeats`. Its first and
+    /// last stored elements are both in use.
+    pub fn scattered(
+        dtype: DType,
+        shape: &[usize],
+        repeats: bool,
+        random: &mut Random,
+        value: impl Fn(&mut Random) -> f64,
+    ) -> Self {
+        let mut order: Vec<usize> = (0..shape.len()).rev().collect();
+        for _ in 0..random.below(3).min(order.len()) {
+            order.swap(random.below(shape.len()), random.below(shape.len()));
+        }
+        let (mut strides, mut offset, mut len) = (vec![0; shape.len()], 0, 1);
+        for axis in order {
+            if !(repeats && random.below(8) == 0) {
+                let (step, backwards) = (len + usize::from(random.below(6) == 0), random.below(6) == 0);
+                let reach = shape[axis].saturating_sub(1) * step;
+                strides[axis] = if backwards { -(step as isize) } else { step as isize };
+                (offset, len) = (offset + if backwards { reach } else { 0 }, len + reach);
+            }
+        }
+        let mut stored = vec![f64::NAN; len];
+        places(shape, &strides, offset).into_iter().for_each(|at| stored[at] = value(random));
         Self { dtype, shape: shape.into(), storage: Storage::new(dtype, &stored), offset, strides }
     }
 

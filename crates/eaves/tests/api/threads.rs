@@ -159,3 +159,22 @@ fn an_interrupt_ends_a_long_call_and_restores_every_thread() {
     }
     assert_eq!(polls.into_inner(), 6);
 }
+
+#[test]
+fn a_task_over_millions_of_keys_is_interrupted_and_keeps_its_bits() {
+    // Key `i` starts at element `i`, so that keys differ and take little memory.
+    const KEYS: usize = 3_000_000;
+    let data: Vec<f32> = (0..KEYS + 64).map(|at| (at as f32 * 0.37).sin()).collect();
+    let rows = |count, step| View::strided(&data, 0, &[count, 64], &[step, 1]).unwrap();
+    let run = |keys: &View<'_>, options: &Options<'_>| {
+        let mut out = [0_f32; 16 * 64];
+        let outcome =
+            eaves::attention(&rows(16, 64), keys, keys, ViewMut::new(&mut out, &[16, 64])?, options);
+        outcome.map(|()| out.map(f32::to_bits))
+    };
+    let alone = Options::new().threads(1);
+    let error = run(&rows(1 << 27, 0), &alone.clone().interrupt(&|| true)).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Interrupted);
+    let keys = rows(KEYS, 1);
+    assert!(run(&keys, &alone).unwrap() == run(&keys, &alone.interrupt(&|| false)).unwrap());
+}
