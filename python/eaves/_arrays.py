@@ -86,10 +86,14 @@ def as_numpy(array: Any) -> NDArray[Any]:
     return np.asarray(array) if isinstance(array, np.ndarray | np.generic) else np.from_dlpack(array)
 
 
-def native_copy(array: NDArray[Any]) -> NDArray[Any]:
-    """An aligned copy in this machine's byte order, in which broadcast axes stay broadcast."""
+def distinct_copy(array: NDArray[Any]) -> NDArray[Any]:
+    """An aligned copy in this machine's byte order, in which broadcast axes have shrunk to size one."""
     distinct = array[(..., *(slice(None) if stride else slice(1) for stride in array.strides))]
-    return np.broadcast_to(distinct.astype(array.dtype.newbyteorder("=")), array.shape)
+    return distinct.astype(array.dtype.newbyteorder("="))
+
+
+def native_copy(array: NDArray[Any]) -> NDArray[Any]:
+    return np.broadcast_to(distinct_copy(array), array.shape)
 
 
 def as_indices(rows: Sequence[Any]) -> NDArray[np.int64]:

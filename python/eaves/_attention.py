@@ -141,9 +141,18 @@ def run(q: Array, k: Array, v: Array, options: dict[str, Any]) -> Any:
     return result
 
 
+def drops_weights(options: dict[str, Any]) -> bool:
+    try:
+        return bool(options.get("dropout_p"))
+    except (RuntimeError, ValueError):  # An array has no truth.
+        raise TypeError(
+            f"dropout_p must be a number, but got {type(options['dropout_p']).__name__}"
+        ) from None
+
+
 def draw_seed(q: Array, options: dict[str, Any]) -> None:
     """Gives a call with dropout a seed if it has none."""
-    if options.get("dropout_p") and options.get("seed") is None:
+    if drops_weights(options) and options.get("seed") is None:
         if is_tensor(q):
             import torch
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import _native, _operators
-from ._arrays import LONG_NAMES, dtype_name
+from ._arrays import LONG_NAMES, distinct_copy, dtype_name
 
 _DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
 _AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
@@ -33,6 +35,8 @@ def attention(q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
     if wanted:
         _check_differentiable(wanted, arguments)
     target, return_lse = arguments.pop("out", None), arguments.pop("return_lse", False)
+    if return_lse is not None and not isinstance(return_lse, (bool, np.bool_)):
+        raise TypeError(f"return_lse must be a bool, but got {type(return_lse).__name__}")
     if target is not None:
         arguments["out_dtype"] = target.dtype
 
@@ -119,9 +123,20 @@ def _as_tensor(name: str, value: Any) -> Tensor | None:
     try:
         if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool):
             return torch.full((), value, dtype=dtype or torch.int64, device="cpu")
+        if isinstance(value, range):  # torch would visit every element before it found a huge one too large.
+            value = list(value)
+        if not torch.compiler.is_dynamo_compiling() and isinstance(value, np.ndarray):
+            return _from_numpy(value).to(dtype=dtype)
         return torch.as_tensor(value, dtype=dtype, device="cpu")
-    except (RuntimeError, TypeError, ValueError) as error:
+    except (OverflowError, RuntimeError, TypeError, ValueError) as error:
         raise TypeError(f"{name} must convert to a tensor in a call that torch records: {error}") from None
+
+
+def _from_numpy(array: NDArray[Any]) -> Tensor:
+    """Shares the array's memory, unless it is laid out in a way that a tensor cannot be."""
+    if array.dtype.isnative and all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides):
+        return torch.from_numpy(array)
+    return torch.from_numpy(distinct_copy(array)).expand(array.shape)
 
 
 def merge(outs: Sequence[Any], lses: Sequence[Any], sinks: Any) -> tuple[Any, Any]:
@@ -140,7 +155,7 @@ def merge(outs: Sequence[Any], lses: Sequence[Any], sinks: Any) -> tuple[Any, An
 
     logits = list(lses)
     if sinks is not None:
-        per_head, heads = torch.as_tensor(sinks, dtype=lses[0].dtype), rows[0][-2:-1]
+        per_head, heads = torch.as_tensor(_as_tensor("sinks", sinks), dtype=lses[0].dtype), rows[0][-2:-1]
         if per_head.ndim > 1 or [per_head.numel()] != (heads or [1]):
             raise ValueError(
                 f"sinks has shape {list(per_head.shape)}; it must be {heads or [1]}, one per head"

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import eaves
+from eaves._attention import drops_weights
 
 __all__ = ["attention"]
 
@@ -99,7 +100,7 @@ def _describe(q: Tensor, k_shard: Tensor, v_shard: Tensor, options: dict[str, An
     for name, value in (arrays | options).items():
         if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{name} requires a gradient, but this is inference only; use torch.no_grad()")
-    if options.get("dropout_p"):
+    if drops_weights(options):
         raise ValueError(f"dropout_p must be 0, as this is inference only; got {options['dropout_p']}")
     if options.get("page_table") is not None:
         raise ValueError("page_table is not supported: k_shard and v_shard must be dense")
