@@ -9,11 +9,12 @@ from . import _native
 from ._attention import attention, attention_varlen, merge
 from ._cache import KVCache
 from ._drop_in import scaled_dot_product_attention
-from ._plan import Plan, backends, compute_types, explain
+from ._plan import Plan, Step, backends, compute_types, explain
 
 __all__ = [
     "KVCache",
     "Plan",
+    "Step",
     "attention",
     "attention_varlen",
     "backends",
@@ -23,6 +24,10 @@ __all__ = [
     "scaled_dot_product_attention",
 ]
 __version__: str = _native.VERSION
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -9,7 +9,7 @@ from . import _native
 from ._arrays import Array, is_tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Step:
     """One stage of the kernel, with the types that it reads and the type that it makes."""
 
@@ -18,7 +18,7 @@ class Step:
     result: str
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Plan:
     """How a call runs. Printing it gives a table.
 
@@ -69,8 +69,11 @@ def explain(q: Array, k: Array, v: Array, **options: Any) -> Plan:
 
         q, k, v = _dispatch.autocast_inputs(q, k, v, options)
     fields = _native.explain(q, k, v, options)
-    steps, text = fields.pop("steps"), fields.pop("text")
-    return Plan(**fields, steps=tuple(Step(*step) for step in steps), _text=text)
+    steps = tuple(
+        Step(name=name, operands=operands, result=result) for name, operands, result in fields.pop("steps")
+    )
+    text = fields.pop("text")
+    return Plan(**fields, steps=steps, _text=text)
 
 
 def backends() -> list[str]:
