@@ -50,11 +50,11 @@ def assert_matches_reference(q, k, v, tolerance=1e-5, **options):
         assert_close(actual, expected, tolerance)
 
 
-def run_python(code, **environment):
+def run_python(code, *, launcher=(), **environment):
     """Runs code in a new interpreter that can import the test modules, and returns what it prints."""
     roots = [Path(__file__).parent, Path(eaves.__file__).parent.parent]
     result = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(code)],
+        [*launcher, sys.executable, "-c", textwrap.dedent(code)],
         env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, roots)), **environment},
         capture_output=True,
         text=True,

@@ -72,27 +72,53 @@ def test_many_threads_call_at_once():
         assert all(torch.equal(out, expected) for out in outs)
 
 
-def test_ctrl_c_ends_a_call_that_has_released_the_gil():
-    # The call would take minutes, and the timer's thread can only send the signal if it gets the GIL.
-    x = np.broadcast_to(np.ones(16, np.float32), (1 << 19, 16))
-    out = np.zeros(x.shape, np.float32)
+def interrupt(call):
+    # The timer's thread can only send the signal if it gets the GIL.
     timer = threading.Timer(0.2, signal.raise_signal, [signal.SIGINT])
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
             timer.start()
-            eaves.attention(x, x, x, out=out, threads=2)
+            call()
     finally:
+        timer.join()
         signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1 << 19, 1 << 19), (16, 1 << 28), (1, 1 << 29)])
+def test_ctrl_c_ends_a_call_that_has_released_the_gil(queries, keys):
+    x = np.broadcast_to(np.ones(16, np.float32), (keys, 16))
+    out = np.zeros((queries, 16), np.float32)
+    interrupt(lambda: eaves.attention(x[:queries], x, x, out=out, threads=2))
     assert out.mean() < 0.5
     np.testing.assert_allclose(eaves.attention(x[:500], x[:500], x[:500]), 1, rtol=1e-5)
 
 
-def test_the_interpreter_exits_while_a_daemon_thread_is_in_a_call():
-    code = """
-        import threading, time, numpy as np, eaves
-        x = np.broadcast_to(np.ones(16, np.float32), (1 << 19, 16))
-        threading.Thread(target=eaves.attention, args=(x, x, x), daemon=True).start()
+@pytest.mark.parametrize(("items", "length"), [(1, 1 << 19), (1 << 24, 128)])
+def test_ctrl_c_ends_a_backward_pass(items, length):
+    # It would take many minutes, so there is no forward pass to record it.
+    q, k, stats = (np.broadcast_to(np.float32(1), (n, 1, length, 2)) for n in (items, 1, items))
+    wanted = [None, np.zeros(k.shape, np.float32), None, None]
+    interrupt(lambda: eaves._native.backward([q, k, k, q, stats], q, None, {}, wanted, False))
+
+
+@pytest.mark.parametrize("length", [1 << 19, 256], ids=["one long call", "many short calls"])
+def test_the_interpreter_exits_while_a_daemon_thread_is_in_a_call(length):
+    code = f"""
+        import sys, threading, time, numpy as np, eaves
+
+        class SlowToEnd:
+            # Holds the exit up, so that calls poll and return while the interpreter is being taken down.
+            def __del__(self, sleep=time.sleep):
+                sleep(0.3)
+
+        def forever(x):
+            while True:
+                eaves.attention(x, x, x)
+
+        sys.modules['slow'] = SlowToEnd()
+        x = np.broadcast_to(np.ones(16, np.float32), ({length}, 16))
+        threading.Thread(target=forever, args=(x,), daemon=True).start()
         time.sleep(0.2)
         print("done")
     """
@@ -127,3 +153,40 @@ def test_torch_lends_its_threads_except_in_a_forked_child():
         print(len(os.listdir("/proc/self/task")) <= max(threads, 2), before_import == here == call_in_child())
     """
     assert run_python(code, OPENBLAS_NUM_THREADS="1") == "True True"
+
+
+def attend_on_three_threads(samples):
+    return eaves.attention(*samples[0], threads=3), eaves.attention(*samples[0])
+
+
+@linux_only
+@pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
+def test_data_loader_workers_of_a_parent_whose_pools_have_run():
+    samples = [qkv(200, 200)] * 4
+    expected, _ = attend_on_three_threads(samples)
+    loader = torch.utils.data.DataLoader(
+        samples, num_workers=2, collate_fn=attend_on_three_threads, multiprocessing_context="fork", timeout=60
+    )
+    assert [torch.equal(out, expected) for outs in loader for out in outs] == [True] * 8
+
+
+@linux_only
+def test_a_child_forked_during_another_threads_call_can_call():
+    code = """
+        import os, signal, threading, numpy as np, eaves
+        x = np.sin(np.arange(4 * 256 * 16, dtype=np.float32)).reshape(4, 256, 16)
+        expected, done = eaves.attention(x, x, x), threading.Event()
+
+        def keep_calling():
+            while not done.is_set():
+                eaves.attention(x, x, x, threads=3)
+
+        threading.Thread(target=keep_calling).start()
+        for _ in range(10):
+            if os.fork() == 0:
+                signal.alarm(60)
+                os._exit(not np.array_equal(eaves.attention(x, x, x, threads=3), expected))
+            print(os.wait()[1], end="")
+        done.set()
+    """
+    assert run_python(code, OPENBLAS_NUM_THREADS="1") == "0" * 10
