@@ -1,0 +1,201 @@
+"""Random calls on arrays of any strides against guard pages, compared with the reference or refused.
+
+`EAVES_TEST_SEED` picks other calls, and `EAVES_TEST_CASES` how many.
+"""
+
+import ctypes
+import math
+import mmap
+import os
+import random
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import eaves
+import reference
+from support import assert_close
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+
+SEED, CASES = int(os.environ.get("EAVES_TEST_SEED", 0)), int(os.environ.get("EAVES_TEST_CASES", 100))
+NONSENSE = [
+    -1,
+    1 << 62,
+    1 << 70,
+    math.nan,
+    "1",
+    [],
+    [[1], 2],
+    (None,),
+    range(1 << 50),
+    np.ones((2, 0)),
+    object(),
+]
+
+
+def guarded(size, rng):
+    """Bytes that touch a forbidden page at one end or the other."""
+    page = mmap.PAGESIZE
+    room = -(-size // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+    for guard in (0, page + room):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + guard), page, 0) == 0
+    start = page + rng.choice([0, room - size])
+    return memory[start : start + size]
+
+
+def scattered(values, rng, *, repeats=True, tensor=False):
+    """A copy with its axes in any order, and gaps. Some may run backwards, or repeat their first entry."""
+    strides, span, offset = [0] * values.ndim, 1, 0
+    for axis in sorted(range(values.ndim), key=lambda axis: -axis + 4 * rng.random() * (rng.random() < 0.2)):
+        step = 0 if repeats and rng.random() < 0.1 else span + (rng.random() < 0.15)
+        reach, backwards = max(values.shape[axis] - 1, 0) * step, not tensor and rng.random() < 0.15
+        strides[axis] = (-step if backwards else step) * values.itemsize
+        span, offset = span + reach, offset + reach * backwards
+    memory = guarded(span * values.itemsize, rng)
+    memory[:] = 1 if values.dtype == bool else 255  # NaN, in every float type
+    array = np.ndarray(values.shape, values.dtype, memory, offset * values.itemsize, strides)
+    array[...] = values
+    return torch.from_numpy(array) if tensor else array
+
+
+def plain(array):
+    return torch.from_numpy(np.array(np.asarray(array), order="C"))
+
+
+class Call:
+    """A valid call, and its answer by the reference."""
+
+    def __init__(self, rng, *, axes=None, tensor=None):
+        self.rng, numbers = rng, np.random.default_rng(rng.getrandbits(32))
+        self.tensor = rng.random() < 0.5 if tensor is None else tensor
+        self.batch = [rng.choice([1, 2]) for _ in range(rng.choice([0, 1, 1, 3]) if axes is None else axes)]
+        kv_heads, queries, keys = (
+            rng.choice([1, 2]),
+            rng.choice([0, 1, 1, 3, 17, 70]),
+            rng.choice([0, 1, 9, 65, 130]),
+        )
+        heads, (width, value_width) = kv_heads * rng.choice([1, 3]), rng.choices([1, 3, 8, 17, 32], k=2)
+        self.dtype = rng.choice([np.float32, np.float32, np.float16, np.float64])
+        self.tolerance = {np.float16: 2e-3, np.float32: 1e-5, np.float64: 1e-12}[self.dtype]
+
+        def array(*shape, dtype=self.dtype):
+            values = numbers.standard_normal(shape)
+            return scattered(
+                (values > -0.5 if dtype is bool else values).astype(dtype), rng, tensor=self.tensor
+            )
+
+        def over_scores(dtype):
+            shape = [*self.batch, heads, queries, keys][rng.randrange(len(self.batch) + 3) :]
+            return array(*(rng.choice([size, size, 1]) for size in shape), dtype=dtype)
+
+        self.shape = (*self.batch, heads, queries, value_width)
+        self.arrays = [
+            array(*self.batch, *last)
+            for last in [(heads, queries, width), (kv_heads, keys, width), (kv_heads, keys, value_width)]
+        ]
+        choices = {
+            "mask": lambda: over_scores(bool),
+            "bias": lambda: over_scores(self.dtype),
+            "causal": lambda: True,
+            "window": lambda: tuple(rng.choices([None, 0, 5, 100], k=2)),
+            "kv_lens": lambda: scattered(numbers.integers(0, keys + 1, self.batch), rng),
+            "q_offset": lambda: rng.randrange(-3, keys + 3),
+            "scale": lambda: rng.choice([0.0, -0.2]),
+            "softcap": lambda: 2.0,
+            "alibi_slopes": lambda: (numbers.random(heads) / 20).tolist(),
+            "sinks": lambda: numbers.standard_normal(heads).tolist(),
+        }
+        self.options = {name: make() for name, make in choices.items() if rng.random() < 0.2}
+
+    def expected(self, q, k, v, **changes):
+        def flat(x):
+            return x.reshape(math.prod(self.batch), *x.shape[-3:])
+
+        options = self.options | changes
+        for name in options.keys() & {"mask", "bias"}:
+            options[name] = flat(plain(options[name]).expand(*self.shape[:-1], k.shape[-2]))
+        if "kv_lens" in options:
+            options["kv_lens"] = plain(options["kv_lens"]).flatten()
+        return reference.attention(flat(q), flat(k), flat(v), **options)[0].reshape(self.shape)
+
+    def new_out(self):
+        return scattered(np.full(self.shape, 7, self.dtype), self.rng, repeats=False, tensor=self.tensor)
+
+
+def for_all(check):
+    for case in range(CASES):
+        try:
+            check(random.Random(f"{SEED} {case}"))
+        except BaseException as error:
+            raise AssertionError(f"case {case} of seed {SEED} failed") from error
+
+
+def test_forward():
+    def check(rng):
+        call = Call(rng)
+        out = eaves.attention(*call.arrays, **call.options, out=call.new_out(), threads=rng.choice([None, 3]))
+        assert_close(plain(out), call.expected(*map(plain, call.arrays)), call.tolerance)
+
+    for_all(check)
+
+
+def test_backward():
+    def check(rng):
+        call = Call(rng, tensor=True)
+        exact = [plain(x).double().requires_grad_() for x in call.arrays]
+        ours, d_out = [x.requires_grad_() for x in call.arrays], call.new_out().div_(7)
+        gradients = torch.autograd.grad(eaves.attention(*ours, **call.options), ours, d_out)
+        for got, want in zip(
+            gradients, torch.autograd.grad(call.expected(*exact), exact, d_out), strict=True
+        ):
+            # A gradient is a sum over up to 210 rows, of terms that each hold the rounding of `out`.
+            assert_close(got, want, 30 * call.tolerance)
+
+    for_all(check)
+
+
+def test_cache():
+    def check(rng):
+        call = Call(rng, axes=1)
+        (q, k, v), lengths = call.arrays, call.options.pop("kv_lens", None)
+        batch, kv_heads, keys, width = k.shape
+        cache, cut = (
+            eaves.KVCache(batch, kv_heads, width, dtype=call.dtype, value_dim=v.shape[3]),
+            rng.randint(0, keys),
+        )
+        cache.append(k[:, :, :cut], v[:, :, :cut])
+        cache.append(k[:, :, cut:], v[:, :, cut:])
+        if lengths is not None and not call.options.keys() & {"mask", "bias"}:
+            cache.crop(lengths)
+        out = cache.attend(q, **call.options, out=call.new_out())
+        expected = call.expected(*map(plain, call.arrays), kv_lens=np.array(cache.lengths))
+        assert_close(plain(out), expected, call.tolerance)
+
+    for_all(check)
+
+
+def test_nonsense_is_refused_with_nothing_written_or_else_harmless():
+    names = ["q", "k", "v", *eaves.attention.__kwdefaults__.keys() - {"out"}]
+    refusals = []
+
+    def check(rng):
+        call = Call(rng)
+        arguments, out = dict(zip("qkv", call.arrays, strict=True)) | call.options, call.new_out()
+        arguments[rng.choice(sorted(names))] = rng.choice([*NONSENSE, *Call(rng).arrays])
+        recorded = call.tensor and rng.random() < 0.5
+        if recorded:
+            call.arrays[0].requires_grad_()
+        try:
+            eaves.attention(**arguments, out=None if recorded else out)
+        except (ValueError, TypeError, MemoryError) as error:
+            refusals.append(error)
+            assert (plain(out) == 7).all()
+        else:
+            assert recorded or (plain(out) != 7).all()
+
+    for_all(check)
+    assert len(refusals) > CASES / 2
