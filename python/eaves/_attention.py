@@ -143,11 +143,13 @@ def run(q: Array, k: Array, v: Array, options: dict[str, Any]) -> Any:
 
 def drops_weights(options: dict[str, Any]) -> bool:
     try:
-        return bool(options.get("dropout_p"))
+        if options.get("dropout_p"):  # torch.compile cannot trace `bool` of a symbolic float.
+            return True
     except (RuntimeError, ValueError):  # An array has no truth.
         raise TypeError(
             f"dropout_p must be a number, but got {type(options['dropout_p']).__name__}"
         ) from None
+    return False
 
 
 def draw_seed(q: Array, options: dict[str, Any]) -> None:
