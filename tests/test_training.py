@@ -164,3 +164,14 @@ def test_checkpointing_repeats_the_dropout(use_reentrant):
     torch.manual_seed(2)
     checkpoint(layer, *recomputed, use_reentrant=use_reentrant).sum().backward()
     assert all(torch.equal(a.grad, b.grad) for a, b in zip(plain, recomputed, strict=True))
+
+
+def test_a_gradient_shared_by_more_items_than_one_task_takes():
+    q, k, v = qkv(2, 3, batch=500, heads=1, kv_heads=1, width=256, dtype=torch.float64)
+    ours, exact = leaves(q, k[:1], v[:1]), leaves(q, k[:1], v[:1])
+    eaves.attention(*ours).square().sum().backward()
+    reference.attention(exact[0], *(x.expand(500, -1, -1, -1) for x in exact[1:]))[
+        0
+    ].square().sum().backward()
+    for got, want in zip(ours, exact, strict=True):
+        assert_close(got.grad, want.grad, 1e-10)
