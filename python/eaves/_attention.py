@@ -141,9 +141,20 @@ def run(q: Array, k: Array, v: Array, options: dict[str, Any]) -> Any:
     return result
 
 
+def drops_weights(options: dict[str, Any]) -> bool:
+    try:
+        if options.get("dropout_p"):  # torch.compile cannot trace `bool` of a symbolic float.
+            return True
+    except (RuntimeError, ValueError):  # An array has no truth.
+        raise TypeError(
+            f"dropout_p must be a number, but got {type(options['dropout_p']).__name__}"
+        ) from None
+    return False
+
+
 def draw_seed(q: Array, options: dict[str, Any]) -> None:
     """Gives a call with dropout a seed if it has none."""
-    if options.get("dropout_p") and options.get("seed") is None:
+    if drops_weights(options) and options.get("seed") is None:
         if is_tensor(q):
             import torch
 
