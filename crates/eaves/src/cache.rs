@@ -369,7 +369,11 @@ impl Half {
                     &buffer,
                     stride,
                     &factors,
-                    &page.pick(&mut list, tokens.map(|token| (head, token % PAGE))),
+                    &page.list(
+                        &mut list,
+                        head..head + 1,
+                        tokens.start % PAGE..tokens.start % PAGE + tokens.len(),
+                    ),
                 );
             }
         }
@@ -398,7 +402,7 @@ impl Half {
                     &buffer,
                     stride,
                     &[T::ONE; STRIP],
-                    &plane.pick(&mut list, tokens.map(|token| (head, token))),
+                    &plane.list(&mut list, head..head + 1, tokens),
                 );
             }
         }

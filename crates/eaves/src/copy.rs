@@ -36,12 +36,7 @@ pub(crate) fn fill<T: Real>(
         }
         // SAFETY: each task has rows of its own.
         let mut plane = unsafe { to.claim(item) };
-        routines.narrow(
-            buffer,
-            stride,
-            &[T::ONE; STRIP],
-            &plane.pick(&mut list, rows.map(|row| (head, row))),
-        );
+        routines.narrow(buffer, stride, &[T::ONE; STRIP], &plane.list(&mut list, head..head + 1, rows));
         Ok(())
     })
 }

@@ -118,12 +118,7 @@ impl Merging<'_> {
             // SAFETY: each task has rows of its own.
             let (mut out, mut lse) = unsafe { (self.out.claim(item), self.lse.claim(item)) };
             let factors = sum.map(|sum| if sum == T::ZERO { T::ZERO } else { T::ONE / sum });
-            routines.narrow(
-                total,
-                stride,
-                &factors,
-                &out.pick(&mut list, rows.clone().map(|row| (head, row))),
-            );
+            routines.narrow(total, stride, &factors, &out.list(&mut list, head..head + 1, rows.clone()));
             rows.enumerate().for_each(|(index, row)| lse.set(head, row, 0, max[index] + sum[index].ln()));
             Ok(())
         })

@@ -197,6 +197,7 @@ impl<'a> Options<'a> {
     }
 
     /// Times each loop of a forward call, which slows it by a few per cent, and adds that to `profile`.
+    #[doc(hidden)]
     pub fn profile(self, profile: &'a Profile) -> Self {
         Self { profile: Some(profile), ..self }
     }

@@ -23,10 +23,9 @@ pub(crate) trait Real:
     const EXPONENT_BIAS: Self;
     /// Adding this rounds a small number to an integer, which lands in the low bits.
     const ROUNDER: Self;
-    /// `c` in `2^x = 1 + c[0] x + c[1] x^2 + ...` on [0, 1], fitted for the relative error of `2^x`.
+    /// `c` in `2^x = 1 + c[0] x + c[1] x^2 + ...` on [-0.5, 0.5].
     const EXP2: &'static [Self];
-    /// The same series, fitted for the relative error of `2^x - 1`.
-    const EXP2_MINUS_ONE: &'static [Self];
+    const TANH: Tanh<Self>;
 
     fn of(value: f64) -> Self;
     fn of_f32(value: f32) -> Self;
@@ -60,8 +59,18 @@ pub(crate) trait Real:
     }
 }
 
+/// `tanh(x) = x P(x^2) / Q(x^2)`, with the coefficients from the constant one up.
+pub(crate) struct Tanh<T: 'static> {
+    pub p: &'static [T],
+    pub q: &'static [T],
+    /// Whether the ratio is taken at `x / 2` and the angle then doubled, which shrinks its rounding errors.
+    pub by_halves: bool,
+    /// Where the result is exactly one.
+    pub limit: T,
+}
+
 macro_rules! real {
-    ($real:ident, $exp2:expr, $exp2_minus_one:expr) => {
+    ($real:ident, $exp2:expr, $tanh:expr) => {
         impl Real for $real {
             const ZERO: Self = 0.0;
             const ONE: Self = 1.0;
@@ -70,7 +79,7 @@ macro_rules! real {
             const EXPONENT_BIAS: Self = ($real::MAX_EXP - 1) as $real;
             const ROUNDER: Self = 1.5 / $real::EPSILON;
             const EXP2: &'static [Self] = $exp2;
-            const EXP2_MINUS_ONE: &'static [Self] = $exp2_minus_one;
+            const TANH: Tanh<Self> = $tanh;
 
             #[inline(always)]
             fn of(value: f64) -> Self {
@@ -130,15 +139,21 @@ macro_rules! real {
     };
 }
 
-/// Minimax fits, within 8.3e-8 and 1.2e-8.
-const EXP2_F32: [f32; 5] = [0.6931513, 0.24016444, 0.05579993, 0.009017006, 0.0018671417];
+/// A minimax fit, within 1e-7.
 #[expect(clippy::approx_constant, reason = "a fitted coefficient")]
-const EXP2_MINUS_ONE_F32: [f32; 6] =
-    [0.6931472, 0.24022713, 0.055496566, 0.009650651, 0.0012710046, 0.00020745648];
+const EXP2_F32: [f32; 5] = [0.693147, 0.24022242, 0.055507336, 0.009671513, 0.0013264727];
+
+/// A minimax fit, within 1.3e-8.
+const TANH_F32: Tanh<f32> = Tanh {
+    p: &[1.0, 0.1341586, 0.0035370789, 2.129939e-5, 1.433303e-8],
+    q: &[1.0, 0.46749187, 0.026034493, 0.0003353773, 8.1718906e-7],
+    by_halves: false,
+    limit: 8.499991,
+};
 
 /// Taylor's series, cut where a term falls under f64's precision.
-const EXP2_F64: [f64; 17] = {
-    let mut terms = [std::f64::consts::LN_2; 17];
+const EXP2_F64: [f64; 13] = {
+    let mut terms = [std::f64::consts::LN_2; 13];
     let mut power = 1;
     while power < terms.len() {
         terms[power] *= terms[power - 1] / (power + 1) as f64;
@@ -147,5 +162,24 @@ const EXP2_F64: [f64; 17] = {
     terms
 };
 
-real!(f32, &EXP2_F32, &EXP2_MINUS_ONE_F32);
-real!(f64, &EXP2_F64, &EXP2_F64);
+/// The numerator and denominator of Lambert's continued fraction, `1 / (1 + u / (3 + u / (5 + ...)))`.
+const LAMBERT: [[f64; 11]; 2] = {
+    let (mut p, mut q) = ([0.0; 11], [0.0; 11]);
+    q[0] = 1.0;
+    // From the innermost level out: `p / q` becomes `q / (odd q + u p)`, scaled by `odd` to keep `q[0]` at one.
+    let mut level = 2 * p.len() - 1;
+    while level > 0 {
+        let (odd, mut power) = ((2 * level - 1) as f64, p.len());
+        while power > 0 {
+            power -= 1;
+            let lower = if power == 0 { 0.0 } else { p[power - 1] };
+            (p[power], q[power]) = (q[power] / odd, q[power] + lower / odd);
+        }
+        level -= 1;
+    }
+    [p, q]
+};
+const TANH_F64: Tanh<f64> = Tanh { p: &LAMBERT[0], q: &LAMBERT[1], by_halves: true, limit: 20.0 };
+
+real!(f32, &EXP2_F32, TANH_F32);
+real!(f64, &EXP2_F64, TANH_F64);

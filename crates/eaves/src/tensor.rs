@@ -177,9 +177,10 @@ impl<'a> Plane<'a> {
         Self::over(lines.as_ptr().cast(), size_of_val(lines), dtype, shape)
     }
 
-    /// A row-major array of one head.
-    pub fn of<T: Real>(data: &'a [T], rows: usize, width: usize) -> Self {
-        Self::over(data.as_ptr().cast(), size_of_val(data), T::DTYPE, [1, rows, width])
+    /// A row-major array of one head, in a type no wider than `T`.
+    pub fn of<T: Real>(data: &'a [T], dtype: DType, rows: usize, width: usize) -> Self {
+        assert!(dtype.size() <= size_of::<T>());
+        Self::over(data.as_ptr().cast(), size_of_val(data), dtype, [1, rows, width])
     }
 
     fn over(origin: *const u8, bytes: usize, dtype: DType, shape: [usize; 3]) -> Self {
@@ -326,25 +327,41 @@ impl<'a> Rows<'a> {
     /// Appends consecutive rows of one head.
     #[inline]
     pub fn run(&mut self, plane: &Plane<'a>, head: usize, rows: Range<usize>) -> &mut Self {
-        self.adopt(plane);
-        let first = plane.slice_rows(rows.clone()).origin.wrapping_offset(plane.heads.offset(head));
-        let (known, stride) = (self.starts.len(), plane.rows.stride);
-        self.starts.reserve(rows.len());
-        // SAFETY: the room was just reserved. Unlike `extend`, this loop vectorises.
-        unsafe {
-            let spare = self.starts.as_mut_ptr().add(known);
-            (0..rows.len())
-                .for_each(|row| spare.add(row).write(first.wrapping_offset(row as isize * stride)));
-            self.starts.set_len(known + rows.len());
-        }
-        self
+        self.interleave(plane, head..head + 1, rows)
     }
 
-    /// Appends rows by head and row index.
-    #[inline]
-    pub fn pick(&mut self, plane: &Plane<'a>, rows: impl Iterator<Item = (usize, usize)>) -> &mut Self {
+    /// Appends a part of the list that has each head's first row, then each head's second, and so on.
+    pub fn interleave(&mut self, plane: &Plane<'a>, heads: Range<usize>, part: Range<usize>) -> &mut Self {
         self.adopt(plane);
-        self.starts.extend(rows.map(|(head, row)| plane.row(head, row)));
+        let (known, group) = (self.starts.len(), heads.len());
+        if part.is_empty() {
+            return self;
+        }
+        assert!(heads.end <= plane.heads.size && part.end <= plane.rows.size.saturating_mul(group));
+        self.starts.reserve(part.len());
+        let (mut member, row) =
+            if group == 1 { (0, part.start) } else { (part.start % group, part.start / group) };
+        let mut first = plane.row(heads.start, row);
+        // SAFETY: the room was just reserved, and the assertion keeps every row within the plane.
+        unsafe {
+            let spare = self.starts.as_mut_ptr().add(known);
+            if group == 1 {
+                // Unlike the general loop, this one vectorises.
+                for index in 0..part.len() {
+                    spare.add(index).write(first);
+                    first = first.wrapping_offset(plane.rows.stride);
+                }
+            } else {
+                for index in 0..part.len() {
+                    spare.add(index).write(first.wrapping_offset(member as isize * plane.heads.stride));
+                    member += 1;
+                    if member == group {
+                        (member, first) = (0, first.wrapping_offset(plane.rows.stride));
+                    }
+                }
+            }
+            self.starts.set_len(known + part.len());
+        }
         self
     }
 
@@ -426,14 +443,15 @@ impl<'a> PlaneMut<'a> {
         unsafe { std::slice::from_raw_parts_mut(plane.row(head, row).cast_mut().cast(), plane.columns.size) }
     }
 
-    /// Lists rows for writing, in the room of `list`.
+    /// Lists rows for writing as [`Rows::interleave`] does, in the room of `list`.
     #[inline]
-    pub fn pick<'r>(
+    pub fn list<'r>(
         &'r mut self,
         list: &'r mut Rows<'a>,
-        rows: impl Iterator<Item = (usize, usize)>,
+        heads: Range<usize>,
+        part: Range<usize>,
     ) -> RowsMut<'r> {
-        RowsMut(list.clear().pick(&self.0, rows))
+        RowsMut(list.clear().interleave(&self.0, heads, part))
     }
 }
 

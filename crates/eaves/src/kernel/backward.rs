@@ -16,7 +16,7 @@ use super::scores::{Lying, Scores};
 use super::{Context, Values, relative};
 use crate::Result;
 use crate::exec::Scratch;
-use crate::micro::{Finished, Product, Routines, STRIP};
+use crate::micro::{Finished, Lookahead, Product, Routines, STRIP};
 use crate::plan::Block;
 use crate::problem::Problem;
 use crate::real::Real;
@@ -91,8 +91,8 @@ impl<T: Real> Backward<'_, T> {
         let (routines, recorded, mut list) = (self.routines, self.recorded, Rows::new());
         let stride = routines.padded(self.problem.v.width);
         let mut rows = Finished { max: [T::ZERO; STRIP], inverse: [T::ZERO; STRIP], delta: [T::ZERO; STRIP] };
-        routines.widen(list.pick(&recorded.d_out.item(item), strip.iter()), T::ONE, d_out, stride);
-        routines.widen(list.clear().pick(&recorded.out.item(item), strip.iter()), T::ONE, out, stride);
+        routines.widen(strip.list(&recorded.d_out.item(item), &mut list), T::ONE, d_out, stride);
+        routines.widen(strip.list(&recorded.out.item(item), &mut list), T::ONE, out, stride);
         routines.dot_rows(d_out, out, stride, &mut rows.delta[..strip.len()]);
         let (stats, d_lse) =
             (recorded.stats.item(item), recorded.d_lse.as_ref().map(|d_lse| d_lse.item(item)));
@@ -123,8 +123,8 @@ impl<T: Real> Backward<'_, T> {
         let (k_width, v_width) = (problem.k.width, problem.v.width);
         let (k_stride, v_stride) = (routines.padded(k_width), routines.padded(v_width));
         let (area, k_block, v_block) =
-            (KEY_TILE * routines.strip, keys.len() * k_stride, keys.len() * v_stride);
-        let (k_strip, v_strip) = (routines.strip * k_stride, routines.strip * v_stride);
+            (KEY_TILE * context.strip, keys.len() * k_stride, keys.len() * v_stride);
+        let (k_strip, v_strip) = (context.strip * k_stride, context.strip * v_stride);
         let lengths = [
             area, area, area, area, area, k_block, k_block, k_block, v_block, v_block, k_strip, k_strip,
             k_strip, v_strip, v_strip,
@@ -153,7 +153,7 @@ impl<T: Real> Backward<'_, T> {
         let multiply = |a: Matrix<'_, T>, b: &[T], c: &mut [T], width: usize, accumulate: bool| {
             let mut product = Product::new(a, b, c, width);
             product.keep = accumulate.then_some(&ones);
-            routines.floats.multiply(&mut product);
+            routines.floats.multiply(&mut product, &mut Lookahead::none());
         };
 
         let mut list = Rows::new();
@@ -170,7 +170,7 @@ impl<T: Real> Backward<'_, T> {
         d_k.fill(T::ZERO);
         d_v.fill(T::ZERO);
 
-        for strip in queries.parts(routines.strip) {
+        for strip in queries.strips(context.strip, routines.lanes) {
             let (outlook, count, width) =
                 (context.scene.outlook(&strip), strip.len(), routines.padded(strip.len()));
             if outlook.narrow(&keys).is_none() {
@@ -180,7 +180,7 @@ impl<T: Real> Backward<'_, T> {
             if value_factor != T::ONE {
                 d_out.iter_mut().for_each(|value| *value = *value * value_factor);
             }
-            routines.widen(list.clear().pick(&context.q, strip.iter()), score_factor, q, k_stride);
+            routines.widen(strip.list(&context.q, &mut list), score_factor, q, k_stride);
             for (by_row, lanes, stride) in
                 [(&mut *q, &mut *q_lanes, k_stride), (&mut *d_out, &mut *d_out_lanes, v_stride)]
             {

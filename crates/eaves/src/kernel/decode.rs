@@ -6,8 +6,9 @@ use std::ops::Range;
 
 use super::scores::{Lying, Scores};
 use super::{Buffers, Context, Partial, Values};
-use crate::micro::{DECODE_TILE, Running, STRIP, Stream};
-use crate::problem::Sequence;
+use crate::DType;
+use crate::micro::{DECODE_TILE, Lookahead, Running, STRIP, Stream};
+
 use crate::profile::Loop;
 use crate::real::Real;
 use crate::tensor::{Plane, Rows};
@@ -23,10 +24,9 @@ pub(super) fn attend<T: Real>(
     result: &mut Partial<'_, T>,
 ) {
     let (routines, rows) = (context.routines, queries.len());
-    let (mut key_rows, mut value_rows) = (Rows::new(), Rows::new());
     let factor = T::of(context.problem().score_factor(queries.first_head));
     routines.widen(
-        Rows::new().pick(&context.q, queries.iter()),
+        queries.list(&context.q, &mut Rows::new()),
         factor,
         buffers.q,
         routines.padded(context.k.store.width),
@@ -39,40 +39,37 @@ pub(super) fn attend<T: Real>(
     let outlook = context.scene.outlook(queries);
     let mut tiles =
         cut(overlap(&keys, &outlook.keys), DECODE_TILE).filter_map(|keys| outlook.tile(&keys)).peekable();
-    if let Some(first) = tiles.peek() {
-        context.k.list(first.keys.clone(), &mut key_rows);
-    }
-    while let Some(tile) = tiles.next() {
-        context.v.list(tile.keys.clone(), &mut value_rows);
-        let fetched = with_stream(
-            context,
-            &context.k,
-            &key_rows,
-            &value_rows,
-            Values::AsStored,
-            buffers.k,
-            &mut |stream| {
-                routines.dot_keys(stream, rows, buffers.q, scores);
-            },
-        );
+    let mut lists = [[Rows::new(), Rows::new()], [Rows::new(), Rows::new()]];
+    let [mut now, mut next] = lists.each_mut();
+    context.list(tiles.peek().map_or(0..0, |first| first.keys.clone()), now);
 
-        context.multiplied(Loop::Qk, context.k.store, [rows, tile.keys.len(), fetched]);
+    while let Some(tile) = tiles.next() {
+        let count = tile.keys.len();
+        context.list(
+            tiles.peek().map_or(context.after(&tile.keys, DECODE_TILE), |next| next.keys.clone()),
+            next,
+        );
+        let mut ahead = Lookahead::new(next, rows * count * (context.k.store.width + context.v.store.width));
+
+        let fetched = with_stream(context, &now[0], Values::AsStored, buffers.k, &mut |keys| {
+            routines.dot_keys(keys, rows, buffers.q, scores, &mut ahead);
+        });
+        context.multiplied(Loop::Qk, context.k.store, [rows, count, fetched]);
 
         let shaping = Scores { context, queries, tile: &tile, lying: Lying::KeysInLanes };
-        shaping.cap(scores);
-        shaping.shape(scores, &mut buffers.spare);
-        routines.exponentiate_rows(scores, &mut running, &mut keep);
+        if !shaping.are_plain() || count < DECODE_TILE {
+            shaping.cap(scores);
+            shaping.shape(scores, &mut buffers.spare);
+        }
+        routines.exponentiate_rows(scores, count, &mut running, &mut keep);
         shaping.drop_out(scores);
-        context.exponentiated(rows * tile.keys.len(), tile.dense);
+        context.exponentiated(rows * count, tile.dense);
 
-        // After the last tile come the next chunk's keys, which are worth prefetching too.
-        let beyond = tile.keys.end..outlook.keys.end.min(tile.keys.end + DECODE_TILE);
-        context.k.list(tiles.peek().map_or(beyond, |next| next.keys.clone()), &mut key_rows);
-        let fetched =
-            with_stream(context, &context.v, &value_rows, &key_rows, values, buffers.v, &mut |stream| {
-                routines.weigh_values(stream, scores, &keep[..rows], result.weighted);
-            });
-        context.multiplied(Loop::Pv, context.v.store, [rows, tile.keys.len(), fetched]);
+        let fetched = with_stream(context, &now[1], values, buffers.v, &mut |values| {
+            routines.weigh_values(values, scores, &keep[..rows], result.weighted, &mut ahead);
+        });
+        context.multiplied(Loop::Pv, context.v.store, [rows, count, fetched]);
+        std::mem::swap(&mut now, &mut next);
     }
     result.record(0, rows, &running);
 }
@@ -81,20 +78,30 @@ pub(super) fn attend<T: Real>(
 /// it used where they lie.
 fn with_stream<T: Real>(
     context: &Context<'_, T>,
-    source: &Sequence<'_>,
     rows: &Rows<'_>,
-    next: &Rows<'_>,
     values: Values,
     copy: &mut [T],
-    use_it: &mut dyn FnMut(&Stream<'_>),
+    use_it: &mut dyn FnMut(&Stream<'_, T>),
 ) -> usize {
-    let (width, count) = (context.routines.padded(source.store.width), rows.starts().len());
-    let readable = context.routines.converts_on_load || T::is(rows.dtype());
-    if values == Values::AsStored && readable && rows.is_dense() && width == source.store.width {
-        use_it(&Stream { rows, next });
+    let (routines, count, is_fp8) = (context.routines, rows.starts().len(), rows.dtype().size() == 1);
+    let width = routines.padded(rows.width());
+    let readable = (routines.converts_on_load || T::is(rows.dtype()))
+        && values == Values::AsStored
+        && rows.is_dense()
+        && width == rows.width();
+    if readable && !is_fp8 {
+        use_it(&Stream { rows, factor: T::ONE });
         return count;
     }
-    context.stage(rows, values, copy, width);
-    use_it(&Stream { rows: Rows::new().run(&Plane::of(copy, count, width), 0, 0..count), next });
+    // In a pass of its own, fp8 converts twice as many numbers a step as it would inside the products.
+    let (dtype, factor) = if readable {
+        let factor = routines.fp8_to_f16(rows, copy);
+        context.packed(count, width, 1);
+        (DType::F16, factor)
+    } else {
+        context.stage(rows, values, copy, width);
+        (T::DTYPE, T::ONE)
+    };
+    use_it(&Stream { rows: Rows::new().run(&Plane::of(copy, dtype, count, width), 0, 0..count), factor });
     0
 }

@@ -11,13 +11,19 @@ use crate::plan::{Kernel, Schedule, Task};
 use crate::problem::Problem;
 use crate::profile::Stopwatch;
 use crate::real::Real;
-use crate::visibility::{KEY_TILE, Visibility, cut};
+use crate::visibility::{KEY_TILE, Visibility};
 
 /// Where a chunk of a split unit leaves its result for whichever sibling ends last.
 struct Slot<T> {
     result: Mutex<Vec<T>>,
     /// In the unit's first slot: how many of its chunks have ended.
     ended: AtomicUsize,
+}
+
+impl<T> Slot<T> {
+    fn swap(&self, new: Vec<T>) -> Vec<T> {
+        std::mem::replace(&mut *self.result.lock().unwrap_or_else(PoisonError::into_inner), new)
+    }
 }
 
 /// A forward call that is ready to run.
@@ -58,9 +64,13 @@ fn lengths(problem: &Problem<'_>, task: &Task) -> [usize; 12] {
         KEY_TILE * values,
         spare,
         spare,
-        only_if(paired, (KEY_TILE + 1) * elements.max(values).max(STRIP)),
+        if paired {
+            (KEY_TILE + 1) * elements.max(values).max(STRIP)
+        } else {
+            only_if(kernel == Kernel::Prefill, STRIP * elements)
+        },
         only_if(paired, operands::SCALES),
-        only_if(cut(task.keys.clone(), task.method.chunk).size_hint().0 > 1, partial),
+        only_if(task.chunks().size_hint().0 > 1 && task.split.is_none(), partial),
         only_if(kernel == Kernel::PrefillInt16, partial),
     ]
 }
@@ -69,10 +79,11 @@ fn lengths(problem: &Problem<'_>, task: &Task) -> [usize; 12] {
 pub(crate) fn scratch_bytes(problem: &Problem<'_>, tasks: &[Task], threads: usize) -> usize {
     let bytes = if problem.is_double() { Scratch::bytes::<f64> } else { Scratch::bytes::<f32> };
     let per_thread = tasks.iter().map(|task| bytes(&lengths(problem, task))).max().unwrap_or(0);
-    let waiting =
-        tasks.iter().filter(|task| task.siblings.is_some()).map(|task| partial_shape(problem, task));
-    threads * per_thread
-        + waiting.map(|(rows, stride)| bytes(&[Partial::<f32>::len(rows, stride)])).sum::<usize>()
+    let waiting = tasks.iter().filter(|task| task.split.is_some()).map(|task| {
+        let (rows, stride) = partial_shape(problem, task);
+        task.chunks().size_hint().0 * bytes(&[Partial::<f32>::len(rows, stride)])
+    });
+    threads * per_thread + waiting.sum::<usize>()
 }
 
 impl<'a, T: Real> Forward<'a, T> {
@@ -84,11 +95,8 @@ impl<'a, T: Real> Forward<'a, T> {
         targets: &'a Targets<'a>,
     ) -> Result<Self> {
         let mut slots = Vec::new();
-        reserve(&mut slots, schedule.split_tasks)?;
-        slots.resize_with(schedule.split_tasks, || Slot {
-            result: Mutex::default(),
-            ended: AtomicUsize::new(0),
-        });
+        reserve(&mut slots, schedule.slots)?;
+        slots.resize_with(schedule.slots, || Slot { result: Mutex::default(), ended: AtomicUsize::new(0) });
         Ok(Self { routines, pairs, visibility, tasks: &schedule.tasks, targets, slots })
     }
 
@@ -99,49 +107,45 @@ impl<'a, T: Real> Forward<'a, T> {
         let (queries, kernel) = (&task.queries, task.method.kernel);
         let mut context = Context::new(self.routines, self.visibility.item(task.item), queries.first_head);
         context.pairs = self.pairs[usize::from(kernel == Kernel::PrefillInt16)];
+        context.out = task.split.is_none().then(|| self.targets.out.layout().item(task.item));
+        context.keys_end = task.keys.end;
         context.watch = Stopwatch::start(context.problem().options.profile);
         let (rows, stride) = partial_shape(context.problem(), task);
-        let [scores, q, sums, whole, k, v, by_query, by_key, paired, scales, part, second] =
+        let [scores, q, sums, whole, k, v, by_query, by_key, work, scales, part, second] =
             scratch.carve::<T, _>(lengths(context.problem(), task))?;
-        let mut buffers = Buffers { q, sums, k, v, scores, spare: [by_query, by_key], paired, scales };
+        let mut buffers = Buffers { q, sums, k, v, scores, spare: [by_query, by_key], work, scales };
 
-        let mut chunks = cut(task.keys.clone(), task.method.chunk);
-        let mut total = Partial::new(whole, rows, stride);
-        repair::attend(
-            &context,
-            queries,
-            chunks.next().unwrap_or(0..0),
-            kernel,
-            &mut buffers,
-            &mut total,
-            second,
-        );
-        for keys in chunks {
-            let mut part = Partial::new(part, rows, stride);
-            repair::attend(&context, queries, keys, kernel, &mut buffers, &mut part, second);
-            total.fold(&context, queries.len(), &mut part);
-        }
+        let mut attend = |keys, result: &mut [T]| {
+            let mut result = Partial::new(result, rows, stride);
+            repair::attend(&context, queries, keys, kernel, &mut buffers, &mut result, second);
+        };
+        let fold = |whole: &mut [T], part: &mut [T]| {
+            Partial::new(whole, rows, stride).fold(
+                &context,
+                queries.len(),
+                &mut Partial::new(part, rows, stride),
+            );
+        };
 
-        if let Some((before, from_here)) = task.siblings {
-            let own = index - (self.tasks.len() - self.slots.len());
-            let slots = &self.slots[own - before..own + from_here];
-            let take = |slot: &Slot<T>, new| {
-                std::mem::replace(&mut *slot.result.lock().unwrap_or_else(PoisonError::into_inner), new)
-            };
-            let mut copy = filled(whole.len(), T::ZERO)?;
-            copy.copy_from_slice(whole);
-            take(&slots[before], copy);
-            if slots[0].ended.fetch_add(1, Ordering::AcqRel) + 1 < slots.len() {
+        let mut chunks = task.chunks();
+        if let Some(split) = &task.split {
+            let (slots, count) = (&self.slots[split.slots.clone()], chunks.size_hint().0);
+            for (keys, slot) in chunks.zip(&self.slots[split.first_own..]) {
+                attend(keys, whole);
+                let mut copy = filled(whole.len(), T::ZERO)?;
+                copy.copy_from_slice(whole);
+                slot.swap(copy);
+            }
+            if slots[0].ended.fetch_add(count, Ordering::AcqRel) + count < slots.len() {
                 return Ok(());
             }
-            whole.copy_from_slice(&take(&slots[0], Vec::new()));
-            for slot in &slots[1..] {
-                let mut part = take(slot, Vec::new());
-                Partial::new(whole, rows, stride).fold(
-                    &context,
-                    queries.len(),
-                    &mut Partial::new(&mut part, rows, stride),
-                );
+            whole.copy_from_slice(&slots[0].swap(Vec::new()));
+            slots[1..].iter().for_each(|slot| fold(whole, &mut slot.swap(Vec::new())));
+        } else {
+            attend(chunks.next().unwrap_or(0..0), whole);
+            for keys in chunks {
+                attend(keys, part);
+                fold(whole, part);
             }
         }
         // SAFETY: the schedule gives each row to one task, or to siblings of which only the last gets here.

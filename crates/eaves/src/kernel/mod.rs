@@ -11,6 +11,8 @@ mod repair;
 mod scores;
 mod work;
 
+use std::ops::Range;
+
 pub(crate) use backward::{Backward, Recorded, Sums};
 pub(crate) use forward::{Forward, scratch_bytes};
 use partial::Partial;
@@ -27,10 +29,15 @@ use crate::visibility::Scene;
 struct Context<'a, T: 'static> {
     routines: &'static Routines<T>,
     pairs: Option<&'static PairedProducts<T>>,
+    strip: usize,
     scene: Scene<'a>,
     q: Plane<'a>,
     k: Sequence<'a>,
     v: Sequence<'a>,
+    /// Where the task will write, for prefetching only.
+    out: Option<Plane<'a>>,
+    /// The end of the task's keys, up to which they are worth prefetching.
+    keys_end: usize,
     watch: Stopwatch<'a>,
 }
 
@@ -65,7 +72,7 @@ struct Buffers<'s, T> {
     v: &'s mut [T],
     scores: &'s mut [T],
     spare: scores::Spare<'s, T>,
-    paired: &'s mut [T],
+    work: &'s mut [T],
     scales: &'s mut [T],
 }
 
@@ -73,11 +80,33 @@ impl<'a, T: Real> Context<'a, T> {
     fn new(routines: &'static Routines<T>, scene: Scene<'a>, first_head: usize) -> Self {
         let (problem, item) = (scene.problem, scene.item.index);
         let (k, v) = problem.sequences(item, first_head);
-        Self { routines, pairs: None, scene, q: problem.q.item(item), k, v, watch: Stopwatch::start(None) }
+        Self {
+            routines,
+            pairs: None,
+            strip: problem.strip(),
+            scene,
+            q: problem.q.item(item),
+            k,
+            v,
+            out: None,
+            keys_end: 0,
+            watch: Stopwatch::start(None),
+        }
     }
 
     fn problem(&self) -> &'a Problem<'a> {
         self.scene.problem
+    }
+
+    /// The tile that the task takes after these keys, unless it is hidden.
+    fn after(&self, keys: &Range<usize>, tile: usize) -> Range<usize> {
+        keys.end..self.keys_end.min(keys.end + tile)
+    }
+
+    /// Lists these keys' rows, and their values'.
+    fn list(&self, keys: Range<usize>, [key_rows, value_rows]: &mut [Rows<'a>; 2]) {
+        self.k.list(keys.clone(), key_rows);
+        self.v.list(keys, value_rows);
     }
 
     /// Copies rows into `copy` as `T`, padded with zeros to `stride`.

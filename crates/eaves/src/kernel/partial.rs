@@ -89,7 +89,7 @@ impl<'s, T: Real> Partial<'s, T> {
                 &self.weighted[first * self.stride..],
                 self.stride,
                 &factors,
-                &out.pick(&mut list, strip.iter()),
+                &out.list(&mut list, strip.heads(), strip.rows.clone()),
             );
             if let Some(lse) = &mut lse {
                 strip

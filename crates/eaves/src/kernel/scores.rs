@@ -58,7 +58,7 @@ impl<T: Real> Scores<'_, T> {
         }
         for terms in scene.terms(self.tile) {
             let (mut list, [by_query, by_key]) = (Rows::new(), &mut *spare);
-            list.pick(&terms, self.queries.iter());
+            self.queries.list(&terms, &mut list);
             if let Lying::QueriesInLanes(width) = self.lying {
                 let keys = routines.padded(self.tile.keys.len());
                 routines.widen(&list, T::ONE, by_query, keys);
@@ -84,16 +84,18 @@ impl<T: Real> Scores<'_, T> {
         });
         match self.lying {
             Lying::QueriesInLanes(width) if self.tile.ragged => {
-                let (mut first, mut end) = ([T::ZERO; STRIP], [T::ZERO; STRIP]);
+                let (mut first, mut end) = ([0; STRIP], [keys.len() as i32; STRIP]);
                 for ((span, first), end) in spans.zip(&mut first).zip(&mut end) {
-                    (*first, *end) = (T::of_f32(span.start as i32 as f32), T::of_f32(span.end as i32 as f32));
+                    (*first, *end) = (span.start as i32, span.end as i32);
                 }
                 self.context.routines.hide_outside(scores, width, &first, &end);
             }
-            Lying::KeysInLanes if self.tile.ragged || keys.len() < DECODE_TILE => {
+            Lying::KeysInLanes
+                if self.tile.ragged || self.context.routines.padded(keys.len()) > keys.len() =>
+            {
                 for (span, row) in spans.zip(scores.chunks_mut(DECODE_TILE)) {
                     row[..span.start].fill(T::HIDDEN);
-                    row[span.end..].fill(T::HIDDEN);
+                    row[span.end..self.context.routines.padded(keys.len())].fill(T::HIDDEN);
                 }
             }
             _ => {}
@@ -101,11 +103,15 @@ impl<T: Real> Scores<'_, T> {
     }
 
     /// Zeroes what dropout drops. The pattern depends on seed, item, head, query and key alone.
+    #[inline]
     pub fn drop_out(&self, weights: &mut [T]) {
-        let (probability, seed) = self.context.problem().options.dropout;
-        if probability == 0.0 {
-            return;
+        if self.context.problem().options.dropout.0 != 0.0 {
+            self.apply_pattern(weights);
         }
+    }
+
+    fn apply_pattern(&self, weights: &mut [T]) {
+        let (probability, seed) = self.context.problem().options.dropout;
         let item = scramble(scramble(seed) ^ self.context.scene.item.index as u64);
         let key = Ramp { start: [0; STRIP], step: self.key_step() as u32 };
         let mut pattern =

@@ -4,16 +4,16 @@ use std::sync::OnceLock;
 
 use super::*;
 use crate::Backend;
-use crate::simd::{self, Floats, Simd};
+use crate::simd::{self, Floats, Multiply, Simd};
 use crate::tensor::Matrix;
 
 /// Defines `PRODUCTS` for one way of multiplying. `$features` is the attribute that enables it.
 macro_rules! compile_products {
     (#[$features:meta] $multiply:ty) => {
         #[$features]
-        unsafe fn multiply(product: &mut Product<'_, T>) {
+        unsafe fn multiply(product: &mut Product<'_, T>, ahead: &mut Lookahead<'_>) {
             // SAFETY: the caller detected the features.
-            unsafe { product::multiply::<S, $multiply>(S::new(), product) }
+            unsafe { product::multiply::<S, $multiply>(S::new(), product, ahead) }
         }
 
         #[$features]
@@ -22,7 +22,7 @@ macro_rules! compile_products {
             unsafe { probe::burst::<S, $multiply>(S::new(), rounds) }
         }
 
-        const PRODUCTS: Products<T> = Products { multiply, burst };
+        const PRODUCTS: Products<T> = Products { strip: <$multiply as Multiply<S>>::STRIP, multiply, burst };
     };
 }
 
@@ -67,7 +67,7 @@ macro_rules! compile_routines {
             }
         )*
 
-        pub static ROUTINES: Routines<T> = Routines { lanes: S::LANES, strip: S::STRIP, converts_on_load: S::CONVERTS_ON_LOAD, floats: PRODUCTS, $($name),* };
+        pub static ROUTINES: Routines<T> = Routines { lanes: S::LANES,  converts_on_load: S::CONVERTS_ON_LOAD, floats: PRODUCTS, $($name),* };
     };
 }
 
@@ -182,6 +182,9 @@ fn gives_known_answer(bf16: &PairedProducts<f32>) -> bool {
     let from: [f32; 2 * WIDTH] = std::array::from_fn(|index| index as f32 - 5.0);
     let (mut paired, mut result) = ([0.0; WIDTH], [0.0; WIDTH]);
     bf16.join(&Joining { from: &from, stride: 0, apart: WIDTH, scales: None }, &mut paired, WIDTH);
-    bf16.products.multiply(&mut Product::new(Matrix::new(&paired, 1, 1, 1), &paired, &mut result, WIDTH));
+    bf16.products.multiply(
+        &mut Product::new(Matrix::new(&paired, 1, 1, 1), &paired, &mut result, WIDTH),
+        &mut Lookahead::none(),
+    );
     (0..WIDTH).all(|lane| result[lane] == from[0] * from[lane] + from[WIDTH] * from[WIDTH + lane])
 }

@@ -22,7 +22,7 @@ macro_rules! with_type {
 macro_rules! with_stored_type {
     ($simd:ident, $value:expr, |$dtype:ident| $body:expr) => {
         if $simd::CONVERTS_ON_LOAD {
-            super::convert::with_type!($value, [F32, BF16, F16, F8E4M3, F8E5M2], |$dtype| $body, else ())
+            super::convert::with_type!($value, [F32, BF16, F16], |$dtype| $body, else ())
         } else if $value == <$simd::Real as crate::Element>::DTYPE {
             let $dtype = <$simd::Real as crate::Element>::DTYPE;
             $body
@@ -36,12 +36,13 @@ pub(super) use {with_stored_type, with_type};
 macro_rules! for_vectors {
     ($column:ident in $width:expr, $body:block) => {{
         let mut $column = 0;
-        loop {
+        while $column + S::LANES <= $width {
             $body
-            if $column + S::LANES == $width {
-                break;
-            }
-            $column = ($column + S::LANES).min($width - S::LANES);
+            $column += S::LANES;
+        }
+        if $column < $width {
+            let $column = $width - S::LANES;
+            $body
         }
     }};
 }
@@ -85,6 +86,26 @@ pub(super) fn widen<S: Simd>(simd: S, rows: &Rows<'_>, factor: S::Real, to: &mut
             }
         }
     }
+}
+
+/// Widens dense fp8 rows to f16 at the start of `to`, and returns the factor that their values lost.
+#[inline(always)]
+pub(super) fn fp8_to_f16<S: Simd>(_: S, rows: &Rows<'_>, to: &mut [S::Real]) -> S::Real {
+    let (width, is_e4m3) = (rows.width(), rows.dtype() == DType::F8E4M3);
+    // SAFETY: any bits are both a `Real` and a `u16`.
+    let to = unsafe { to.align_to_mut::<u16>().1 };
+    debug_assert!(rows.is_dense() && rows.dtype().size() == 1 && rows.starts().len() * width <= to.len());
+    for (row, &from) in rows.starts().iter().enumerate().filter(|_| S::CONVERTS_ON_LOAD && rows.is_dense()) {
+        let Some(halves) = to.get_mut(row * width..(row + 1) * width) else { break };
+        // SAFETY: `Rows` holds readable rows, and these are dense.
+        let codes = unsafe { std::slice::from_raw_parts(from, width) };
+        if is_e4m3 {
+            halves.iter_mut().zip(codes).for_each(|(half, &code)| *half = scalar::e4m3_as_f16(code));
+        } else {
+            halves.iter_mut().zip(codes).for_each(|(half, &code)| *half = u16::from(code) << 8);
+        }
+    }
+    S::Real::of(if is_e4m3 { 256.0 } else { 1.0 })
 }
 
 /// Keeps the compiler from copying a rarely used loop for each type.
@@ -164,9 +185,18 @@ pub(super) fn dot_rows<S: Simd>(simd: S, a: &[S::Real], b: &[S::Real], stride: u
 }
 
 #[inline(always)]
-pub(super) fn all_finite<S: Simd>(_: S, data: &[S::Real]) -> bool {
-    let mut all = true;
-    for value in data {
+pub(super) fn all_finite<S: Simd>(simd: S, data: &[S::Real]) -> bool {
+    // `x - x` is zero for a finite number, and NaN for any other.
+    let (mut residues, mut at) = ([simd.zero(); 4], 0);
+    while S::fits(data, at + 3 * S::LANES) {
+        for residue in &mut residues {
+            let vector = simd.get(data, at);
+            (*residue, at) = (simd.add(*residue, simd.sub(vector, vector)), at + S::LANES);
+        }
+    }
+    let [a, b, c, d] = simd.sum4(residues);
+    let mut all = a + b + c + d == S::Real::ZERO;
+    for value in data.get(at..).unwrap_or_default() {
         all &= value.is_finite();
     }
     all

@@ -1,75 +1,100 @@
 //! The two products of decode, which read each key and value once, in its stored type.
 //!
-//! Here a row's elements fill the lanes. While one list of rows is multiplied, the same part of the list
-//! that comes next is prefetched, so that memory stays busy throughout.
+//! Here a row's elements fill the lanes. Rows must be dense and in whole vectors.
 
 #![expect(clippy::needless_range_loop, reason = "indices unroll into registers")]
 
 use super::convert::with_stored_type;
+use super::lookahead::{Lookahead, Pace};
 use crate::DType;
+use crate::real::Real;
 use crate::simd::Simd;
 use crate::tensor::Rows;
 
 /// Keys in a decode tile, and the stride of its scores.
 pub(crate) const DECODE_TILE: usize = 64;
 
-/// Dense rows of keys or values in whole vectors, and the rows to prefetch meanwhile.
-pub(crate) struct Stream<'a> {
+/// A tile's keys or values, which stand for `factor` times what they hold.
+pub(crate) struct Stream<'a, T> {
     pub rows: &'a Rows<'a>,
-    pub next: &'a Rows<'a>,
+    pub factor: T,
 }
 
-impl Stream<'_> {
+impl<T> Stream<'_, T> {
     /// Whether the loops below stay within these buffers: `[queries][width]` and `[queries][DECODE_TILE]`.
     #[inline(always)]
-    fn suits<S: Simd>(&self, queries: usize, wide: &[S::Real], scores: &[S::Real]) -> bool {
-        let (width, count) = (self.rows.width(), self.rows.starts().len());
+    fn suits<S: Simd>(&self, queries: usize, wide: &[T], scores: &[T]) -> bool {
         let suits = self.rows.is_dense()
-            && width % S::LANES == 0
-            && (1..=DECODE_TILE).contains(&count)
-            && queries * width <= wide.len()
+            && self.rows.width().is_multiple_of(S::LANES)
+            && (1..=DECODE_TILE).contains(&self.rows.starts().len())
+            && queries * self.rows.width() <= wide.len()
             && queries * DECODE_TILE <= scores.len();
         debug_assert!(suits);
         suits
     }
-
-    /// The rows to prefetch: as many as `rows`, or else `rows` themselves.
-    #[inline(always)]
-    fn ahead(&self) -> &[*const u8] {
-        self.next.starts().get(..self.rows.starts().len()).unwrap_or(self.rows.starts())
-    }
 }
 
-/// Calls `$body::<S, N>` for groups of N queries, as many at a time as the registers allow.
+/// Calls `$body::<S, N>` for groups of up to four queries.
 macro_rules! in_groups {
-    ($queries:expr, $most:expr, $first:ident => $body:ident($($argument:expr),*)) => {{
+    ($queries:expr, $first:ident => $body:ident($($argument:expr),*)) => {{
         let mut $first = 0;
         loop {
-            $first += match ($queries - $first).min($most) {
+            $first += match $queries - $first {
                 0 => break,
                 1 => $body::<S, 1>($($argument),*),
                 2 => $body::<S, 2>($($argument),*),
-                3 => $body::<S, 3>($($argument),*),
+                // Five go as three and two, because one alone would wait on loads.
+                3 | 5 => $body::<S, 3>($($argument),*),
                 _ => $body::<S, 4>($($argument),*),
             };
         }
     }};
 }
 
-/// `scores[query][key] = q[query] · key`. Scores past the last key, up to a multiple of 4, are junk.
+/// `$sums[r][c] += $of_query * $of_part`, holding the shorter side in registers.
+macro_rules! outer_product {
+    ($simd:ident, $sums:ident, $r:ident in $queries:expr => $of_query:expr, $c:ident in $parts:expr => $of_part:expr) => {{
+        let mut held = [$simd.zero(); 4];
+        if $queries <= $parts {
+            for $r in 0..$queries {
+                held[$r] = $of_query;
+            }
+            for $c in 0..$parts {
+                let part = $of_part;
+                for $r in 0..$queries {
+                    $sums[$r][$c] = $simd.accumulate(held[$r], part, $sums[$r][$c]);
+                }
+            }
+        } else {
+            for $c in 0..$parts {
+                held[$c] = $of_part;
+            }
+            for $r in 0..$queries {
+                let query = $of_query;
+                for $c in 0..$parts {
+                    $sums[$r][$c] = $simd.accumulate(query, held[$c], $sums[$r][$c]);
+                }
+            }
+        }
+    }};
+}
+
+/// `scores[query][key] = q[query] · key`. Scores past the last key, up to the fourth, are junk.
 #[inline(always)]
 pub(super) fn dot_keys<S: Simd>(
     simd: S,
-    keys: &Stream<'_>,
+    keys: &Stream<'_, S::Real>,
     queries: usize,
     q: &[S::Real],
     scores: &mut [S::Real],
+    ahead: &mut Lookahead<'_>,
 ) {
+    let ahead = &mut ahead.pace();
     if keys.suits::<S>(queries, q, scores) {
         let (q, scores, width) = (q.as_ptr(), scores.as_mut_ptr(), keys.rows.width());
         // SAFETY: `suits` checked the buffers for all queries.
         with_stored_type!(S, keys.rows.dtype(), |dtype| unsafe {
-            in_groups!(queries, (S::ACCUMULATORS - 1).max(4) / 4, first => dot_group(simd, dtype, keys, q.add(first * width), scores.add(first * DECODE_TILE)))
+            in_groups!(queries, first => dot_group(simd, dtype, keys, q.add(first * width), scores.add(first * DECODE_TILE), ahead))
         })
     }
 }
@@ -78,40 +103,49 @@ pub(super) fn dot_keys<S: Simd>(
 unsafe fn dot_group<S: Simd, const QUERIES: usize>(
     simd: S,
     dtype: DType,
-    keys: &Stream<'_>,
+    keys: &Stream<'_, S::Real>,
     q: *const S::Real,
     scores: *mut S::Real,
+    ahead: &mut Pace<'_, '_>,
 ) -> usize {
-    let (starts, ahead, width) = (keys.rows.starts(), keys.ahead(), keys.rows.width());
-    let mut first = 0;
-    // SAFETY: `suits` checked the buffers, and that each row is dense, whole vectors.
+    let (starts, width, factor) = (keys.rows.starts(), keys.rows.width(), keys.factor);
+    let together = (S::ACCUMULATORS / QUERIES).min(4);
+    let mut few = [std::ptr::null(); 4];
+    for (index, row) in few.iter_mut().enumerate() {
+        *row = *starts.get(index).or(starts.first()).unwrap_or(row);
+    }
+    let (starts, mut first) = (if starts.len() < together { &few[..together] } else { starts }, 0);
+    // SAFETY: `suits` checked the buffers, and that there are rows, each dense and in whole vectors.
     unsafe {
         while first < starts.len() {
-            let (mut rows, mut later) = ([std::ptr::null(); 4], [std::ptr::null(); 4]);
-            for k in 0..4 {
-                let key = (first + k).min(starts.len() - 1);
-                (rows[k], later[k]) = (*starts.get_unchecked(key), *ahead.get_unchecked(key));
+            // The last keys overlap the ones before, and stay within the scores.
+            first = first.min(starts.len() - together);
+            let mut rows = [std::ptr::null(); 4];
+            for k in 0..together {
+                rows[k] = *starts.get_unchecked(first + k);
             }
-            let mut sums = [[simd.zero(); 4]; QUERIES];
-            let mut column = 0;
+            let (mut sums, mut column) = ([[simd.zero(); 4]; QUERIES], 0);
             while column < width {
-                let mut parts = [simd.zero(); 4];
-                for k in 0..4 {
-                    parts[k] = simd.load_as(dtype, rows[k].add(column * dtype.size()));
-                    simd.prefetch(later[k].wrapping_add(column * dtype.size()));
-                }
-                for r in 0..QUERIES {
-                    let query = simd.load(q.add(r * width + column));
-                    for k in 0..4 {
-                        sums[r][k] = simd.mul_add(query, parts[k], sums[r][k]);
-                    }
-                }
+                outer_product!(simd, sums,
+                    r in QUERIES => simd.load(q.add(r * width + column)),
+                    k in together => simd.load_as(dtype, rows[k].add(column * dtype.size())));
                 column += S::LANES;
+                ahead.advance(simd, QUERIES * together * S::LANES);
             }
             for r in 0..QUERIES {
-                scores.add(r * DECODE_TILE + first).cast::<[S::Real; 4]>().write(simd.sum4(sums[r]));
+                for k in together..4 {
+                    sums[r][k] = sums[r][together - 1];
+                }
+                let dots = simd.sum4(sums[r]);
+                for k in 0..together {
+                    *scores.add(r * DECODE_TILE + first + k) = dots[k];
+                }
             }
-            first += 4;
+            first += together;
+        }
+        for at in (0..QUERIES * DECODE_TILE / S::LANES).filter(|_| factor != S::Real::ONE) {
+            let at = scores.add(at * S::LANES);
+            simd.store(at, simd.mul(simd.load(at), simd.splat(factor)));
         }
     }
     QUERIES
@@ -121,38 +155,50 @@ unsafe fn dot_group<S: Simd, const QUERIES: usize>(
 #[inline(always)]
 pub(super) fn weigh_values<S: Simd>(
     simd: S,
-    values: &Stream<'_>,
+    values: &Stream<'_, S::Real>,
     weights: &[S::Real],
     keep: &[S::Real],
     out: &mut [S::Real],
+    ahead: &mut Lookahead<'_>,
 ) {
+    let ahead = &mut ahead.pace();
     if values.suits::<S>(keep.len(), out, weights) {
         let (out, weights, width) = (out.as_mut_ptr(), weights.as_ptr(), values.rows.width());
         // SAFETY: `suits` checked the buffers for all queries.
         with_stored_type!(S, values.rows.dtype(), |dtype| unsafe {
-            in_groups!(keep.len(), 4, first => weigh_group(simd, dtype, values, weights.add(first * DECODE_TILE), keep.as_ptr().add(first), out.add(first * width)))
+            in_groups!(keep.len(), first => weigh_group(simd, dtype, values, (weights.add(first * DECODE_TILE), keep.as_ptr().add(first), out.add(first * width)), ahead))
         })
     }
 }
+
+/// A group's weights, factors and sums.
+type Group<T> = (*const T, *const T, *mut T);
 
 #[inline(always)]
 unsafe fn weigh_group<S: Simd, const QUERIES: usize>(
     simd: S,
     dtype: DType,
-    values: &Stream<'_>,
-    weights: *const S::Real,
-    keep: *const S::Real,
-    out: *mut S::Real,
+    values: &Stream<'_, S::Real>,
+    group: Group<S::Real>,
+    ahead: &mut Pace<'_, '_>,
 ) -> usize {
+    let widest = (S::ACCUMULATORS / QUERIES).min(4);
     let mut column = 0;
     loop {
         // SAFETY: each arm takes no more vectors than the width has left.
         column += unsafe {
-            match ((values.rows.width() - column) / S::LANES).min(S::ACCUMULATORS / QUERIES) {
+            match (values.rows.width() - column) / S::LANES {
                 0 => return QUERIES,
-                1 => weigh_columns::<S, QUERIES, 1>(simd, dtype, values, weights, keep, out, column),
-                2 | 3 => weigh_columns::<S, QUERIES, 2>(simd, dtype, values, weights, keep, out, column),
-                _ => weigh_columns::<S, QUERIES, 4>(simd, dtype, values, weights, keep, out, column),
+                4.. if widest == 4 => {
+                    weigh_columns::<S, QUERIES, 4>(simd, dtype, values, group, column, ahead)
+                }
+                3 | 5.. if widest == 3 => {
+                    weigh_columns::<S, QUERIES, 3>(simd, dtype, values, group, column, ahead)
+                }
+                2.. if widest >= 2 => {
+                    weigh_columns::<S, QUERIES, 2>(simd, dtype, values, group, column, ahead)
+                }
+                _ => weigh_columns::<S, QUERIES, 1>(simd, dtype, values, group, column, ahead),
             }
         };
     }
@@ -162,35 +208,29 @@ unsafe fn weigh_group<S: Simd, const QUERIES: usize>(
 unsafe fn weigh_columns<S: Simd, const QUERIES: usize, const VECTORS: usize>(
     simd: S,
     dtype: DType,
-    values: &Stream<'_>,
-    weights: *const S::Real,
-    keep: *const S::Real,
-    out: *mut S::Real,
+    values: &Stream<'_, S::Real>,
+    (mut weights, keep, out): Group<S::Real>,
     column: usize,
+    ahead: &mut Pace<'_, '_>,
 ) -> usize {
+    let (width, factor) = (values.rows.width(), simd.splat(values.factor));
     let mut sums = [[simd.zero(); VECTORS]; QUERIES];
     // SAFETY: `suits` checked the buffers, and that each row is dense, whole vectors.
     unsafe {
-        for (key, (row, later)) in values.rows.starts().iter().zip(values.ahead()).enumerate() {
-            let mut parts = [simd.zero(); VECTORS];
-            for v in 0..VECTORS {
-                let offset = (column + v * S::LANES) * dtype.size();
-                parts[v] = simd.load_as(dtype, row.add(offset));
-                if (v * S::LANES * dtype.size()).is_multiple_of(64) {
-                    simd.prefetch(later.wrapping_add(offset));
-                }
-            }
-            for r in 0..QUERIES {
-                let weight = simd.splat(*weights.add(r * DECODE_TILE + key));
-                for v in 0..VECTORS {
-                    sums[r][v] = simd.mul_add(weight, parts[v], sums[r][v]);
-                }
-            }
+        for row in values.rows.starts() {
+            ahead.advance(simd, QUERIES * VECTORS * S::LANES);
+            outer_product!(simd, sums,
+                    r in QUERIES => simd.splat_factor(*weights.add(r * DECODE_TILE)),
+                    v in VECTORS => simd.load_as(dtype, row.add((column + v * S::LANES) * dtype.size())));
+            weights = weights.add(1);
         }
         for r in 0..QUERIES {
             for v in 0..VECTORS {
-                let at = out.add(r * values.rows.width() + column + v * S::LANES);
-                simd.store(at, simd.mul_add(simd.load(at), simd.splat(*keep.add(r)), sums[r][v]));
+                let at = out.add(r * width + column + v * S::LANES);
+                simd.store(
+                    at,
+                    simd.mul_add(simd.load(at), simd.splat(*keep.add(r)), simd.mul(sums[r][v], factor)),
+                );
             }
         }
     }

@@ -4,6 +4,7 @@
 pub(crate) mod compiled;
 mod convert;
 mod decode;
+mod lookahead;
 mod pairs;
 mod probe;
 mod product;
@@ -11,6 +12,7 @@ mod scan;
 mod softmax;
 
 pub(crate) use decode::{DECODE_TILE, Stream};
+pub(crate) use lookahead::Lookahead;
 pub(crate) use pairs::Joining;
 pub(crate) use product::Product;
 pub(crate) use scan::Sight;
@@ -30,13 +32,14 @@ macro_rules! with_routines {
         $receiver! {
             $($context)*;
             convert::widen(rows: &Rows<'_>, factor: T, to: &mut [T], stride: usize);
+            convert::fp8_to_f16(rows: &Rows<'_>, to: &mut [T]) -> T;
             convert::narrow(from: &[T], stride: usize, factors: &[T], to: &RowsMut<'_>);
             convert::transpose(from: &[T], lines: usize, width: usize, to: &mut [T]);
             convert::blend(sum: &mut [T], keep: T, part: &[T], weight: T);
             convert::dot_rows(a: &[T], b: &[T], stride: usize, dots: &mut [T]);
             convert::all_finite(data: &[T]) -> bool;
-            decode::dot_keys(keys: &Stream<'_>, queries: usize, q: &[T], scores: &mut [T]);
-            decode::weigh_values(values: &Stream<'_>, weights: &[T], keep: &[T], out: &mut [T]);
+            decode::dot_keys(keys: &Stream<'_, T>, queries: usize, q: &[T], scores: &mut [T], ahead: &mut Lookahead<'_>);
+            decode::weigh_values(values: &Stream<'_, T>, weights: &[T], keep: &[T], out: &mut [T], ahead: &mut Lookahead<'_>);
             pairs::scale_rows(rows: &mut [T], stride: usize, for_dot: bool, steps: &mut [T]);
             pairs::scale_weights(weights: &[T], width: usize, value_steps: &[T], factors: &mut [Lanes<T>; 2]);
             probe::read_through(a: &Rows<'_>, b: &Rows<'_>, passes: u64) -> T;
@@ -44,8 +47,8 @@ macro_rules! with_routines {
             scan::summarise(rows: &Rows<'_>, granule: usize, sights: &mut [Sight]);
             softmax::column_max(scores: &[T], width: usize, max: &mut Lanes<T>);
             softmax::exponentiate(scores: &mut [T], width: usize, running: &mut Running<T>, max_then_keep: &mut Lanes<T>);
-            softmax::exponentiate_rows(scores: &mut [T], running: &mut Running<T>, keep: &mut Lanes<T>);
-            softmax::hide_outside(scores: &mut [T], width: usize, first: &Lanes<T>, end: &Lanes<T>);
+            softmax::exponentiate_rows(scores: &mut [T], keys: usize, running: &mut Running<T>, keep: &mut Lanes<T>);
+            softmax::hide_outside(scores: &mut [T], width: usize, first: &Lanes<i32>, end: &Lanes<i32>);
             softmax::add_bias(scores: &mut [T], bias: &[T]);
             softmax::soft_cap(scores: &mut [T], cap: T);
             softmax::alibi(scores: &mut [T], width: usize, slopes: &Lanes<T>, distance: &Ramp<T>);
@@ -62,8 +65,7 @@ macro_rules! declare_table {
         /// The loops of one instruction set. [`compiled`] hands a table out only if the CPU can run it.
         pub(crate) struct Routines<T> {
             pub lanes: usize,
-            /// The queries that go through a tile of keys together.
-            pub strip: usize,
+
             /// Whether decode's loops read every stored type, and not only `T`.
             pub converts_on_load: bool,
             pub floats: Products<T>,
@@ -92,15 +94,17 @@ impl<T> Routines<T> {
 
 /// The matrix product in one type of multiplication.
 pub(crate) struct Products<T> {
-    multiply: unsafe fn(&mut Product<'_, T>),
+    /// The queries that go through a tile of keys together.
+    pub strip: usize,
+    multiply: unsafe fn(&mut Product<'_, T>, &mut Lookahead<'_>),
     burst: unsafe fn(u64) -> f64,
 }
 
 impl<T> Products<T> {
     #[inline(always)]
-    pub fn multiply(&self, product: &mut Product<'_, T>) {
+    pub fn multiply(&self, product: &mut Product<'_, T>, ahead: &mut Lookahead<'_>) {
         // SAFETY: `compiled` detected the instructions.
-        unsafe { (self.multiply)(product) }
+        unsafe { (self.multiply)(product, ahead) }
     }
 
     /// See [`probe::burst`].

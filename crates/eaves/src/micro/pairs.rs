@@ -3,7 +3,7 @@
 use super::Lanes;
 use super::softmax::{across, down};
 use crate::real::Real;
-use crate::simd::{Pairs, Simd, math};
+use crate::simd::{Pairs, Simd};
 
 /// The largest integer that a value is scaled to. It shares 31 bits with the sum of a tile's weights.
 const VALUE_LIMIT: f64 = 16383.0;
@@ -69,29 +69,42 @@ pub(super) fn scale_rows<S: Simd>(
     let of = S::Real::of;
     // The square root of 2^31, less what rounding can add to a row's length.
     let norm_limit = of(46339.0) - of(stride as f64).sqrt() * of(0.5);
-    for (index, step) in steps.iter_mut().enumerate() {
-        let Some(row) = rows.get_mut(index * stride..(index + 1) * stride) else { return };
+    // Each pass goes through all rows, so that their long chains of dependent steps overlap.
+    macro_rules! for_rows {
+        (|$row:ident, $step:ident| $body:block) => {
+            for (index, $step) in steps.iter_mut().enumerate() {
+                let Some($row) = rows.get_mut(index * stride..(index + 1) * stride) else { return };
+                $body
+            }
+        };
+    }
+    for_rows!(|row, inverse| {
         let mut peaks = simd.splat(of(SMALLEST_SCALED));
         down!(at in row, from 0, by S::LANES, {
             peaks = simd.max(simd.abs(simd.get(row, at)), peaks);
         });
-        let peak = math::largest(simd, peaks);
-        let (inverse, mut squares) = (S::Real::ONE / peak, simd.zero());
+        *inverse = S::Real::ONE / simd.largest(peaks);
+    });
+    for_rows!(|row, factor| {
+        let (inverse, mut squares) = (*factor, simd.zero());
         down!(at in row, from 0, by S::LANES, {
             let unit = simd.mul(simd.get(row, at), simd.splat(inverse));
-            squares = simd.mul_add(unit, unit, squares);
+            squares = simd.add(simd.mul(unit, unit), squares);
         });
         let squares = simd.sum4([squares; 4])[0];
         let limit =
             if for_dot { -(-of(INT16_LIMIT)).max(-norm_limit / squares.sqrt()) } else { of(VALUE_LIMIT) };
+        let usable = inverse < S::Real::ONE / of(SMALLEST_SCALED) || squares == S::Real::ZERO || !for_dot;
         // Adding `squares * 0` passes on a NaN or an infinity in the row.
-        let factor = limit * inverse + squares * S::Real::ZERO;
-        let usable = peak > of(SMALLEST_SCALED) || squares == S::Real::ZERO || !for_dot;
-        *step = if usable && factor > S::Real::ZERO { S::Real::ONE / factor } else { of(f64::NAN) };
+        *factor = if usable { limit * inverse + squares * S::Real::ZERO } else { of(f64::NAN) };
+    });
+    for_rows!(|row, step| {
+        let factor = *step;
         down!(at in row, from 0, by S::LANES, {
             simd.set(row, at, simd.mul(simd.get(row, at), simd.splat(factor)));
         });
-    }
+        *step = if factor > S::Real::ZERO { S::Real::ONE / factor } else { of(f64::NAN) };
+    });
 }
 
 /// For weights times their value's step: the factor that scales each lane to integers whose products

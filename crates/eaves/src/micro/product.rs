@@ -10,8 +10,9 @@
 //! A is read one element at a time, so it may have any strides. Each sum starts from zero and runs in
 //! order of depth, so a lane's bits do not depend on the tile that it falls in.
 
+use super::lookahead::{Lookahead, Pace};
 use super::{Lanes, STRIP};
-use crate::simd::{Multiply, Simd};
+use crate::simd::{Multiply, Simd, opaque};
 use crate::tensor::Matrix;
 
 /// `C = A B`, with B and C `width` wide. Lanes beyond a strip reuse its last factors.
@@ -43,17 +44,25 @@ impl<'a, T> Product<'a, T> {
 /// # Safety
 /// The CPU must have `M`'s instructions.
 #[inline(always)]
-pub(super) unsafe fn multiply<S: Simd, M: Multiply<S>>(simd: S, product: &mut Product<'_, S::Real>) {
-    let mut lane = 0;
+pub(super) unsafe fn multiply<S: Simd, M: Multiply<S>>(
+    simd: S,
+    product: &mut Product<'_, S::Real>,
+    ahead: &mut Lookahead<'_>,
+) {
+    let (mut lane, ahead) = (0, &mut ahead.pace());
     loop {
         // SAFETY: each arm takes no more vectors than the width has left.
         lane += unsafe {
-            match ((product.width - lane) / S::LANES).min(S::TILE_VECTORS) {
+            match match (product.width - lane) / S::LANES {
+                // Two and two, because a single vector across waits on loads.
+                4 if M::TILE_VECTORS == 3 => 2,
+                left => left.min(M::TILE_VECTORS),
+            } {
                 0 => return,
-                1 => columns::<S, M, 1>(simd, product, lane),
-                2 => columns::<S, M, 2>(simd, product, lane),
-                3 => columns::<S, M, 3>(simd, product, lane),
-                _ => columns::<S, M, 4>(simd, product, lane),
+                1 => columns::<S, M, 1>(simd, product, lane, ahead),
+                2 => columns::<S, M, 2>(simd, product, lane, ahead),
+                3 => columns::<S, M, 3>(simd, product, lane, ahead),
+                _ => columns::<S, M, 4>(simd, product, lane, ahead),
             }
         };
     }
@@ -65,12 +74,13 @@ unsafe fn columns<S: Simd, M: Multiply<S>, const VECTORS: usize>(
     simd: S,
     product: &mut Product<'_, S::Real>,
     lane: usize,
+    ahead: &mut Pace<'_, '_>,
 ) -> usize {
     let tallest = S::ACCUMULATORS / VECTORS;
     let mut row = 0;
     loop {
         // SAFETY: each arm takes no more rows than A has left.
-        row += unsafe {
+        let height = unsafe {
             match product.a.shape()[0] - row {
                 0 => return VECTORS * S::LANES,
                 8.. if tallest >= 8 => tile::<S, M, VECTORS, 8>(simd, product, row, lane),
@@ -81,6 +91,8 @@ unsafe fn columns<S: Simd, M: Multiply<S>, const VECTORS: usize>(
                 1 => tile::<S, M, VECTORS, 1>(simd, product, row, lane),
             }
         };
+        row += height;
+        ahead.advance(simd, height * VECTORS * S::LANES * product.a.shape()[1]);
     }
 }
 
@@ -94,24 +106,43 @@ unsafe fn tile<S: Simd, M: Multiply<S>, const VECTORS: usize, const ROWS: usize>
     lane: usize,
 ) -> usize {
     let ([row_stride, depth_stride], width) = (product.a.strides(), product.width);
+    // Each row's offset is an odd multiple of the stride times 1, 2 or 4, which an x86 address can scale by.
+    // Hiding those and A's pointer keeps the compiler from adding them up in each step, or spilling them.
+    let odd =
+        [1, 3, 5, 7].map(|rows| opaque((row_stride as usize).wrapping_mul(rows * size_of::<S::Real>())));
+    let row_offset = |r: usize| {
+        if r == 0 { 0 } else { (odd[r >> r.trailing_zeros() >> 1] << r.trailing_zeros()) as isize }
+    };
     let mut sums = [[simd.zero(); VECTORS]; ROWS];
     // SAFETY: the callers keep the tile within A's rows and the width, and `Product::new` checked that B
     // and C are long enough for those.
     unsafe {
         let mut a = product.a.origin().wrapping_offset(row as isize * row_stride);
         let mut b = product.b.as_ptr().wrapping_add(lane);
-        for _ in 0..product.a.shape()[1] {
-            let mut across = [simd.zero(); VECTORS];
-            for v in 0..VECTORS {
-                across[v] = simd.load(b.add(v * S::LANES));
-            }
-            for r in 0..ROWS {
-                let element = simd.splat_factor(*a.offset(r as isize * row_stride));
+        macro_rules! step {
+            () => {
+                let mut across = [simd.zero(); VECTORS];
                 for v in 0..VECTORS {
-                    sums[r][v] = M::mul_add(simd, element, across[v], sums[r][v]);
+                    across[v] = simd.load(b.add(v * S::LANES));
                 }
-            }
-            (a, b) = (a.wrapping_offset(depth_stride), b.wrapping_add(width));
+                for r in 0..ROWS {
+                    let element = simd.splat_factor(*a.byte_offset(row_offset(r)));
+                    for v in 0..VECTORS {
+                        sums[r][v] = M::accumulate(simd, element, across[v], sums[r][v]);
+                    }
+                }
+                (a, b) = (a.wrapping_offset(depth_stride).map_addr(opaque), b.wrapping_add(width));
+            };
+        }
+        // With few sums, the loop's own instructions are a large share.
+        let mut left = product.a.shape()[1];
+        while ROWS * VECTORS == S::ACCUMULATORS && S::ACCUMULATORS < 24 && left >= 2 {
+            step!();
+            step!();
+            left -= 2;
+        }
+        for _ in 0..left {
+            step!();
         }
 
         let c = product.c.as_mut_ptr().add(row * width + lane);

@@ -5,7 +5,7 @@
 
 use super::{DECODE_TILE, Lanes, STRIP};
 use crate::real::Real;
-use crate::simd::{Simd, math};
+use crate::simd::{MAX_LANES, Simd, math};
 
 /// Runs `$body` for the first lane of each vector across a tile.
 macro_rules! across {
@@ -52,9 +52,16 @@ pub(crate) struct Ramp<T> {
 #[inline(always)]
 pub(super) fn column_max<S: Simd>(simd: S, scores: &[S::Real], width: usize, max: &mut Lanes<S::Real>) {
     across!(lane in width, {
-        let mut largest = simd.splat(S::Real::HIDDEN);
-        down!(at in scores, from lane, by width, {
-            largest = simd.max(simd.get(scores, at), largest);
+        let (mut largest, mut at) = ([simd.splat(S::Real::HIDDEN); 4], lane);
+        while S::fits(scores, at + 3 * width) {
+            for largest in &mut largest {
+                // SAFETY: the last of the four lines fits.
+                (*largest, at) = (simd.max(unsafe { simd.load(scores.as_ptr().add(at)) }, *largest), at + width);
+            }
+        }
+        let mut largest = simd.max(simd.max(largest[0], largest[1]), simd.max(largest[2], largest[3]));
+        down!(rest in scores, from at, by width, {
+            largest = simd.max(simd.get(scores, rest), largest);
         });
         simd.set(max, lane, largest);
     });
@@ -77,47 +84,81 @@ pub(super) fn exponentiate<S: Simd>(
     max_then_keep: &mut Lanes<S::Real>,
 ) {
     across!(lane in width, {
-        let before = simd.get(&running.max, lane);
-        let max = simd.max(simd.get(max_then_keep, lane), before);
-        let shift = shift(simd, max);
-        let keep = math::exp(simd, simd.sub(before, shift));
-        let mut sum = simd.zero();
-        down!(at in scores, from lane, by width, {
-            let weight = math::exp(simd, simd.sub(simd.get(scores, at), shift));
-            simd.set(scores, at, weight);
-            sum = simd.add(sum, weight);
-        });
-        let sum = simd.mul_add(simd.get(&running.sum, lane), keep, sum);
-        simd.set(&mut running.max, lane, max);
-        simd.set(&mut running.sum, lane, sum);
-        simd.set(max_then_keep, lane, keep);
+        let max = simd.max(simd.get(max_then_keep, lane), simd.get(&running.max, lane));
+        let sums = to_weights(simd, scores, lane, width, shift(simd, max));
+        simd.set(max_then_keep, lane, advance(simd, running, lane, max, sums));
     });
 }
 
-/// [`exponentiate`] for decode, where each query has a row of `DECODE_TILE` scores.
+/// Turns one column's scores into weights, and returns their sum.
+#[inline(always)]
+fn to_weights<S: Simd>(
+    simd: S,
+    scores: &mut [S::Real],
+    lane: usize,
+    width: usize,
+    shift: S::Vector,
+) -> S::Vector {
+    let mut sum = simd.zero();
+    down!(at in scores, from lane, by width, {
+        let weight = math::exp(simd, simd.sub(simd.get(scores, at), shift));
+        simd.set(scores, at, weight);
+        sum = simd.add(sum, weight);
+    });
+    sum
+}
+
+/// Raises the running maxima of one vector of lanes, adds `sums`, and returns the factor on what came before.
+#[inline(always)]
+fn advance<S: Simd>(
+    simd: S,
+    running: &mut Running<S::Real>,
+    lane: usize,
+    max: S::Vector,
+    sums: S::Vector,
+) -> S::Vector {
+    let keep = math::exp(simd, simd.sub(simd.get(&running.max, lane), shift(simd, max)));
+    let sum = simd.mul_add(simd.get(&running.sum, lane), keep, sums);
+    simd.set(&mut running.max, lane, max);
+    simd.set(&mut running.sum, lane, sum);
+    keep
+}
+
+/// [`exponentiate`] for decode, where each query has a row of `DECODE_TILE` scores. It takes the
+/// vectors that hold the first `keys`.
 #[inline(always)]
 pub(super) fn exponentiate_rows<S: Simd>(
     simd: S,
     scores: &mut [S::Real],
+    keys: usize,
     running: &mut Running<S::Real>,
     keep: &mut Lanes<S::Real>,
 ) {
+    // Step by step through all rows, so that their long chains of dependent steps overlap.
     let rows = scores.as_chunks_mut::<DECODE_TILE>().0;
-    for (((row, max), sum), keep) in rows.iter_mut().zip(&mut running.max).zip(&mut running.sum).zip(keep) {
-        let before = simd.splat(*max);
-        let mut largest = before;
-        down!(at in row, from 0, by S::LANES, {
-            largest = simd.max(simd.get(row, at), largest);
-        });
-        *max = math::largest(simd, largest);
-        let (shift, mut sums) = (shift(simd, simd.splat(*max)), simd.zero());
-        down!(at in row, from 0, by S::LANES, {
-            let weight = math::exp(simd, simd.sub(simd.get(row, at), shift));
-            simd.set(row, at, weight);
-            sums = simd.add(sums, weight);
-        });
-        *keep = simd.to_array(math::exp(simd, simd.sub(before, shift)))[0];
-        *sum = *sum * *keep + simd.sum4([sums; 4])[0];
+    let (mut sums, used) = ([S::Real::ZERO; MAX_LANES], keys.min(DECODE_TILE).next_multiple_of(S::LANES));
+    for (vector, rows) in rows.chunks_mut(S::LANES).enumerate() {
+        let lane = vector * S::LANES;
+        let mut maxima = simd.to_array(simd.get(&running.max, lane));
+        for (row, max) in rows.iter().zip(&mut maxima) {
+            let (row, mut largest) = (&row[..used.min(DECODE_TILE)], simd.splat(*max));
+            down!(at in row, from 0, by S::LANES, {
+                largest = simd.max(simd.get(row, at), largest);
+            });
+            *max = simd.largest(largest);
+        }
+        for ((row, &max), sum) in rows.iter_mut().zip(&maxima).zip(&mut sums) {
+            *sum = simd.sum4(
+                [to_weights(
+                    simd,
+                    &mut row[..used.min(DECODE_TILE)],
+                    0,
+                    S::LANES,
+                    shift(simd, simd.splat(max)),
+                ); 4],
+            )[0];
+        }
+        simd.set(keep, lane, advance(simd, running, lane, simd.get(&maxima, 0), simd.get(&sums, 0)));
     }
 }
 
@@ -127,17 +168,28 @@ pub(super) fn hide_outside<S: Simd>(
     simd: S,
     scores: &mut [S::Real],
     width: usize,
-    first: &Lanes<S::Real>,
-    end: &Lanes<S::Real>,
+    first: &Lanes<i32>,
+    end: &Lanes<i32>,
 ) {
-    let (hidden, one) = (simd.splat(S::Real::HIDDEN), simd.splat(S::Real::ONE));
+    let hidden = simd.splat(S::Real::HIDDEN);
     across!(lane in width, {
-        let (first, end, mut line) = (simd.get(first, lane), simd.get(end, lane), simd.zero());
-        down!(at in scores, from lane, by width, {
-            let score = simd.select(simd.less(line, end), simd.get(scores, at), hidden);
-            simd.set(scores, at, simd.select(simd.less(line, first), hidden, score));
-            line = simd.add(line, one);
-        });
+        let (mut firsts, mut ends) = ([S::Real::ZERO; MAX_LANES], [S::Real::ZERO; MAX_LANES]);
+        let (mut last_first, mut first_end) = (0, i32::from(i16::MAX));
+        for index in 0..S::LANES {
+            let at = lane.min(STRIP - S::LANES) + index;
+            (firsts[index], ends[index]) = (S::Real::of_f32(first[at] as f32), S::Real::of_f32(end[at] as f32));
+            (last_first, first_end) = (last_first.max(first[at]), first_end.min(end[at]));
+        }
+        // The lines in between are visible in every lane.
+        for lines in [0..last_first, first_end.max(last_first)..i32::from(i16::MAX)] {
+            let (mut line, stop) = (simd.splat(S::Real::of_f32(lines.start as f32)), scores.len().min(lines.end as usize * width));
+            let Some(scores) = scores.get_mut(..stop) else { return };
+            down!(at in scores, from lane + lines.start as usize * width, by width, {
+                let score = simd.select(simd.less(line, simd.get(&ends, 0)), simd.get(scores, at), hidden);
+                simd.set(scores, at, simd.select(simd.less(line, simd.get(&firsts, 0)), hidden, score));
+                line = simd.add(line, simd.splat(S::Real::ONE));
+            });
+        }
     });
 }
 
@@ -189,20 +241,25 @@ pub(crate) struct Pattern {
 
 /// Zeroes the dropped weights.
 #[inline(always)]
-pub(super) fn drop_out<S: Simd>(_: S, weights: &mut [S::Real], width: usize, pattern: &Pattern) {
+pub(super) fn drop_out<S: Simd>(simd: S, weights: &mut [S::Real], width: usize, pattern: &Pattern) {
     across!(lane in width, {
-        let mut offset = 0_u32;
+        let from_lane = |words: &Lanes<u32>| {
+            let mut part = [0; MAX_LANES];
+            part[..S::LANES].copy_from_slice(&words[lane.min(STRIP - S::LANES)..][..S::LANES]);
+            part
+        };
+        let (mut keys, first, second) = (from_lane(&pattern.key.start), from_lane(&pattern.words[0]), from_lane(&pattern.words[1]));
         down!(at in weights, from lane, by width, {
-            let Some(vector) = weights.get_mut(at..at + S::LANES) else { break };
-            for (index, weight) in vector.iter_mut().enumerate() {
-                let lane = (lane + index).min(STRIP - 1);
-                let mut hash = pattern.key.start[lane].wrapping_add(offset) ^ pattern.words[0][lane];
-                hash = hash.wrapping_mul(0x9e37_79b1);
-                hash = (hash ^ hash >> 16).wrapping_add(pattern.words[1][lane]).wrapping_mul(0x85eb_ca6b);
+            let mut kept = [S::Real::ZERO; MAX_LANES];
+            for index in 0..S::LANES {
+                let mut hash = (keys[index] ^ first[index]).wrapping_mul(0x9e37_79b1);
+                hash = (hash ^ hash >> 16).wrapping_add(second[index]).wrapping_mul(0x85eb_ca6b);
                 hash = (hash ^ hash >> 15).wrapping_mul(0xc2b2_ae35);
-                *weight = if hash < pattern.threshold { S::Real::ZERO } else { *weight };
+                kept[index] = if hash < pattern.threshold { S::Real::ZERO } else { S::Real::ONE };
+                keys[index] = keys[index].wrapping_add(pattern.key.step);
             }
-            offset = offset.wrapping_add(pattern.key.step);
+            // A select would become a masked store, which is very slow on Zen.
+            simd.set(weights, at, simd.mul(simd.get(weights, at), simd.get(&kept, 0)));
         });
     });
 }

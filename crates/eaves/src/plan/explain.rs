@@ -122,7 +122,7 @@ fn skipped(problem: &Problem<'_>, schedule: &Schedule<'_>, visibility: &Visibili
             let outlook = scene.outlook(&strip);
             computed +=
                 cut(task.keys.clone(), tile).filter(|keys| outlook.tile(keys).is_some()).count() as f64;
-            if task.siblings.is_none_or(|(before, _)| before == 0) {
+            if task.split.as_ref().is_none_or(|split| split.first_own == split.slots.start) {
                 all += keys.div_ceil(tile) as f64;
             }
         }

@@ -52,5 +52,5 @@ impl Method {
 
 /// Decode costs about half as much again for each row, but prefill pays for whole vectors of rows.
 fn decode_is_cheaper(rows: usize, lanes: usize) -> bool {
-    rows <= 4 || rows * 5 < rows.next_multiple_of(lanes) * 4
+    rows <= 8 || rows * 5 < rows.next_multiple_of(lanes) * 4
 }

@@ -1,7 +1,7 @@
 //! Cutting a forward call into tasks.
 //!
 //! A unit is one item's group of heads that share keys and values. A task is a block of a unit's rows
-//! against the keys that they reach or, where units are too few to go round, all its rows against one chunk of keys.
+//! against the keys that they reach or, where units are too few to go round, all its rows against a run of chunks of keys.
 //! Neither cut changes a bit of the result, so both may follow the thread count.
 
 #[cfg(test)]
@@ -16,14 +16,14 @@ pub use explain::{Plan, Step, explain};
 pub(crate) use method::{Kernel, Method};
 pub(crate) use rounds::{Block, Rounds, Sharing};
 
-use crate::Result;
 use crate::exec::{Team, reserve};
 use crate::micro::STRIP;
 use crate::problem::{Item, Problem};
 use crate::visibility::{Queries, cut};
+use crate::{Compute, Result};
 
 /// The most strips in a block. More would spread the cost of fetching keys no further to speak of.
-pub(crate) const BLOCK_STRIPS: usize = 16;
+pub(crate) const BLOCK_STRIPS: usize = 24;
 /// Elements of a block's queries and sums, which should stay within a quarter of a megabyte of L2.
 const BLOCK_ELEMENTS: usize = 1 << 16;
 /// Multiply-adds in one task, so that an interrupt is seen soon.
@@ -44,8 +44,21 @@ pub(crate) struct Task {
     pub queries: Queries,
     pub keys: Range<usize>,
     pub method: Method,
-    /// For one chunk of a split unit: all the unit's tasks, as distances back and forward from this one.
-    pub siblings: Option<(usize, usize)>,
+    pub split: Option<Split>,
+}
+
+impl Task {
+    pub fn chunks(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        cut(self.keys.clone(), self.method.chunk)
+    }
+}
+
+/// Where a task that has only some of a unit's keys leaves the result of each chunk.
+#[derive(Clone)]
+pub(crate) struct Split {
+    /// The slots of all the unit's chunks, in order.
+    pub slots: Range<usize>,
+    pub first_own: usize,
 }
 
 /// The tasks of a call, and who runs them.
@@ -55,8 +68,8 @@ pub(crate) struct Schedule<'a> {
     /// [`by_chunks`](Self::by_chunks), so that only one's partial results are ever held.
     pub long_tasks: Vec<Task>,
     pub team: Team<'a>,
-    /// How many of the last tasks may be chunks of split units.
-    pub split_tasks: usize,
+    /// The chunks of all split units.
+    pub slots: usize,
 }
 
 /// The keys that structure leaves to any of these rows of an item.
@@ -80,13 +93,15 @@ impl<'a> Schedule<'a> {
         let (groups, group, lanes, strip) =
             (problem.groups(), problem.group, problem.lanes(), problem.strip());
         let width = (problem.k.width + problem.v.width).max(lanes);
-        let largest = (BLOCK_ELEMENTS / width).clamp(strip, BLOCK_STRIPS * strip);
+        // Scaling keys to integers costs more than a block's overflow from L2 does.
+        let elements = BLOCK_ELEMENTS << usize::from(problem.options.compute == Compute::Int16);
+        let largest = (elements / width).next_multiple_of(strip).clamp(strip, (BLOCK_STRIPS - 1) * strip);
         let task_pairs =
             (if problem.is_double() { TASK_WORK / 4 } else { TASK_WORK }) / width.max(SOFTMAX_WORK);
         // Room for the fewest tasks there can be, so that a batch too large to plan is refused before it is counted.
         let mut tasks = Vec::new();
         let alike = if problem.options.varlen.is_some() { 1 } else { problem.busy_items() };
-        reserve(&mut tasks, alike * groups * (problem.q.rows() * group).div_ceil(largest))?;
+        reserve(&mut tasks, alike * groups * (problem.q.rows() * group / (largest + lanes)))?;
 
         let items =
             || (0..problem.busy_items()).map(|index| problem.item(index)).filter(|item| item.queries > 0);
@@ -108,7 +123,7 @@ impl<'a> Schedule<'a> {
         } else {
             strip
         };
-        let mut schedule = Self { tasks, long_tasks: Vec::new(), team, split_tasks: 0 };
+        let mut schedule = Self { tasks, long_tasks: Vec::new(), team, slots: 0 };
         let mut split_room = SPLIT_ELEMENTS * threads;
 
         for item in items() {
@@ -123,9 +138,9 @@ impl<'a> Schedule<'a> {
                     queries: Queries { first_head, group, rows },
                     keys,
                     method,
-                    siblings: None,
+                    split: None,
                 };
-                let before = schedule.tasks.len();
+
                 let splits = threads > 1
                     && has_few_rows
                     && chunks > 1
@@ -133,7 +148,11 @@ impl<'a> Schedule<'a> {
                     && partials <= split_room;
                 if splits {
                     split_room -= partials;
-                    schedule.push_chunks(&task(0..rows, keys.clone()))?;
+                    let (later, most) =
+                        ((units_left - 1) * chunks, task_pairs / (rows + FETCH_ROWS) / method.chunk);
+                    schedule.push_runs(&task(0..rows, keys.clone()), &|left| {
+                        ((left + later) / (2 * threads)).min(most)
+                    })?;
                     rows_left -= rows;
                 } else {
                     // From the last rows to the first, which under a causal mask leaves the light ones for the end.
@@ -143,8 +162,11 @@ impl<'a> Schedule<'a> {
                         let most = (task_pairs / ahead.len().max(1)).clamp(strip, largest);
                         let fair =
                             if threads == 1 { most } else { (rows_left / (2 * threads)).clamp(least, most) };
-                        let start =
-                            if method.kernel == Kernel::Decode { 0 } else { block_start(end, fair, least) };
+                        let start = if method.kernel == Kernel::Decode {
+                            0
+                        } else {
+                            block_start(end, fair, least, if least == strip { lanes } else { 0 })
+                        };
                         let seen = reach(problem, &item, start..end);
                         let is_long = (end - start + FETCH_ROWS) * seen.len() > 2 * task_pairs;
                         let list = match is_long && sets_apart && team.is_interruptible() {
@@ -156,9 +178,7 @@ impl<'a> Schedule<'a> {
                         (rows_left, end) = (rows_left - (end - start), start);
                     }
                 }
-                if splits || schedule.split_tasks > 0 {
-                    schedule.split_tasks += schedule.tasks.len() - before;
-                }
+
                 units_left -= 1;
             }
         }
@@ -167,30 +187,35 @@ impl<'a> Schedule<'a> {
 
     /// One of the long tasks, as a task for each of its chunks.
     pub fn by_chunks(&self, index: usize) -> Result<Self> {
-        let mut part = Self { tasks: Vec::new(), long_tasks: Vec::new(), team: self.team, split_tasks: 0 };
-        part.push_chunks(&self.long_tasks[index])?;
-        part.split_tasks = part.tasks.len();
+        let mut part = Self { tasks: Vec::new(), long_tasks: Vec::new(), team: self.team, slots: 0 };
+        part.push_runs(&self.long_tasks[index], &|_| 1)?;
+
         Ok(part)
     }
 
+    /// Splits a task into runs of chunks, as long as `run` says for the chunks that are left. Within a
+    /// run, keys are prefetched without a break.
     #[inline(never)]
-    fn push_chunks(&mut self, whole: &Task) -> Result<()> {
-        let chunks = cut(whole.keys.clone(), whole.method.chunk);
-        let (count, _) = chunks.size_hint();
-        reserve(&mut self.tasks, count)?;
-        self.tasks.extend(chunks.enumerate().map(|(index, keys)| Task {
-            queries: whole.queries.clone(),
-            keys,
-            siblings: Some((index, count - index)),
-            ..*whole
-        }));
+    fn push_runs(&mut self, whole: &Task, run: &dyn Fn(usize) -> usize) -> Result<()> {
+        let (chunk, mut keys) = (whole.method.chunk, whole.keys.clone());
+        let slots = self.slots..self.slots + cut(keys.clone(), chunk).size_hint().0;
+        while !keys.is_empty() {
+            let left = slots.end - self.slots;
+            let chunks = run(left).clamp(1, left);
+            let end = keys.end.min((keys.start / chunk + chunks) * chunk);
+            let split = Some(Split { slots: slots.clone(), first_own: self.slots });
+            reserve(&mut self.tasks, 1)?;
+            self.tasks.push(Task { queries: whole.queries.clone(), keys: keys.start..end, split, ..*whole });
+            (keys.start, self.slots) = (end, self.slots + chunks);
+        }
         Ok(())
     }
 }
 
-/// Where the last of several even blocks of at most `most` rows starts: at a multiple of `step`.
-fn block_start(end: usize, most: usize, step: usize) -> usize {
-    let steps = end.div_ceil(step);
+/// Where the last of several even blocks of about `most` rows starts: at a multiple of `step`. Up to `spare`
+/// rows beyond a multiple get no block of their own.
+fn block_start(end: usize, most: usize, step: usize, spare: usize) -> usize {
+    let steps = end.saturating_sub(spare.min(step / 2)).div_ceil(step).max(1);
     let blocks = steps.div_ceil(most / step);
     (steps - steps.div_ceil(blocks)) * step
 }

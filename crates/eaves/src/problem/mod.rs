@@ -16,7 +16,7 @@ use crate::exec::Team;
 use crate::micro::compiled::{DOUBLE, Tables};
 use crate::tensor::{Layout, Tensor};
 use crate::view::Shape;
-use crate::{Backend, DType, Options, View};
+use crate::{Backend, Compute, DType, Options, View};
 
 /// The most heads, queries or keys in an item. Positions then stay far from overflow, and a list of an
 /// item's chunks is soon made.
@@ -94,7 +94,11 @@ impl<'a> Problem<'a> {
 
     /// The queries that go through a tile of keys together.
     pub fn strip(&self) -> usize {
-        if self.is_double() { DOUBLE.strip } else { self.tables.routines.strip }
+        match self.tables.int16 {
+            _ if self.is_double() => DOUBLE.floats.strip,
+            Some(int16) if self.options.compute == Compute::Int16 => int16.products.strip,
+            _ => self.tables.routines.floats.strip,
+        }
     }
 
     pub fn item(&self, index: usize) -> Item {

@@ -72,6 +72,9 @@ impl<'a> Sequence<'a> {
     /// Fills `list` with these keys' rows.
     pub fn list<'r>(&self, keys: Range<usize>, list: &'r mut Rows<'a>) -> &'r Rows<'a> {
         list.clear();
+        if let Some(whole) = self.whole.as_ref().filter(|_| !keys.is_empty()) {
+            return list.run(whole, self.head, keys);
+        }
         let mut key = keys.start;
         while key < keys.end {
             let (plane, row) = self.locate(key);

@@ -1,5 +1,6 @@
 //! AVX2 with FMA and F16C.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
@@ -14,7 +15,7 @@ impl Simd for Avx2 {
     type Vector = __m256;
     type Mask = __m256;
     const LANES: usize = 8;
-    const TILE_VECTORS: usize = 2;
+    const TILE_VECTORS: usize = 3;
     const ACCUMULATORS: usize = 12;
 
     #[inline(always)]
@@ -29,27 +30,26 @@ impl Simd for Avx2 {
         fn mul(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
         fn div(a: __m256, b: __m256) -> __m256 = _mm256_div_ps(a, b);
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
+        fn accumulate(a: __m256, b: __m256, sum: __m256) -> __m256 = fma_in_place(a, b, sum);
         fn max(a: __m256, b: __m256) -> __m256 = _mm256_max_ps(a, b);
+        fn min(a: __m256, b: __m256) -> __m256 = _mm256_min_ps(a, b);
         fn abs(a: __m256) -> __m256 = _mm256_andnot_ps(_mm256_set1_ps(-0.0), a);
         fn less(a: __m256, b: __m256) -> __m256 = _mm256_cmp_ps::<_CMP_LT_OQ>(a, b);
         fn equal(a: __m256, b: __m256) -> __m256 = _mm256_cmp_ps::<_CMP_EQ_OQ>(a, b);
         fn select(mask: __m256, yes: __m256, no: __m256) -> __m256 = _mm256_blendv_ps(no, yes, mask);
-        // At -127 the exponent field is zero, so the power is exactly zero.
-        fn split(x: __m256) -> (__m256, __m256) = {
-            let x = _mm256_max_ps(_mm256_set1_ps(-127.0), x);
-            let floor = _mm256_floor_ps(x);
-            (floor, _mm256_sub_ps(x, floor))
-        };
-        fn times_pow2(x: __m256, floor: __m256) -> __m256 = {
-            let exponent = _mm256_add_epi32(_mm256_cvttps_epi32(floor), _mm256_set1_epi32(127));
-            _mm256_mul_ps(x, _mm256_castsi256_ps(_mm256_slli_epi32::<23>(exponent)))
-        };
-        fn prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T1>(address.cast());
+        fn times_pow2(x: __m256, whole: __m256) -> __m256 =
+            _mm256_mul_ps(x, _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(whole))));
+        fn prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T0>(address.cast());
         fn nonzero_bits(bytes: &[u8; 64]) -> u64 = {
             let [low, high] = transmute::<[u8; 64], [__m256i; 2]>(*bytes);
             let low = _mm256_movemask_epi8(_mm256_cmpeq_epi8(low, _mm256_setzero_si256())) as u32;
             let high = _mm256_movemask_epi8(_mm256_cmpeq_epi8(high, _mm256_setzero_si256())) as u32;
             !(u64::from(low) | u64::from(high) << 32)
+        };
+        fn largest(vector: __m256) -> f32 = {
+            let four = _mm_max_ps(_mm256_castps256_ps128(vector), _mm256_extractf128_ps::<1>(vector));
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
         };
         fn sum4(vectors: [__m256; 4]) -> [f32; 4] = {
             let [a, b, c, d] = vectors;
@@ -122,6 +122,17 @@ impl Simd for Avx2 {
     }
 }
 
+/// A tile takes all 16 registers. Free to reorder the steps and pick their forms, the compiler spills.
+#[inline]
+#[target_feature(enable = "avx,fma")]
+fn fma_in_place(a: __m256, b: __m256, mut sum: __m256) -> __m256 {
+    // SAFETY: the instruction is enabled, and touches only these registers.
+    unsafe {
+        asm!("vfmadd231ps {}, {}, {}", inout(ymm_reg) sum, in(ymm_reg) a, in(ymm_reg) b, options(nomem, nostack, preserves_flags));
+    }
+    sum
+}
+
 /// Sixteen e5m2 numbers as f16, whose conversion keeps subnormals whatever the flush setting.
 ///
 /// # Safety
@@ -152,6 +163,10 @@ pub(super) unsafe fn e4m3_as_f16(bytes: __m128i) -> __m256i {
 pub(crate) struct Int16;
 
 impl Multiply<Avx2> for Int16 {
+    // Leaves a register for the products before they are added.
+    const TILE_VECTORS: usize = 2;
+    const STRIP: usize = 48;
+
     #[inline(always)]
     unsafe fn mul_add(_: Avx2, a: __m256, b: __m256, sum: __m256) -> __m256 {
         // SAFETY: the token proves the instructions.

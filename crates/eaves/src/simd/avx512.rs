@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::avx2::{e4m3_as_f16, e5m2_as_f16};
+use super::avx2::{Avx2, e4m3_as_f16, e5m2_as_f16};
 use super::{Multiply, Pairs, Simd, intrinsics, scalar};
 use crate::DType;
 
@@ -31,18 +31,26 @@ impl Simd for Avx512 {
         fn div(a: __m512, b: __m512) -> __m512 = _mm512_div_ps(a, b);
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
         fn max(a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
+        fn min(a: __m512, b: __m512) -> __m512 = _mm512_min_ps(a, b);
         fn abs(a: __m512) -> __m512 = _mm512_abs_ps(a);
         fn less(a: __m512, b: __m512) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b);
         fn equal(a: __m512, b: __m512) -> __mmask16 = _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(a, b);
         fn select(mask: __mmask16, yes: __m512, no: __m512) -> __m512 = _mm512_mask_blend_ps(mask, no, yes);
-        // `vscalefps` takes the floor itself, and `vreduceps` gives zero for an infinity.
-        fn split(x: __m512) -> (__m512, __m512) =
-            (x, _mm512_reduce_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(x));
-        fn times_pow2(x: __m512, floor: __m512) -> __m512 = _mm512_scalef_ps(x, floor);
+        // `vreduceps` gives zero for an infinity.
+        fn split_log2(x: __m512) -> (__m512, __m512) = {
+            let x = _mm512_mul_ps(x, _mm512_set1_ps(std::f32::consts::LOG2_E));
+            let rest = _mm512_reduce_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(x);
+            (_mm512_sub_ps(x, rest), rest)
+        };
+        fn times_pow2(x: __m512, whole: __m512) -> __m512 = _mm512_scalef_ps(x, whole);
         fn prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T1>(address.cast());
         fn nonzero_bits(bytes: &[u8; 64]) -> u64 = {
             let bytes = transmute::<[u8; 64], __m512i>(*bytes);
             _mm512_test_epi8_mask(bytes, bytes)
+        };
+        fn largest(vector: __m512) -> f32 = {
+            let (low, high) = (_mm512_castps512_ps256(vector), _mm512_extractf32x8_ps::<1>(vector));
+            Avx2::new().largest(_mm256_max_ps(low, high))
         };
         fn sum4(vectors: [__m512; 4]) -> [f32; 4] = {
             let [a, b, c, d] = vectors;

@@ -1,9 +1,7 @@
 //! Functions built from the vector operations.
 
-use std::f64::consts::LOG2_E;
-
 use super::Simd;
-use crate::real::Real;
+use crate::real::{Real, Tanh};
 
 /// `c[0] + c[1] x + c[2] x^2 + ...`
 #[inline(always)]
@@ -19,36 +17,25 @@ fn polynomial<S: Simd>(simd: S, coefficients: &[S::Real], x: S::Vector) -> S::Ve
 /// `e^x` for `x` up to about zero, within `2 + 1.5 |x|` ULPs. Exact at 0 and -inf; NaN stays NaN.
 #[inline(always)]
 pub(crate) fn exp<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
-    let (floor, rest) = simd.split(simd.mul(x, simd.splat(S::Real::of(LOG2_E))));
+    let (whole, rest) = simd.split_log2(x);
     let power = simd.mul_add(polynomial(simd, S::Real::EXP2, rest), rest, simd.splat(S::Real::ONE));
-    simd.times_pow2(power, floor)
+    simd.times_pow2(power, whole)
 }
 
-/// `tanh(x * factor)` for a positive factor, within 4 ULPs, as `m / (m + 2)` with `m = e^(2|x|) - 1`.
+/// `tanh(x * factor)`, within 4 ULPs. NaN stays NaN.
 #[inline(always)]
 pub(crate) fn tanh<S: Simd>(simd: S, x: S::Vector, factor: S::Real) -> S::Vector {
-    let (one, saturated) = (simd.splat(S::Real::ONE), simd.splat(S::Real::of(60.0)));
-    let exponent = simd.mul(simd.abs(x), simd.splat(factor * S::Real::of(2.0 * LOG2_E)));
-    let (floor, rest) = simd.split(simd.select(simd.less(saturated, exponent), saturated, exponent));
-    let power = simd.times_pow2(one, floor);
-    let excess = simd.mul(polynomial(simd, S::Real::EXP2_MINUS_ONE, rest), rest);
-    let m = simd.mul_add(power, excess, simd.sub(power, one));
-    let magnitude = simd.div(m, simd.add(m, simd.add(one, one)));
-    simd.select(simd.less(x, simd.zero()), simd.sub(simd.zero(), magnitude), magnitude)
-}
-
-/// The largest lane. A NaN may or may not count.
-#[inline(always)]
-pub(crate) fn largest<S: Simd>(simd: S, vector: S::Vector) -> S::Real {
-    let mut lanes = simd.to_array(vector);
-    let mut half = S::LANES / 2;
-    while half > 0 {
-        for lane in 0..half {
-            lanes[lane] = lanes[lane].max(lanes[lane + half]);
-        }
-        half /= 2;
+    let Tanh { p, q, by_halves, limit } = S::Real::TANH;
+    let part = S::Real::of(if by_halves { 0.5 } else { 1.0 });
+    let x = simd.mul(x, simd.splat(factor * part));
+    let x = simd.min(simd.splat(limit * part), simd.max(simd.splat(-limit * part), x));
+    let square = simd.mul(x, x);
+    let ratio = simd.div(simd.mul(x, polynomial(simd, p, square)), polynomial(simd, q, square));
+    if by_halves {
+        simd.div(simd.add(ratio, ratio), simd.mul_add(ratio, ratio, simd.splat(S::Real::ONE)))
+    } else {
+        ratio
     }
-    lanes[0]
 }
 
 #[cfg(test)]

@@ -12,11 +12,26 @@ pub(crate) mod neon;
 pub(crate) mod portable;
 pub(crate) mod scalar;
 
+use std::f64::consts::{LN_2, LOG2_E};
+
 use crate::DType;
 use crate::real::Real;
 
 /// The most lanes that any back end has.
 pub(crate) const MAX_LANES: usize = 16;
+
+/// The same number, about which the compiler now knows nothing. Unlike `black_box`, it stays in its register.
+#[inline(always)]
+pub(crate) fn opaque(number: usize) -> usize {
+    #[allow(unused_mut, reason = "other architectures leave it as it is")]
+    let mut number = number;
+    // SAFETY: there is no instruction.
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    unsafe {
+        std::arch::asm!("/* {} */", inout(reg) number, options(nomem, nostack, preserves_flags));
+    }
+    number
+}
 
 /// Vector operations. Holding a value proves that the CPU has the instructions, so arithmetic is safe.
 ///
@@ -28,8 +43,8 @@ pub(crate) trait Simd: Copy {
     const LANES: usize;
     /// The most vectors across a register tile, up to 4.
     const TILE_VECTORS: usize;
-    /// Lanes in a line of scores, up to 64: whole register tiles, and few enough that 128 lines fit L1.
-    const STRIP: usize = Self::TILE_VECTORS * Self::LANES * if Self::LANES < 16 { 2 } else { 1 };
+    /// Lanes in a line of scores, up to 64: whole register tiles. Fewer waste less along a mask's edge.
+    const STRIP: usize = Self::TILE_VECTORS * Self::LANES * if Self::LANES < 8 { 2 } else { 1 };
     /// How many registers a tile may fill with sums, leaving room for its operands.
     const ACCUMULATORS: usize;
     /// Whether `load_as` is quick enough to earn a copy of decode's loops for each stored type.
@@ -50,19 +65,32 @@ pub(crate) trait Simd: Copy {
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
     /// NaN where `b` is NaN; unspecified where only `a` is.
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// As for `max`.
+    fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn abs(self, a: Self::Vector) -> Self::Vector;
     fn less(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
     fn equal(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
     fn select(self, mask: Self::Mask, yes: Self::Vector, no: Self::Vector) -> Self::Vector;
 
-    /// For `x` below the largest exponent: a handle on its floor for `times_pow2`, and the rest, in
-    /// [0, 1]. For -inf the rest is finite, and for NaN it is NaN.
-    fn split(self, x: Self::Vector) -> (Self::Vector, Self::Vector);
-    /// `x * 2^floor`. May be zero where the power is below the normal range, and is for -inf.
-    fn times_pow2(self, x: Self::Vector, floor: Self::Vector) -> Self::Vector;
+    /// For `x` up to about zero, `x log2(e)` as a handle on the nearest integer for `times_pow2`, and the
+    /// rest, in [-0.5, 0.5]. For -inf the rest is finite, and for NaN it is NaN.
+    #[inline(always)]
+    fn split_log2(self, x: Self::Vector) -> (Self::Vector, Self::Vector) {
+        // The low bits of the sum are the exponent field, which at the lower limit is that of zero.
+        let (bias, log2_e) = (Self::Real::EXPONENT_BIAS, self.splat(Self::Real::of(LOG2_E)));
+        let x = self.max(self.splat(-bias * Self::Real::of(LN_2)), x);
+        let rounder = self.splat(Self::Real::ROUNDER + bias);
+        let whole = self.mul_add(x, log2_e, rounder);
+        (whole, self.mul_add(x, log2_e, self.sub(rounder, whole)))
+    }
+    /// `x * 2^whole`. May be zero where the power is below the normal range, and is for -inf.
+    fn times_pow2(self, x: Self::Vector, whole: Self::Vector) -> Self::Vector;
 
     /// The sum of each vector's lanes.
     fn sum4(self, vectors: [Self::Vector; 4]) -> [Self::Real; 4];
+
+    /// The largest lane. A NaN may or may not count.
+    fn largest(self, vector: Self::Vector) -> Self::Real;
 
     /// # Safety
     /// `LANES` elements must be readable.
@@ -136,6 +164,12 @@ pub(crate) trait Simd: Copy {
         self.splat(value)
     }
 
+    /// [`mul_add`](Self::mul_add) onto a sum that a loop keeps in a register.
+    #[inline(always)]
+    fn accumulate(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector {
+        self.mul_add(a, b, sum)
+    }
+
     #[inline(always)]
     fn zero(self) -> Self::Vector {
         self.splat(Self::Real::ZERO)
@@ -181,9 +215,20 @@ pub(crate) trait Simd: Copy {
 pub(crate) trait Multiply<S: Simd> {
     /// Whether results may need scaling. Floats are scaled beforehand, which keeps their code short.
     const SCALED: bool = true;
+    /// The most vectors across a register tile.
+    const TILE_VECTORS: usize = S::TILE_VECTORS;
+    /// A multiple of [`Simd::STRIP`], for falling back on floats, that is whole tiles of this product too.
+    const STRIP: usize = S::STRIP;
 
     /// `a` must be the same in every lane.
     unsafe fn mul_add(simd: S, a: S::Vector, b: S::Vector, sum: S::Vector) -> S::Vector;
+
+    /// As [`Simd::accumulate`].
+    #[inline(always)]
+    unsafe fn accumulate(simd: S, a: S::Vector, b: S::Vector, sum: S::Vector) -> S::Vector {
+        // SAFETY: the caller's promise.
+        unsafe { Self::mul_add(simd, a, b, sum) }
+    }
 
     /// An accumulated sum as floats.
     #[inline(always)]
@@ -210,6 +255,11 @@ impl<S: Simd> Multiply<S> for Floats {
     #[inline(always)]
     unsafe fn mul_add(simd: S, a: S::Vector, b: S::Vector, sum: S::Vector) -> S::Vector {
         simd.mul_add(a, b, sum)
+    }
+
+    #[inline(always)]
+    unsafe fn accumulate(simd: S, a: S::Vector, b: S::Vector, sum: S::Vector) -> S::Vector {
+        simd.accumulate(a, b, sum)
     }
 }
 

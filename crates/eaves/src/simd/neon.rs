@@ -41,21 +41,13 @@ impl Simd for Neon {
         fn div(a: float32x4_t, b: float32x4_t) -> float32x4_t = vdivq_f32(a, b);
         fn mul_add(a: float32x4_t, b: float32x4_t, c: float32x4_t) -> float32x4_t = vfmaq_f32(c, a, b);
         fn max(a: float32x4_t, b: float32x4_t) -> float32x4_t = vmaxq_f32(a, b);
+        fn min(a: float32x4_t, b: float32x4_t) -> float32x4_t = vminq_f32(a, b);
         fn abs(a: float32x4_t) -> float32x4_t = vabsq_f32(a);
         fn less(a: float32x4_t, b: float32x4_t) -> uint32x4_t = vcltq_f32(a, b);
         fn equal(a: float32x4_t, b: float32x4_t) -> uint32x4_t = vceqq_f32(a, b);
         fn select(mask: uint32x4_t, yes: float32x4_t, no: float32x4_t) -> float32x4_t = vbslq_f32(mask, yes, no);
-        // At -127 the exponent field is zero, so the power is exactly zero.
-        fn split(x: float32x4_t) -> (float32x4_t, float32x4_t) = {
-            let x = vmaxq_f32(vdupq_n_f32(-127.0), x);
-            let floor = vrndmq_f32(x);
-            (floor, vsubq_f32(x, floor))
-        };
-        // A conversion to fixed point moves the exponent into place.
-        fn times_pow2(x: float32x4_t, floor: float32x4_t) -> float32x4_t = {
-            let power = vaddq_s32(vcvtq_n_s32_f32::<23>(floor), vdupq_n_s32(127 << 23));
-            vmulq_f32(x, vreinterpretq_f32_s32(power))
-        };
+        fn times_pow2(x: float32x4_t, whole: float32x4_t) -> float32x4_t =
+            vmulq_f32(x, vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(whole))));
         fn prefetch(address: *const u8) -> () =
             asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
         fn nonzero_bits(bytes: &[u8; 64]) -> u64 = {
@@ -67,6 +59,7 @@ impl Simd for Neon {
             let nibbles = vpaddq_u8(vpaddq_u8(parts[0], parts[1]), vpaddq_u8(parts[2], parts[3]));
             vgetq_lane_u64::<0>(vreinterpretq_u64_u8(vpaddq_u8(nibbles, nibbles)))
         };
+        fn largest(vector: float32x4_t) -> f32 = vmaxnmvq_f32(vector);
         fn sum4(vectors: [float32x4_t; 4]) -> [f32; 4] = {
             let [a, b, c, d] = vectors;
             transmute::<float32x4_t, [f32; 4]>(vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)))

@@ -48,12 +48,17 @@ impl<T: Real> Simd for Portable<T> {
         // Unfused: without the instruction, `mul_add` would call a slow software routine.
         fn mul_add(a: [T; 4], b: [T; 4], c: [T; 4]) -> [T; 4] = |i| a[i] * b[i] + c[i];
         fn max(a: [T; 4], b: [T; 4]) -> [T; 4] = |i| a[i].max(b[i]);
+        fn min(a: [T; 4], b: [T; 4]) -> [T; 4] = |i| if a[i] < b[i] { a[i] } else { b[i] };
         fn abs(a: [T; 4]) -> [T; 4] = |i| a[i].abs();
         fn less(a: [T; 4], b: [T; 4]) -> [bool; 4] = |i| a[i] < b[i];
         fn equal(a: [T; 4], b: [T; 4]) -> [bool; 4] = |i| a[i] == b[i];
         fn select(mask: [bool; 4], yes: [T; 4], no: [T; 4]) -> [T; 4] = |i| if mask[i] { yes[i] } else { no[i] };
-        fn times_pow2(x: [T; 4], floor: [T; 4]) -> [T; 4] =
-            |i| x[i] * (floor[i] + (T::ROUNDER + T::EXPONENT_BIAS)).low_bits_as_exponent();
+        fn times_pow2(x: [T; 4], whole: [T; 4]) -> [T; 4] = |i| x[i] * whole[i].low_bits_as_exponent();
+    }
+
+    #[inline(always)]
+    fn largest(self, [a, b, c, d]: [T; 4]) -> T {
+        a.max(c).max(b.max(d))
     }
 
     #[inline(always)]
@@ -62,14 +67,6 @@ impl<T: Real> Simd for Portable<T> {
         let [a, b, c, d] = std::hint::black_box(vectors);
         let sum = |v: [T; 4]| (v[0] + v[2]) + (v[1] + v[3]);
         [sum(a), sum(b), sum(c), sum(d)]
-    }
-
-    #[inline(always)]
-    fn split(self, x: [T; 4]) -> ([T; 4], [T; 4]) {
-        let x = self.max(self.splat(-T::EXPONENT_BIAS), x);
-        let nearest = self.sub(self.add(x, self.splat(T::ROUNDER)), self.splat(T::ROUNDER));
-        let floor = self.sub(nearest, self.select(self.less(x, nearest), self.splat(T::ONE), self.zero()));
-        (floor, self.sub(x, floor))
     }
 
     #[inline(always)]

@@ -76,3 +76,12 @@ pub(crate) unsafe fn store_lanes<S: Simd>(simd: S, dtype: DType, to: *mut u8, ve
         unsafe { write(dtype, to.add(index * dtype.size()), lane) };
     }
 }
+
+/// The bits of an f16 that is 1/256 of an e4m3fn number.
+#[inline(always)]
+pub(crate) fn e4m3_as_f16(code: u8) -> u16 {
+    // The top exponent bit holds a copy of the sign. Only the NaN code carries into it on adding one,
+    // so the exclusive or clears it for numbers and sets it for NaN.
+    let shifted = (code as i8 as u16) << 7;
+    shifted ^ (shifted.wrapping_add(0x80) & 0x4000)
+}

@@ -13,7 +13,7 @@ use summary::{ItemSummary, Summary};
 use crate::Result;
 use crate::problem::{Item, Problem};
 use crate::real::Real;
-use crate::tensor::Plane;
+use crate::tensor::{Plane, Rows};
 
 /// Keys in a prefill tile. Tiles start at multiples of it, so a row's bits never depend on its neighbours.
 pub(crate) const KEY_TILE: usize = 128;
@@ -54,6 +54,16 @@ impl Queries {
         self.rows.len()
     }
 
+    pub fn heads(&self) -> Range<usize> {
+        self.first_head..self.first_head + self.group
+    }
+
+    /// Fills `list` with these queries' rows of an array.
+    #[inline]
+    pub fn list<'r, 'a>(&self, plane: &Plane<'a>, list: &'r mut Rows<'a>) -> &'r Rows<'a> {
+        list.clear().interleave(plane, self.heads(), self.rows.clone())
+    }
+
     /// The head and query of each row.
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = (usize, usize)> + use<> {
@@ -66,6 +76,19 @@ impl Queries {
                 (member, query) = (0, query + 1);
             }
             row
+        })
+    }
+
+    /// [`parts`](Self::parts) of `strip` rows, but that a last one of a single vector takes another from the one
+    /// before, because one vector alone multiplies slowly.
+    pub fn strips(&self, strip: usize, lanes: usize) -> impl Iterator<Item = Self> {
+        let mut rest = self.rows.clone();
+        std::iter::from_fn(move || {
+            let leaves_one = strip > 2 * lanes && (strip + 1..=strip + lanes).contains(&rest.len());
+            let rows =
+                rest.start..rest.start + if leaves_one { strip - lanes } else { strip.min(rest.len()) };
+            rest.start = rows.end;
+            (!rows.is_empty()).then_some(Self { rows, ..*self })
         })
     }
 
@@ -159,31 +182,25 @@ impl<'a> Scene<'a> {
     }
 
     pub fn outlook(&self, queries: &Queries) -> Outlook {
-        let granule_shift = summary::granule(self.problem.keys).trailing_zeros();
-        if self.dense.iter().all(Option::is_none) {
-            let [first, last] = [queries.rows.start, queries.rows.end - 1]
-                .map(|row| self.problem.reach(&self.item, row / queries.group));
-            return Outlook {
-                keys: first.start..last.end,
-                common: last.start..first.end,
-                granule_shift,
-                visible: !0,
-                mixed: [0; 2],
-            };
-        }
-        let mut outlook =
-            Outlook { keys: 0..0, common: 0..usize::MAX, granule_shift, visible: 0, mixed: [0; 2] };
-        for (head, query) in queries.iter() {
-            let (span, mut visible) = (self.span(head, query), !0);
-            for (dense, mixed) in self.dense.iter().zip(&mut outlook.mixed) {
-                if let Some((_, summary)) = dense {
-                    visible &= summary.row(head, query).visible;
-                    *mixed |= summary.row(head, query).mixed;
-                }
+        let [first, last] = [queries.rows.start, queries.rows.end - 1]
+            .map(|row| self.problem.reach(&self.item, row / queries.group));
+        let mut outlook = Outlook {
+            keys: first.start..last.end,
+            common: last.start..first.end,
+            granule_shift: summary::granule(self.problem.keys).trailing_zeros(),
+            visible: !0,
+            mixed: [0; 2],
+        };
+        for (dense, mixed) in self.dense.iter().zip(&mut outlook.mixed) {
+            let Some((_, summary)) = dense else { continue };
+            let (mut keys, mut visible) = (0..0, 0);
+            for (head, query) in queries.iter() {
+                let sight = summary.row(head, query);
+                (visible, *mixed) = (visible | sight.visible, *mixed | sight.mixed);
+                keys = hull(&keys, &(sight.first..sight.end));
+                outlook.common = overlap(&outlook.common, &(sight.first..sight.end));
             }
-            outlook.visible |= visible;
-            outlook.keys = hull(&outlook.keys, &span);
-            outlook.common = overlap(&outlook.common, &span);
+            (outlook.keys, outlook.visible) = (overlap(&outlook.keys, &keys), outlook.visible & visible);
         }
         outlook
     }

@@ -1,0 +1,111 @@
+//! Prefetching that is spread over the arithmetic before it, so that memory and multipliers work at once.
+//!
+//! One core reads memory fastest in about four streams, each in order so that the CPU's own prefetcher
+//! joins in, and a few lines at a time so that no prefetch waits for a free slot.
+
+use crate::simd::{Simd, opaque};
+use crate::tensor::Rows;
+
+const LINE: usize = 64;
+const STREAMS: usize = 4;
+
+/// Rows that will be needed next. Loops report their progress, and the same share of the rows is prefetched.
+pub(crate) struct Lookahead<'a> {
+    /// The halves of both lists. Each is read in runs of `run_bytes`, which start at every `run_rows`th row.
+    streams: [&'a [*const u8]; STREAMS],
+    run_bytes: usize,
+    run_rows: usize,
+    next_row: usize,
+    /// The end of each stream's current run, and the next line's offset from there.
+    ends: [*const u8; STREAMS],
+    offset: isize,
+    /// Multiply-adds from one line of each stream to the next, and those left until the next is due.
+    interval: isize,
+    wait: isize,
+}
+
+impl<'a> Lookahead<'a> {
+    #[inline]
+    pub fn none() -> Self {
+        Self {
+            streams: [&[]; STREAMS],
+            run_bytes: 0,
+            run_rows: 0,
+            next_row: 0,
+            ends: [std::ptr::null(); STREAMS],
+            offset: 0,
+            interval: 0,
+            wait: isize::MAX,
+        }
+    }
+
+    /// Reaches the end of the lists after `work` multiply-adds. It takes up to two.
+    pub fn new(lists: &'a [Rows<'_>], work: usize) -> Self {
+        let halves =
+            |starts: &'a [*const u8]| (&starts[..starts.len().div_ceil(2)], &starts[starts.len() / 2..]);
+        let ((a, c), (b, d)) = match lists {
+            [] => return Self::none(),
+            [only] => (halves(halves(only.starts()).0), halves(halves(only.starts()).1)),
+            [first, second, ..] => (halves(first.starts()), halves(second.starts())),
+        };
+        let used = lists.iter().filter(|rows| rows.is_dense());
+        let row_bytes = used.map(|rows| rows.width() * rows.dtype().size()).max().unwrap_or(0);
+        if a.is_empty() || b.is_empty() || row_bytes == 0 {
+            return Self::none();
+        }
+        let adjoins = |starts: &[*const u8]| {
+            starts[0].wrapping_add((starts.len() - 1) * row_bytes) == starts[starts.len() - 1]
+        };
+        let streams = [a, b, c, d];
+        let (run_rows, runs) = if streams.into_iter().all(adjoins) { (a.len(), 1) } else { (1, a.len()) };
+        let run_bytes = run_rows * row_bytes;
+        let interval = (work / (runs * run_bytes.div_ceil(LINE))) as isize;
+        Self { streams, run_bytes, run_rows, interval, wait: 0, ..Self::none() }
+    }
+
+    #[inline(always)]
+    pub(super) fn pace(&mut self) -> Pace<'_, 'a> {
+        Pace { wait: self.wait, ahead: self }
+    }
+
+    /// Prefetches one line of each stream, and returns how long to wait for the next.
+    #[inline(always)]
+    fn step<S: Simd>(&mut self, simd: S) -> isize {
+        if self.offset >= 0 {
+            for (end, stream) in self.ends.iter_mut().zip(self.streams) {
+                let Some(start) = stream.get(self.next_row) else { return isize::MAX };
+                *end = start.wrapping_add(self.run_bytes);
+            }
+            (self.next_row, self.offset) = (self.next_row + self.run_rows, -(self.run_bytes as isize));
+        }
+        for end in self.ends {
+            simd.prefetch(end.wrapping_offset(self.offset));
+        }
+        self.offset += LINE as isize;
+        self.interval
+    }
+}
+
+/// A [`Lookahead`] within a loop, where it takes one register.
+pub(super) struct Pace<'p, 'a> {
+    wait: isize,
+    ahead: &'p mut Lookahead<'a>,
+}
+
+impl Pace<'_, '_> {
+    #[inline(always)]
+    pub fn advance<S: Simd>(&mut self, simd: S, work: usize) {
+        self.wait = self.wait.wrapping_sub(work as isize);
+        while self.wait < 0 {
+            // SAFETY: it is the same address. Knowing that, the compiler would keep every field in a register.
+            self.wait += unsafe { &mut *std::ptr::from_mut(self.ahead).map_addr(opaque) }.step(simd);
+        }
+    }
+}
+
+impl Drop for Pace<'_, '_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.ahead.wait = self.wait;
+    }
+}
