@@ -1,9 +1,13 @@
 //! Checked addressing of the caller's arrays: the only place that turns indices into pointers.
 
+mod rows;
+
 use std::marker::PhantomData;
 use std::ops::Range;
 
 use smallvec::SmallVec;
+
+pub(crate) use rows::{MOST_ROWS, Rows, RowsMut};
 
 use crate::exec::Line;
 use crate::real::Real;
@@ -291,107 +295,6 @@ impl<'a, T> Matrix<'a, T> {
     }
 }
 
-/// A list of readable rows of one type and width, from any heads or pages.
-pub(crate) struct Rows<'a> {
-    starts: SmallVec<[*const u8; 128]>,
-    dtype: DType,
-    columns: Axis,
-    borrow: PhantomData<&'a [u8]>,
-}
-
-impl<'a> Rows<'a> {
-    #[inline]
-    pub fn new() -> Self {
-        let columns = Axis { size: 0, stride: 0 };
-        Self { starts: SmallVec::new(), dtype: DType::F32, columns, borrow: PhantomData }
-    }
-
-    #[inline]
-    pub fn clear(&mut self) -> &mut Self {
-        self.starts.clear();
-        self
-    }
-
-    #[inline]
-    fn adopt(&mut self, plane: &Plane<'a>) {
-        if self.starts.is_empty() {
-            (self.dtype, self.columns) = (plane.dtype, plane.columns);
-        }
-        assert!(
-            self.dtype == plane.dtype
-                && self.width() == plane.columns.size
-                && self.step() == plane.columns.stride
-        );
-    }
-
-    /// Appends consecutive rows of one head.
-    #[inline]
-    pub fn run(&mut self, plane: &Plane<'a>, head: usize, rows: Range<usize>) -> &mut Self {
-        self.interleave(plane, head..head + 1, rows)
-    }
-
-    /// Appends a part of the list that has each head's first row, then each head's second, and so on.
-    pub fn interleave(&mut self, plane: &Plane<'a>, heads: Range<usize>, part: Range<usize>) -> &mut Self {
-        self.adopt(plane);
-        let (known, group) = (self.starts.len(), heads.len());
-        if part.is_empty() {
-            return self;
-        }
-        assert!(heads.end <= plane.heads.size && part.end <= plane.rows.size.saturating_mul(group));
-        self.starts.reserve(part.len());
-        let (mut member, row) =
-            if group == 1 { (0, part.start) } else { (part.start % group, part.start / group) };
-        let mut first = plane.row(heads.start, row);
-        // SAFETY: the room was just reserved, and the assertion keeps every row within the plane.
-        unsafe {
-            let spare = self.starts.as_mut_ptr().add(known);
-            if group == 1 {
-                // Unlike the general loop, this one vectorises.
-                for index in 0..part.len() {
-                    spare.add(index).write(first);
-                    first = first.wrapping_offset(plane.rows.stride);
-                }
-            } else {
-                for index in 0..part.len() {
-                    spare.add(index).write(first.wrapping_offset(member as isize * plane.heads.stride));
-                    member += 1;
-                    if member == group {
-                        (member, first) = (0, first.wrapping_offset(plane.rows.stride));
-                    }
-                }
-            }
-            self.starts.set_len(known + part.len());
-        }
-        self
-    }
-
-    #[inline(always)]
-    pub fn starts(&self) -> &[*const u8] {
-        &self.starts
-    }
-
-    #[inline(always)]
-    pub fn dtype(&self) -> DType {
-        self.dtype
-    }
-
-    #[inline(always)]
-    pub fn width(&self) -> usize {
-        self.columns.size
-    }
-
-    /// Bytes from one element of a row to the next.
-    #[inline(always)]
-    pub fn step(&self) -> isize {
-        self.columns.stride
-    }
-
-    #[inline(always)]
-    pub fn is_dense(&self) -> bool {
-        self.step() == self.dtype.size() as isize
-    }
-}
-
 /// A writable [`Tensor`], which the tasks of a call share by each taking rows of its own.
 pub(crate) struct TensorMut<'a>(Tensor<'a>);
 
@@ -452,15 +355,5 @@ impl<'a> PlaneMut<'a> {
         part: Range<usize>,
     ) -> RowsMut<'r> {
         RowsMut(list.clear().interleave(&self.0, heads, part))
-    }
-}
-
-/// [`Rows`] that may be written.
-pub(crate) struct RowsMut<'a>(&'a Rows<'a>);
-
-impl RowsMut<'_> {
-    #[inline(always)]
-    pub fn rows(&self) -> &Rows<'_> {
-        self.0
     }
 }

@@ -61,7 +61,7 @@ impl<T: Real> Backward<'_, T> {
                 group: self.problem.group,
                 rows: block.rows.clone(),
             };
-            let context = Context::new(self.routines, self.visibility.item(item), queries.first_head);
+            let context = Context::new(self.routines, self.visibility, item, queries.first_head);
             if let Some(keys) = context.scene.outlook(&queries).narrow(&block.keys) {
                 // SAFETY: the caller's promise.
                 unsafe { self.differentiate(&context, &queries, keys, scratch) }?;

@@ -35,21 +35,22 @@ pub(crate) struct Forward<'a, T: 'static> {
     tasks: &'a [Task],
     targets: &'a Targets<'a>,
     slots: Vec<Slot<T>>,
+    prefetches: bool,
 }
 
 /// The rows and the stride of a task's partial results.
 fn partial_shape(problem: &Problem<'_>, task: &Task) -> (usize, usize) {
-    let (rows, lanes) = (task.queries.len(), problem.lanes());
+    let rows = task.queries.len();
     (
-        if task.method.kernel == Kernel::Decode { rows } else { rows.next_multiple_of(lanes) },
-        problem.v.width.next_multiple_of(lanes),
+        if task.method.kernel == Kernel::Decode { rows } else { problem.padded(rows) },
+        problem.padded(problem.v.width),
     )
 }
 
 /// The lengths of a task's buffers, in the order that [`Forward::run`] names them.
 fn lengths(problem: &Problem<'_>, task: &Task) -> [usize; 12] {
     let ((rows, values), kernel) = (partial_shape(problem, task), task.method.kernel);
-    let elements = problem.k.width.next_multiple_of(problem.lanes());
+    let elements = problem.padded(problem.k.width);
     let only_if = |needed: bool, length: usize| if needed { length } else { 0 };
     let partial = Partial::<f32>::len(rows, values);
     let tile = (KEY_TILE + 2) * rows.min(if kernel == Kernel::Decode { STRIP } else { problem.strip() });
@@ -70,7 +71,7 @@ fn lengths(problem: &Problem<'_>, task: &Task) -> [usize; 12] {
             only_if(kernel == Kernel::Prefill, STRIP * elements)
         },
         only_if(paired, operands::SCALES),
-        only_if(task.chunks().size_hint().0 > 1 && task.split.is_none(), partial),
+        only_if(task.split.is_none() && task.chunks().size_hint().0 > 1, partial),
         only_if(kernel == Kernel::PrefillInt16, partial),
     ]
 }
@@ -97,7 +98,15 @@ impl<'a, T: Real> Forward<'a, T> {
         let mut slots = Vec::new();
         reserve(&mut slots, schedule.slots)?;
         slots.resize_with(schedule.slots, || Slot { result: Mutex::default(), ended: AtomicUsize::new(0) });
-        Ok(Self { routines, pairs, visibility, tasks: &schedule.tasks, targets, slots })
+        Ok(Self {
+            routines,
+            pairs,
+            visibility,
+            tasks: &schedule.tasks,
+            targets,
+            slots,
+            prefetches: schedule.prefetches,
+        })
     }
 
     /// # Safety
@@ -105,10 +114,12 @@ impl<'a, T: Real> Forward<'a, T> {
     pub unsafe fn run(&self, index: usize, scratch: &mut Scratch) -> Result<()> {
         let task = &self.tasks[index];
         let (queries, kernel) = (&task.queries, task.method.kernel);
-        let mut context = Context::new(self.routines, self.visibility.item(task.item), queries.first_head);
+        let mut context = Context::new(self.routines, self.visibility, task.item, queries.first_head);
         context.pairs = self.pairs[usize::from(kernel == Kernel::PrefillInt16)];
-        context.out = task.split.is_none().then(|| self.targets.out.layout().item(task.item));
-        context.keys_end = task.keys.end;
+        if self.prefetches {
+            (context.out, context.keys_end) =
+                (Some(self.targets.out.layout().item(task.item)), task.keys.end);
+        }
         context.watch = Stopwatch::start(context.problem().options.profile);
         let (rows, stride) = partial_shape(context.problem(), task);
         let [scores, q, sums, whole, k, v, by_query, by_key, work, scales, part, second] =

@@ -23,7 +23,7 @@ use crate::problem::{Problem, Sequence};
 use crate::profile::Stopwatch;
 use crate::real::Real;
 use crate::tensor::{Plane, Rows};
-use crate::visibility::Scene;
+use crate::visibility::{Scene, Visibility};
 
 /// The inputs of one item's group of heads, and the loops to run on them.
 struct Context<'a, T: 'static> {
@@ -34,9 +34,9 @@ struct Context<'a, T: 'static> {
     q: Plane<'a>,
     k: Sequence<'a>,
     v: Sequence<'a>,
-    /// Where the task will write, for prefetching only.
+    /// Where the task will write, if that and its queries are worth prefetching.
     out: Option<Plane<'a>>,
-    /// The end of the task's keys, up to which they are worth prefetching.
+    /// Up to where its keys are worth prefetching.
     keys_end: usize,
     watch: Stopwatch<'a>,
 }
@@ -77,8 +77,15 @@ struct Buffers<'s, T> {
 }
 
 impl<'a, T: Real> Context<'a, T> {
-    fn new(routines: &'static Routines<T>, scene: Scene<'a>, first_head: usize) -> Self {
-        let (problem, item) = (scene.problem, scene.item.index);
+    #[inline(always)]
+    fn new(
+        routines: &'static Routines<T>,
+        visibility: &'a Visibility<'a>,
+        item: usize,
+        first_head: usize,
+    ) -> Self {
+        let scene = visibility.item(item);
+        let problem = scene.problem;
         let (k, v) = problem.sequences(item, first_head);
         Self {
             routines,

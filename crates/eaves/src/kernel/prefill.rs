@@ -141,6 +141,7 @@ fn list_first_uses<'a, 'l, T: Real>(
     tile: &Tile,
     lists: &'l mut [Rows<'a>; 2],
 ) -> &'l [Rows<'a>] {
+    let Some(out) = &context.out else { return &[] };
     let mut used = 0;
     let mut add = |plane: &Plane<'a>, strip: &Strip<T>| {
         if let Some(list) = lists.get_mut(used) {
@@ -152,7 +153,7 @@ fn list_first_uses<'a, 'l, T: Real>(
     if let Some(next) = next.filter(|next| !next.started && next.outlook.narrow(&tile.keys).is_some()) {
         add(&context.q, next);
     }
-    if let Some(out) = context.out.as_ref().filter(|_| tile.keys.end == strip.outlook.keys.end) {
+    if tile.keys.end == strip.outlook.keys.end {
         add(out, strip);
     }
     &lists[..used]

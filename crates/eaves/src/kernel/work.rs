@@ -6,7 +6,9 @@ use crate::profile::Loop;
 use crate::real::Real;
 
 /// For each score: the maximum, a shift, a degree-5 exponential with its range reduction, and the sum.
-const SOFTMAX_OPERATIONS: usize = 17;
+const SOFTMAX_OPERATIONS: usize = 21;
+const SOFTCAP_OPERATIONS: usize = 23;
+const DROPOUT_OPERATIONS: usize = 13;
 
 impl<T: Real> Context<'_, T> {
     /// After converting `rows` rows of an input into scratch memory.
@@ -35,7 +37,14 @@ impl<T: Real> Context<'_, T> {
         self.watch.lap(Loop::Softmax, || {
             let terms = [&self.problem().mask, &self.problem().bias].into_iter().zip(dense);
             let read = terms.filter_map(|(term, read)| Some(term.as_ref().filter(|_| read)?.dtype().size()));
-            [SOFTMAX_OPERATIONS, read.sum(), 2 * size_of::<T>()].map(|each| each * scores)
+            let options = self.problem().options;
+            let extras = [
+                (options.softcap.is_some(), SOFTCAP_OPERATIONS),
+                (options.dropout.0 > 0.0, DROPOUT_OPERATIONS),
+            ];
+            let operations = extras.map(|(used, count)| usize::from(used) * count).iter().sum::<usize>()
+                + SOFTMAX_OPERATIONS;
+            [operations, read.sum(), 2 * size_of::<T>()].map(|each| each * scores)
         });
     }
 

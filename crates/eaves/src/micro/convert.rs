@@ -1,8 +1,10 @@
 //! Moving rows between the caller's arrays and scratch memory.
 
+use std::mem::MaybeUninit;
+
 use crate::DType;
 use crate::real::Real;
-use crate::simd::{Simd, scalar};
+use crate::simd::{self, MAX_LANES, Simd, scalar};
 use crate::tensor::{Rows, RowsMut};
 
 /// Expands `$body` once for each listed type, so that conversions in its loops see a constant.
@@ -36,13 +38,15 @@ pub(super) use {with_stored_type, with_type};
 macro_rules! for_vectors {
     ($column:ident in $width:expr, $body:block) => {{
         let mut $column = 0;
-        while $column + S::LANES <= $width {
+        loop {
             $body
             $column += S::LANES;
-        }
-        if $column < $width {
-            let $column = $width - S::LANES;
-            $body
+            if $column + S::LANES > $width {
+                if $column == $width {
+                    break;
+                }
+                $column = $width - S::LANES;
+            }
         }
     }};
 }
@@ -75,17 +79,57 @@ pub(super) fn widen<S: Simd>(simd: S, rows: &Rows<'_>, factor: S::Real, to: &mut
                 }
             }, else ())
         } else {
-            // Down the columns, because rows whose elements are apart are usually next to each other.
-            for column in 0..width {
-                let offset = column as isize * rows.step();
-                with_type!(rows.dtype(), [F32, BF16], |dtype| for (row, &from) in starts.iter().enumerate() {
-                    *to.add(row * stride + column) = scalar::read::<S::Real>(dtype, from.offset(offset)) * factor;
-                }, else for (row, &from) in starts.iter().enumerate() {
-                    *to.add(row * stride + column) = scalar::read::<S::Real>(opaque(rows.dtype()), from.offset(offset)) * factor;
-                })
+            let mut row = 0;
+            while row < starts.len() {
+                row += widen_apart(simd, rows, row, factor, to.add(row * stride), stride);
             }
         }
     }
+}
+
+/// [`widen`] for a few rows from `first` on, whose elements are apart; returns how many. Such rows usually lie
+/// side by side, as in a transposed array, and then a vector of them is loaded at once.
+///
+/// # Safety
+/// `to` must have room for the rows from `first` on.
+#[inline(always)]
+unsafe fn widen_apart<S: Simd>(
+    simd: S,
+    rows: &Rows<'_>,
+    first: usize,
+    factor: S::Real,
+    to: *mut S::Real,
+    stride: usize,
+) -> usize {
+    let (dtype, width, step) = (rows.dtype(), rows.width(), rows.step());
+    let Some(starts @ &[from, ..]) = rows.starts().get(first..) else { return 1 };
+    let mut side_by_side = 0;
+    while side_by_side < S::LANES
+        && starts.get(side_by_side) == Some(&from.wrapping_add(side_by_side * dtype.size()))
+    {
+        side_by_side += 1;
+    }
+    // SAFETY: `Rows` holds readable rows of this width, and a vector is loaded only across that many of them.
+    unsafe {
+        if side_by_side < S::LANES || width < S::LANES {
+            for column in 0..width {
+                *to.add(column) =
+                    scalar::read::<S::Real>(opaque(dtype), from.offset(column as isize * step)) * factor;
+            }
+            return 1;
+        }
+        let mut square = MaybeUninit::<[S::Vector; MAX_LANES]>::uninit();
+        let square = square.as_mut_ptr().cast::<S::Real>();
+        for_vectors!(column in width, {
+            for line in 0..simd::opaque(S::LANES) {
+                let from = from.offset((column + line) as isize * step);
+                let vector = with_type!(opaque(dtype), [F32, F64, BF16, F16, F8E4M3, F8E5M2, Bool], |dtype| simd.load_as(dtype, from), else simd.zero());
+                simd.store(square.add(line * S::LANES), simd.mul(vector, simd.splat(factor)));
+            }
+            simd.transpose(square, S::LANES, to.add(column), stride);
+        });
+    }
+    S::LANES
 }
 
 /// Widens dense fp8 rows to f16 at the start of `to`, and returns the factor that their values lost.

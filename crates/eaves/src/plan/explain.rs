@@ -7,7 +7,7 @@ use crate::error::ensure;
 use crate::kernel::scratch_bytes;
 use crate::micro::{DECODE_TILE, STRIP};
 use crate::problem::Problem;
-use crate::visibility::{KEY_TILE, Visibility, cut};
+use crate::visibility::{KEY_TILE, Visibility, cut, overlap};
 use crate::{Backend, DType, Options, Result, View};
 
 /// What a call would do. It prints as a short report.
@@ -118,10 +118,15 @@ fn skipped(problem: &Problem<'_>, schedule: &Schedule<'_>, visibility: &Visibili
         let scene = visibility.item(task.item);
         let keys = if problem.options.varlen.is_some() { scene.item.keys } else { problem.keys };
         let tile = if task.method.kernel == Kernel::Decode { DECODE_TILE } else { KEY_TILE };
-        for strip in task.queries.parts(strip(problem, task)) {
+        for strip in task.queries.strips(strip(problem, task), problem.lanes()) {
             let outlook = scene.outlook(&strip);
-            computed +=
-                cut(task.keys.clone(), tile).filter(|keys| outlook.tile(keys).is_some()).count() as f64;
+            let tiles = cut(overlap(&task.keys, &outlook.keys), tile);
+            let has_holes = problem.mask.is_some() || problem.bias.is_some();
+            computed += if has_holes {
+                tiles.filter(|keys| outlook.tile(keys).is_some()).count()
+            } else {
+                tiles.size_hint().0
+            } as f64;
             if task.split.as_ref().is_none_or(|split| split.first_own == split.slots.start) {
                 all += keys.div_ceil(tile) as f64;
             }

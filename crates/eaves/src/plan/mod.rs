@@ -26,6 +26,10 @@ use crate::{Compute, Result};
 pub(crate) const BLOCK_STRIPS: usize = 24;
 /// Elements of a block's queries and sums, which should stay within a quarter of a megabyte of L2.
 const BLOCK_ELEMENTS: usize = 1 << 16;
+/// What a unit costs however small it is, in multiply-adds.
+const UNIT_WORK: f64 = 15_000.0;
+/// The least L2 that a core of today has.
+const L2_BYTES: usize = 1 << 19;
 /// Multiply-adds in one task, so that an interrupt is seen soon.
 const TASK_WORK: usize = 1 << 32;
 /// However narrow the heads, a score costs about this many multiply-adds.
@@ -70,6 +74,8 @@ pub(crate) struct Schedule<'a> {
     pub team: Team<'a>,
     /// The chunks of all split units.
     pub slots: usize,
+    /// Whether the arrays are too large to be in L2 already, where prefetching would only cost time.
+    pub prefetches: bool,
 }
 
 /// The keys that structure leaves to any of these rows of an item.
@@ -105,13 +111,14 @@ impl<'a> Schedule<'a> {
 
         let items =
             || (0..problem.busy_items()).map(|index| problem.item(index)).filter(|item| item.queries > 0);
-        let (mut units_left, mut rows_left, mut work) = (0, 0, 0.0);
+        let (mut units_left, mut rows_left, mut work, mut bytes) = (0, 0, 0.0, 0.0);
         for item in items() {
             let rows = item.queries * group;
             (units_left, rows_left) = (units_left + groups, rows_left + groups * rows);
-            work += (groups * (rows + FETCH_ROWS)) as f64
-                * (reach(problem, &item, 0..rows).len() + 1) as f64
-                * width as f64;
+            let keys = reach(problem, &item, 0..rows).len() as f64;
+            work += groups as f64 * ((rows + FETCH_ROWS) as f64 * (keys + 1.0) * width as f64 + UNIT_WORK);
+            bytes += groups as f64 * (rows as f64 + keys) * (width * problem.k.dtype.size()) as f64;
+            bytes += problem.bias.as_ref().map_or(0.0, |bias| (rows * bias.dtype().size()) as f64 * keys);
         }
         let team = problem.team.sized_for(work);
         let threads = team.threads;
@@ -123,7 +130,13 @@ impl<'a> Schedule<'a> {
         } else {
             strip
         };
-        let mut schedule = Self { tasks, long_tasks: Vec::new(), team, slots: 0 };
+        let mut schedule = Self {
+            tasks,
+            long_tasks: Vec::new(),
+            team,
+            slots: 0,
+            prefetches: bytes > (threads * L2_BYTES) as f64,
+        };
         let mut split_room = SPLIT_ELEMENTS * threads;
 
         for item in items() {
@@ -187,7 +200,8 @@ impl<'a> Schedule<'a> {
 
     /// One of the long tasks, as a task for each of its chunks.
     pub fn by_chunks(&self, index: usize) -> Result<Self> {
-        let mut part = Self { tasks: Vec::new(), long_tasks: Vec::new(), team: self.team, slots: 0 };
+        let mut part =
+            Self { tasks: Vec::new(), long_tasks: Vec::new(), team: self.team, slots: 0, prefetches: true };
         part.push_runs(&self.long_tasks[index], &|_| 1)?;
 
         Ok(part)

@@ -12,6 +12,7 @@ use crate::Result;
 use crate::exec::reserve;
 use crate::micro::STRIP;
 use crate::problem::Problem;
+use crate::tensor::MOST_ROWS;
 use crate::visibility::{cut, overlap};
 
 /// Over what a wanted gradient is summed, because its input is broadcast. One task then takes those in turn.
@@ -47,7 +48,7 @@ impl Side {
         // Calls with several heads mostly have several items too, which the cut may not depend on.
         let plenty = if groups < 4 { 64 } else { 16 };
         let step = match length {
-            _ if groups * length >= plenty * 4 * STRIP => 4 * STRIP,
+            _ if groups * length >= plenty * MOST_ROWS => MOST_ROWS,
             ..=256 if groups == 1 => STRIP,
             _ => 2 * STRIP,
         };

@@ -268,6 +268,7 @@ impl<'a> Problem<'a> {
             backend,
             tables: backend.tables()?,
             team: Team::new(options)?,
+            scale: options.scale.unwrap_or_else(|| 1.0 / (width.max(1) as f64).sqrt()),
             has_heads: true,
             inputs: [
                 Some(("q", q)),

@@ -44,6 +44,7 @@ pub(crate) struct Problem<'a> {
     pub backend: Backend,
     pub tables: Tables,
     pub team: Team<'a>,
+    scale: f64,
     /// Whether the arrays have a head axis.
     has_heads: bool,
     inputs: [Option<(&'static str, &'a View<'a>)>; 6],
@@ -92,6 +93,12 @@ impl<'a> Problem<'a> {
         if self.is_double() { DOUBLE.lanes } else { self.tables.routines.lanes }
     }
 
+    /// Rounds up to whole vectors.
+    #[inline]
+    pub fn padded(&self, width: usize) -> usize {
+        if self.is_double() { DOUBLE.padded(width) } else { self.tables.routines.padded(width) }
+    }
+
     /// The queries that go through a tile of keys together.
     pub fn strip(&self) -> usize {
         match self.tables.int16 {
@@ -124,6 +131,7 @@ impl<'a> Problem<'a> {
     }
 
     /// The keys, and the values, that a query head uses.
+    #[inline(always)]
     pub fn sequences(&self, item: usize, head: usize) -> (Sequence<'_>, Sequence<'_>) {
         (
             self.k.head(item, self.shared_head(&self.k, head)),
@@ -132,20 +140,28 @@ impl<'a> Problem<'a> {
     }
 
     pub fn shared_head(&self, store: &Store<'_>, head: usize) -> usize {
-        head / (self.heads() / store.heads)
+        if store.heads == self.heads() { head } else { head / (self.heads() / store.heads) }
     }
 
     /// The factor on a query head's products with stored keys.
     pub fn score_factor(&self, head: usize) -> f64 {
-        let scale = self.options.scale.unwrap_or_else(|| 1.0 / (self.k.width.max(1) as f64).sqrt());
-        scale * each(self.options.k_scale, self.shared_head(&self.k, head)).unwrap_or(1.0)
+        self.scale * self.stored_scale(self.options.k_scale, &self.k, head)
     }
 
     /// The factor on a query head's weighted sum of stored values.
     pub fn value_factor(&self, head: usize) -> f64 {
         let kept = 1.0 - self.options.dropout.0;
-        let scale = each(self.options.v_scale, self.shared_head(&self.v, head)).unwrap_or(1.0);
-        if kept == 0.0 { 0.0 } else { scale / kept }
+        let scale = self.stored_scale(self.options.v_scale, &self.v, head);
+        match kept {
+            0.0 => 0.0,
+            1.0 => scale,
+            _ => scale / kept,
+        }
+    }
+
+    #[inline]
+    fn stored_scale(&self, scales: Option<&[f64]>, store: &Store<'_>, head: usize) -> f64 {
+        scales.and_then(|_| each(scales, self.shared_head(store, head))).unwrap_or(1.0)
     }
 
     pub fn query_layout(&self) -> Layout<'a> {

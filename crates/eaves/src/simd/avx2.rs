@@ -92,6 +92,17 @@ impl Simd for Avx2 {
         // SAFETY: `self` proves the instructions, and each arm writes 8 elements.
         unsafe {
             match dtype {
+                DType::BF16 => {
+                    let bits = _mm256_castps_si256(vector);
+                    let odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
+                    let rounded = _mm256_add_epi32(bits, _mm256_add_epi32(odd, _mm256_set1_epi32(0x7fff)));
+                    let quiet = _mm256_or_ps(vector, _mm256_castsi256_ps(_mm256_set1_epi32(0x40_0000)));
+                    let chosen = self.select(self.equal(vector, vector), _mm256_castsi256_ps(rounded), quiet);
+                    let high = _mm256_srli_epi32::<16>(_mm256_castps_si256(chosen));
+                    let halves =
+                        _mm_packus_epi32(_mm256_castsi256_si128(high), _mm256_extracti128_si256::<1>(high));
+                    _mm_storeu_si128(to.cast(), halves)
+                }
                 DType::F16 => {
                     _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector))
                 }
