@@ -249,6 +249,7 @@ impl<T: Real> Backward<'_, T> {
 
     /// # Safety
     /// No other task may use these rows of `sum` meanwhile.
+    #[inline(never)]
     unsafe fn add_rows(
         &self,
         sum: &Option<TensorMut<'_>>,

@@ -51,6 +51,7 @@ enum Values {
 }
 
 impl Values {
+    #[cold]
     fn zero_the_rest<T: Real>(self, data: &mut [T]) {
         data.iter_mut().for_each(|value| *value = if self.admits(*value) { *value } else { T::ZERO });
     }
@@ -117,6 +118,7 @@ impl<'a, T: Real> Context<'a, T> {
     }
 
     /// Copies rows into `copy` as `T`, padded with zeros to `stride`.
+    #[inline(never)]
     fn stage(&self, rows: &Rows<'_>, values: Values, copy: &mut [T], stride: usize) {
         self.routines.widen(rows, T::ONE, copy, stride);
         if values != Values::AsStored {

@@ -67,6 +67,7 @@ impl<'s, T: Real> Side<'s, T> {
     }
 
     /// Takes floats where they lie if that will do, and else copies them.
+    #[inline(never)]
     fn load(
         &mut self,
         context: &Context<'_, T>,
@@ -151,6 +152,7 @@ impl<'s, T: Real> Operands<'s, T> {
         }
     }
 
+    #[inline(never)]
     fn pair_keys(&mut self, pairs: &PairedProducts<T>, keys: Range<usize>) {
         let (context, routines, elements) = (self.context, self.context.routines, self.context.k.store.width);
         let (stride, half, mut list) = (routines.padded(elements), elements.div_ceil(2), Rows::new());
@@ -169,6 +171,7 @@ impl<'s, T: Real> Operands<'s, T> {
     }
 
     /// Pairs start at even keys, and a key outside the tile counts as zeros.
+    #[inline(never)]
     fn pair_values(&mut self, pairs: &PairedProducts<T>, keys: Range<usize>, values: Values) {
         let (context, routines, width) = (self.context, self.context.routines, self.context.v.store.width);
         let (stride, first, mut list) = (routines.padded(width), keys.start & !1, Rows::new());
@@ -198,6 +201,7 @@ impl<'s, T: Real> Operands<'s, T> {
     }
 
     /// `scores[key][query] = K Q`, raising `max` to the largest of each lane.
+    #[inline(never)]
     pub fn score(
         &mut self,
         queries: &Queries,

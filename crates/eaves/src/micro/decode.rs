@@ -62,7 +62,13 @@ macro_rules! outer_product {
             for $c in 0..$parts {
                 let part = $of_part;
                 for $r in 0..$queries {
-                    $sums[$r][$c] = $simd.accumulate(held[$r], part, $sums[$r][$c]);
+                    // A part that is used once can be loaded by the multiplication itself.
+                    let sum = $sums[$r][$c];
+                    $sums[$r][$c] = if $queries == 1 {
+                        $simd.mul_add(held[$r], part, sum)
+                    } else {
+                        $simd.accumulate(held[$r], part, sum)
+                    };
                 }
             }
         } else {
@@ -189,10 +195,13 @@ unsafe fn weigh_group<S: Simd, const QUERIES: usize>(
         column += unsafe {
             match (values.rows.width() - column) / S::LANES {
                 0 => return QUERIES,
+                8.. if QUERIES == 1 && S::ACCUMULATORS >= 8 && S::LANES < 16 => {
+                    weigh_columns::<S, QUERIES, 8>(simd, dtype, values, group, column, ahead)
+                }
                 4.. if widest == 4 => {
                     weigh_columns::<S, QUERIES, 4>(simd, dtype, values, group, column, ahead)
                 }
-                3 | 5.. if widest == 3 => {
+                3 | 5.. if widest == 3 || QUERIES == 1 => {
                     weigh_columns::<S, QUERIES, 3>(simd, dtype, values, group, column, ahead)
                 }
                 2.. if widest >= 2 => {
