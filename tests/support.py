@@ -58,7 +58,7 @@ def run_python(code, *, launcher=(), **environment):
         env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, roots)), **environment},
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=120,
     )
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()

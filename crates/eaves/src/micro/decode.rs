@@ -195,9 +195,6 @@ unsafe fn weigh_group<S: Simd, const QUERIES: usize>(
         column += unsafe {
             match (values.rows.width() - column) / S::LANES {
                 0 => return QUERIES,
-                8.. if QUERIES == 1 && S::ACCUMULATORS >= 8 && S::LANES < 16 => {
-                    weigh_columns::<S, QUERIES, 8>(simd, dtype, values, group, column, ahead)
-                }
                 4.. if widest == 4 => {
                     weigh_columns::<S, QUERIES, 4>(simd, dtype, values, group, column, ahead)
                 }

@@ -107,7 +107,7 @@ impl<'a> Schedule<'a> {
         // Room for the fewest tasks there can be, so that a batch too large to plan is refused before it is counted.
         let mut tasks = Vec::new();
         let alike = if problem.options.varlen.is_some() { 1 } else { problem.busy_items() };
-        reserve(&mut tasks, alike * groups * (problem.q.rows() * group / (largest + lanes)))?;
+        reserve(&mut tasks, alike * groups * (problem.q.rows() * group).div_ceil(largest + lanes))?;
 
         let items =
             || (0..problem.busy_items()).map(|index| problem.item(index)).filter(|item| item.queries > 0);
