@@ -21,6 +21,8 @@ pub struct View<'a> {
     dtype: DType,
     shape: Shape,
     strides: Strides,
+    /// The ends of [`bytes`](Self::bytes).
+    reached: (usize, usize),
     borrow: PhantomData<&'a [u8]>,
 }
 
@@ -72,18 +74,28 @@ impl<'a> View<'a> {
         ensure!(count.is_some(), Value, "shape {shape:?} has more elements than an isize can count");
         let empty = shape.contains(&0);
         // A stride that is never stepped may hold anything, so it must not reach later arithmetic.
-        let strides = shape.iter().zip(strides).map(|(&n, &s)| if n > 1 && !empty { s } else { 0 }).collect();
-        let view = Self { origin, dtype, shape: Shape::from_slice(shape), strides, borrow: PhantomData };
+        let (given, reached) = (Strides::from_slice(strides), (0, 0));
+        let mut view = Self {
+            origin,
+            dtype,
+            shape: Shape::from_slice(shape),
+            strides: given,
+            reached,
+            borrow: PhantomData,
+        };
+        view.strides
+            .iter_mut()
+            .zip(shape)
+            .for_each(|(stride, &n)| *stride = if n > 1 && !empty { *stride } else { 0 });
         if !empty {
             ensure!(!origin.is_null(), Value, "the data pointer of a {shape:?} array is null");
             let size = dtype.size();
             ensure!(origin.addr() & (size - 1) == 0, Value, "{dtype} data must be aligned to {size} bytes");
             let strides = view.strides();
-            ensure!(
-                view.span().is_some(),
-                Value,
-                "strides {strides:?} of a {shape:?} array overflow an address"
-            );
+            let span = view.span().ok_or_else(|| {
+                error!(Value, "strides {strides:?} of a {shape:?} array overflow an address")
+            })?;
+            view.reached = (span.start, span.end);
         }
         Ok(view)
     }
@@ -158,7 +170,7 @@ impl<'a> View<'a> {
 
     /// The addresses from the lowest element to the end of the highest.
     pub(crate) fn bytes(&self) -> Range<usize> {
-        if self.is_empty() { 0..0 } else { self.span().unwrap_or(0..0) }
+        self.reached.0..self.reached.1
     }
 
     fn span(&self) -> Option<Range<usize>> {

@@ -8,8 +8,9 @@ use pyo3::exceptions::{PyException, PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
+use smallvec::SmallVec;
 
-use super::{Access, Array, Layout, Shape, Source, dense_strides, ensure_input, helpers, numpy};
+use super::{Access, Array, Layout, Source, dense_strides, ensure_input, helpers, numpy};
 use crate::Object;
 use crate::error::{wrong_dtype, wrong_type};
 
@@ -78,13 +79,24 @@ pub(super) fn layout(name: &str, tensor: Result<TensorRef<'_>, dlpark::tensor::E
             return Err(wrong_dtype(name, &format!("DLPack code {} ({lanes} x {bits} bits)", code.0)));
         }
     };
-    let shape: Shape = tensor.shape().iter().map(|&size| size as usize).collect();
+    let shape = converted(tensor.shape(), |size| size as usize);
     let strides = match tensor.strides() {
-        Some(strides) => strides.iter().map(|&stride| stride as isize).collect(),
+        Some(strides) => converted(strides, |stride| stride as isize),
         None => dense_strides(&shape, 0..shape.len()),
     };
     let data = tensor.data_ptr().cast::<u8>().cast_mut();
     // A null pointer stays null, so that the core refuses it.
     let origin = if data.is_null() { data } else { data.wrapping_add(tensor.byte_offset() as usize) };
     Ok(Layout { origin, dtype, shape, strides })
+}
+
+/// For a few axes, this is quicker than `collect`.
+#[inline]
+fn converted<A: smallvec::Array<Item: Copy + Default>>(
+    numbers: &[i64],
+    convert: impl Fn(i64) -> A::Item,
+) -> SmallVec<A> {
+    let mut list = SmallVec::from_elem(Default::default(), numbers.len());
+    list.iter_mut().zip(numbers).for_each(|(to, &number)| *to = convert(number));
+    list
 }

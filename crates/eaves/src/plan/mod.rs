@@ -28,6 +28,8 @@ pub(crate) const BLOCK_STRIPS: usize = 24;
 const BLOCK_ELEMENTS: usize = 1 << 16;
 /// What a unit costs however small it is, in multiply-adds.
 const UNIT_WORK: f64 = 15_000.0;
+/// Multiply-adds below which a finer cut costs more than its better balance gains.
+const SMALL_TASK_WORK: usize = 1 << 18;
 /// The least L2 that a core of today has.
 const L2_BYTES: usize = 1 << 19;
 /// Multiply-adds in one task, so that an interrupt is seen soon.
@@ -144,6 +146,8 @@ impl<'a> Schedule<'a> {
             let keys = reach(problem, &item, 0..rows);
             let (chunks, _) = cut(keys.clone(), method.chunk).size_hint();
             let partials = chunks.saturating_mul(rows.min(largest) * (problem.v.width + 2));
+            let worthwhile =
+                (SMALL_TASK_WORK / (width * keys.len().max(1))).min(share).next_multiple_of(least);
             let has_few_rows = rows <= STRIP || turns == 1 && rows <= largest && chunks * least > rows;
             for first_head in (0..groups).map(|index| index * group) {
                 let task = |rows, keys| Task {
@@ -173,8 +177,11 @@ impl<'a> Schedule<'a> {
                     while end > 0 {
                         let ahead = reach(problem, &item, end.saturating_sub(largest)..end);
                         let most = (task_pairs / ahead.len().max(1)).clamp(strip, largest);
-                        let fair =
-                            if threads == 1 { most } else { (rows_left / (2 * threads)).clamp(least, most) };
+                        let fair = if threads == 1 {
+                            most
+                        } else {
+                            (rows_left / (2 * threads)).max(worthwhile).clamp(least, most)
+                        };
                         let start = if method.kernel == Kernel::Decode {
                             0
                         } else {

@@ -27,7 +27,11 @@ def jobs_of(name: str, context: int | None) -> Jobs:
     def load(side: str, dtype: torch.dtype) -> Any:
         kind = library.AutoModelForCausalLM if generates else library.AutoModel
         model = kind.from_pretrained(name, attn_implementation=side, dtype=dtype).eval()
-        return model.get_encoder() if config.is_encoder_decoder and not generates else model
+        model = model.get_encoder() if config.is_encoder_decoder and not generates else model
+        if side != STOCK:
+            # Where its weights happen to lie in memory changes a model's speed by several per cent.
+            model.load_state_dict(load(STOCK, dtype).state_dict(), assign=True)
+        return model
 
     torch.manual_seed(0)
     if generates:
