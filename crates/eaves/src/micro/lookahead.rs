@@ -7,6 +7,7 @@ use crate::simd::{Simd, opaque};
 use crate::tensor::Rows;
 
 const LINE: usize = 64;
+
 const STREAMS: usize = 4;
 
 /// Rows that will be needed next. Loops report their progress, and the same share of the rows is prefetched.
@@ -53,11 +54,18 @@ impl<'a> Lookahead<'a> {
         if a.is_empty() || b.is_empty() || row_bytes == 0 {
             return Self::none();
         }
-        let adjoins = |starts: &[*const u8]| {
-            starts[0].wrapping_add((starts.len() - 1) * row_bytes) == starts[starts.len() - 1]
-        };
         let streams = [a, b, c, d];
-        let (run_rows, runs) = if streams.into_iter().all(adjoins) { (a.len(), 1) } else { (1, a.len()) };
+        // Rows that adjoin are one run: all of a stream, or else a page, which is a power of two.
+        let adjoin = |rows: usize| {
+            streams
+                .iter()
+                .all(|starts| starts.get(rows - 1) == Some(&starts[0].wrapping_add((rows - 1) * row_bytes)))
+        };
+        let mut run_rows = a.len();
+        while run_rows > 1 && !adjoin(run_rows) {
+            run_rows = run_rows.next_power_of_two() / 2;
+        }
+        let runs = a.len().div_ceil(run_rows);
         let run_bytes = run_rows * row_bytes;
         let interval = (work / (runs * run_bytes.div_ceil(LINE))) as isize;
         Self { streams, run_bytes, run_rows, interval, wait: 0, ..Self::none() }
