@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use eaves::{View, ViewMut};
+use eaves::{MOST_AXES, View, ViewMut, row_major_strides};
 
 use crate::pointer::{self, Descriptor};
 use crate::status::{EAVES_ERROR_TYPE, EAVES_ERROR_VALUE, Failure, Result};
@@ -64,37 +64,28 @@ pub struct Array {
 // SAFETY: the size comes first, and the rest are integers and raw pointers without padding.
 unsafe impl Descriptor for Array {}
 
-/// The core's limit, checked before a shape is read.
-const MOST_AXES: usize = 64;
-
 type Constructor<T> = unsafe fn(*mut u8, eaves::DType, &[usize], &[isize]) -> eaves::Result<T>;
 
+/// # Safety
+/// `array` is null, or a valid descriptor whose elements `construct` may be given.
 unsafe fn describe<T>(name: &str, array: *const Array, construct: Constructor<T>) -> Result<T> {
     // SAFETY: the caller promises a valid descriptor, whose shape and strides have `rank` entries.
     unsafe {
         let array = pointer::required(name, array)?;
-        let mut room = [0; MOST_AXES];
-        let Some(dense) = room.get_mut(..array.rank as usize) else {
+        // Checked here too, so that no more of a shape is read than any array can have.
+        if array.rank as usize > MOST_AXES {
             let fault = format_args!("rank is {}, but the limit is {MOST_AXES}", array.rank);
             return Err(Failure::new(EAVES_ERROR_VALUE, name, &fault));
-        };
-        let shape = pointer::elements(name, array.shape, dense.len())?;
-        let strides = match array.strides.is_null() {
-            true => row_major(shape, dense),
-            false => pointer::elements(name, array.strides, shape.len())?,
+        }
+        let shape = pointer::elements(name, array.shape, array.rank as usize)?;
+        let dense = array.strides.is_null().then(|| row_major_strides(shape));
+        let strides = match &dense {
+            Some(dense) => dense,
+            None => pointer::elements(name, array.strides, shape.len())?,
         };
         construct(array.data.cast_mut().cast(), dtype(name, array.dtype)?, shape, strides)
             .map_err(|error| Failure::about(name, error))
     }
-}
-
-/// Wraps on a shape that is too large, which the view then refuses.
-fn row_major<'s>(shape: &[usize], strides: &'s mut [isize]) -> &'s [isize] {
-    let mut step = 1_isize;
-    for (stride, &size) in strides.iter_mut().zip(shape).rev() {
-        (*stride, step) = (step, step.wrapping_mul(size as isize));
-    }
-    strides
 }
 
 /// # Safety

@@ -3,7 +3,7 @@
 use crate::array::{Array, input, optional_input, optional_output};
 use crate::options::{Options, set, with_options};
 use crate::pointer::{self, Descriptor};
-use crate::status::{Status, guarded};
+use crate::status::{Result, Status, guarded};
 
 /// A forward call's arrays, and the gradients of the loss with respect to its outputs.
 #[repr(C)]
@@ -58,7 +58,19 @@ pub unsafe extern "C" fn eaves_backward(
     options: *const Options,
 ) -> Status {
     // SAFETY: the header's rule for pointers.
-    guarded(|| unsafe {
+    guarded(|| unsafe { run_backward(None, saved, gradients, options) })
+}
+
+/// # Safety
+/// Each pointer, and each in what it points to, is null or valid as the header describes.
+pub(crate) unsafe fn run_backward(
+    plan: Option<&eaves::Prepared<'_>>,
+    saved: *const Saved,
+    gradients: *const Gradients,
+    options: *const Options,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
         let (from, to) = (pointer::required("saved", saved)?, pointer::required("gradients", gradients)?);
         let (q, k, v) = (input("q", from.q)?, input("k", from.k)?, input("v", from.v)?);
         let (out, stats) = (input("out", from.out)?, input("stats", from.stats)?);
@@ -75,8 +87,11 @@ pub unsafe extern "C" fn eaves_backward(
             wanted = set(wanted, optional_output("the gradient of v", to.v)?, eaves::Gradients::v);
             wanted = set(wanted, optional_output("the gradient of bias", to.bias)?, eaves::Gradients::bias);
             wanted = set(wanted, (!to.sinks.is_null()).then_some(&mut d_sinks[..]), eaves::Gradients::sinks);
-            Ok(eaves::backward(&saved, wanted, o)?)
+            Ok(match plan {
+                Some(plan) => plan.backward(&saved, wanted, o),
+                None => eaves::backward(&saved, wanted, o),
+            }?)
         })?;
         pointer::write("the gradient of sinks", &d_sinks, to.sinks, to.sinks_len)
-    })
+    }
 }

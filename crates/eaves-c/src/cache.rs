@@ -6,7 +6,7 @@ use crate::array::{Array, DType, Integers, Reals, dtype, input, list};
 use crate::forward::{Outputs, output_views};
 use crate::options::{Options, with_options};
 use crate::pointer::{self, elements};
-use crate::status::{EAVES_ERROR_OUT_OF_MEMORY, Failure, Status, guarded};
+use crate::status::{Failure, Status, guarded};
 
 /// Keys and values that grow without being copied. Calls that take it as const may run at once.
 pub struct Cache(KvCache);
@@ -29,14 +29,7 @@ pub unsafe extern "C" fn eaves_cache_new(
         let k_scale = list("k_scale", k_scale.data, k_scale.len)?;
         let v_scale = list("v_scale", v_scale.data, v_scale.len)?;
         let empty = KvCache::new(batch, kv_heads, head_dim, value_dim, dtype("storage", storage)?)?;
-        let mut boxed = Vec::new();
-        // `Box::new` would abort where this fails.
-        boxed
-            .try_reserve_exact(1)
-            .map_err(|error| Failure::new(EAVES_ERROR_OUT_OF_MEMORY, "cache", &error))?;
-        boxed.push(Cache(empty.with_scales(k_scale, v_scale)?));
-        cache.write(Box::into_raw(boxed.into_boxed_slice()).cast());
-        Ok(())
+        pointer::hand_out("cache", Cache(empty.with_scales(k_scale, v_scale)?), cache)
     })
 }
 

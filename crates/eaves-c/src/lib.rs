@@ -14,4 +14,5 @@ pub mod executor;
 pub mod forward;
 pub mod options;
 mod pointer;
+pub mod prepared;
 pub mod status;

@@ -150,6 +150,8 @@ pub(crate) unsafe fn with_options(
 }
 
 impl Options {
+    /// # Safety
+    /// `should_stop` is null, or a callback that accepts its context.
     unsafe fn poll(&self) -> bool {
         // SAFETY: the caller promises a callback that accepts this context.
         self.should_stop.is_some_and(|should_stop| unsafe { should_stop(self.should_stop_context) } != 0)

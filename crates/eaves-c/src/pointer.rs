@@ -36,6 +36,10 @@ pub(crate) unsafe fn required<T: Descriptor>(name: &str, from: *const T) -> Resu
 }
 
 /// Fields that an older caller lacks stay zero; fields that this version lacks must be zero.
+///
+/// # Safety
+/// - `from` points to as many bytes as its `struct_size` says.
+/// - `to` has room for `known` bytes.
 #[inline(never)]
 unsafe fn copy_descriptor(name: &str, from: *const u8, to: *mut u8, known: usize) -> Result<()> {
     /// Anything longer is taken for an uninitialised `struct_size`.
@@ -96,6 +100,20 @@ pub(crate) unsafe fn write<T: Copy>(name: &str, values: &[T], to: *mut T, capaci
         // SAFETY: the caller's promise, and the checks above.
         unsafe { ptr::copy_nonoverlapping(values.as_ptr(), to, values.len()) };
     }
+    Ok(())
+}
+
+/// Moves `value` to the heap, and gives C its address, which `Box::from_raw` takes back.
+///
+/// # Safety
+/// `to` must be writable.
+pub(crate) unsafe fn hand_out<T>(name: &str, value: T, to: *mut *mut T) -> Result<()> {
+    let mut boxed = Vec::new();
+    // `Box::new` would abort where this fails.
+    boxed.try_reserve_exact(1).map_err(|error| Failure::new(EAVES_ERROR_OUT_OF_MEMORY, name, &error))?;
+    boxed.push(value);
+    // SAFETY: the caller's promise.
+    unsafe { to.write(Box::into_raw(boxed.into_boxed_slice()).cast()) };
     Ok(())
 }
 

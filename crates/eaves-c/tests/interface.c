@@ -283,6 +283,36 @@ static void without_memory_calls_fail_and_then_recover(void) {
     CHECK(waitpid(child, &status, 0) == child && status == 0);
 }
 
+static void a_plan_runs_on_many_inputs(void) {
+    const unsigned char shown[] = {1, 0, 1}, other[] = {1, 0, 1};
+    const float doubled[] = {2, 20, 200}, one[] = {1};
+    float stats[2], d_v[3];
+    const eaves_array *mask = ARRAY(EAVES_BOOL, shown, 3);
+    const eaves_outputs *outputs = OUTPUTS(.out = OUT, .stats = F32(stats, 1, 1, 1, 2));
+    eaves_prepared *plan, *none;
+    CHECK(eaves_prepare(Q, K, V, OPTIONS(.mask = mask), &plan) == EAVES_OK);
+    CHECK(eaves_prepared_attention(plan, Q, K, F32(doubled, 1, 1, 3, 1), outputs,
+                                   OPTIONS(.mask = mask, .scale = &(double){0.5})) == EAVES_OK);
+    NEAR(out / expected(0, HIDDEN, 1), 2);
+    CHECK(eaves_prepared_attention(plan, Q, K, V, outputs, OPTIONS(.mask = mask)) == EAVES_OK);
+    NEAR(out / expected(0, HIDDEN, 2), 1);
+
+    const eaves_saved saved = {sizeof saved, Q, K, V, OUT, outputs->stats, F32(one, 1, 1, 1, 1)};
+    const eaves_gradients wanted = {sizeof wanted, .v = F32(d_v, 1, 1, 3, 1)};
+    CHECK(eaves_prepared_backward(plan, &saved, &wanted, OPTIONS(.mask = mask)) == EAVES_OK);
+    NEAR(d_v[0], 1 / (1 + exp(2)));
+    CHECK(d_v[1] == 0);
+
+    FAILS(eaves_prepared_attention(plan, Q, K, V, outputs, OPTIONS(.mask = ARRAY(EAVES_BOOL, other, 3))),
+          EAVES_ERROR_VALUE, "mask");
+    FAILS(eaves_prepared_backward(plan, &saved, &wanted, OPTIONS(.mask = mask, .causal = 1)), EAVES_ERROR_VALUE, "causal");
+    FAILS(eaves_prepared_attention(NULL, Q, K, V, outputs, NULL), EAVES_ERROR_VALUE, "prepared");
+    FAILS(eaves_prepare(Q, K, V, NULL, NULL), EAVES_ERROR_VALUE, "prepared");
+    FAILS(eaves_prepare(Q, K, Q, NULL, &none), EAVES_ERROR_VALUE, "length");
+    eaves_prepared_free(none);
+    eaves_prepared_free(plan);
+}
+
 int main(void) {
     alarm(60);
     each_option_has_its_effect();
@@ -290,6 +320,7 @@ int main(void) {
     merge_joins_parts();
     backward_matches_the_formulas();
     cache_grows_and_shrinks();
+    a_plan_runs_on_many_inputs();
     explain_truncates_like_snprintf();
     descriptors_from_older_and_newer_headers();
     misuse_is_named_and_writes_nothing();

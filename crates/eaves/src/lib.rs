@@ -20,42 +20,58 @@
 //! assert_eq!(out, [1.0, 2.0, 3.0]);
 //! # Ok::<(), eaves::Error>(())
 //! ```
+//!
+//! The layers of a model, which differ only in their data, can share one [`Prepared`] plan.
 
 #![warn(missing_docs)]
 
-mod attention;
-mod backend;
-mod backward;
-mod cache;
-mod copy;
-mod dtype;
-mod error;
-mod exec;
-mod kernel;
-mod merge;
-mod micro;
-mod options;
-mod plan;
-// For the roofline of eaves's own command line; it may change in any release.
-#[doc(hidden)]
-pub mod probe;
-mod problem;
-mod profile;
-mod real;
-mod simd;
-mod tensor;
-mod view;
-mod visibility;
+// A call goes: arrays -> spec -> plan -> run. Each layer imports only from those below it, which
+// `cargo xtask layers` checks. docs/architecture.md tells the whole way.
 
-pub use attention::{Outputs, attention, output_shape};
-pub use backend::{Backend, backends, default_backend};
-pub use backward::{Gradients, Saved, backward};
-pub use cache::KvCache;
-pub use dtype::{DType, Element, F8E4M3, F8E5M2};
-pub use error::{Error, ErrorKind, Result};
+// The entry points: attention, backward, merge, the cache and explain.
+mod api;
+
+// One task's work: prefill, decode and backward, with their products, score operations and softmax state.
+mod kernel;
+
+// The choice of kernel, and tasks cut by their cost.
+mod plan;
+
+// Executors, the own pool, scratch memory and the floating-point state.
+mod exec;
+
+// Which keys each query sees: bands, and summaries of dense masks.
+mod mask;
+
+// The formats of keys and values, and where they lie.
+mod kv;
+
+// Detection, and each instruction set's microkernels, products and block sizes.
+mod isa;
+
+// The microkernels, written once.
+mod micro;
+
+// The vector trait, and the only home of intrinsics.
+mod simd;
+
+// What a call means, checked once.
+mod spec;
+
+// Types, views, errors, fallible allocation and ranges.
+mod base;
+
+// For eaves's own command line and benchmarks; it may change in any release.
+#[doc(hidden)]
+pub use api::probe;
+pub use api::{
+    Gradients, KvCache, Options, Outputs, Plan, Prepared, Saved, Step, attention, backward, explain, merge,
+    output_shape,
+};
+pub use base::{
+    DType, Element, Error, ErrorKind, F8E4M3, F8E5M2, MOST_AXES, Result, View, ViewMut, row_major_strides,
+};
 pub use exec::{Executor, default_threads};
 pub use half::{bf16, f16};
-pub use merge::merge;
-pub use options::{Compute, Options};
-pub use plan::{Plan, Step, explain};
-pub use view::{View, ViewMut};
+pub use isa::{Backend, backends, default_backend};
+pub use spec::Compute;

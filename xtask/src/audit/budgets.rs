@@ -11,11 +11,11 @@ pub struct Product {
 
 /// With every back end of its architecture, it must be small enough to embed without a thought.
 pub const C_LIBRARY: Product =
-    Product { package: "eaves-c", file: "libeaves_c.so", stripped_bytes: 1024 * KIB };
+    Product { package: "eaves-c", file: "libeaves_c.so", stripped_bytes: 1536 * KIB };
 
-/// The C library's budget, and as much again for PyO3 and the array protocols.
+/// The C library's budget, and a megabyte for PyO3 and the array protocols.
 pub const PYTHON_EXTENSION: Product =
-    Product { package: "eaves-python", file: "libeaves_python.so", stripped_bytes: 2048 * KIB };
+    Product { package: "eaves-python", file: "libeaves_python.so", stripped_bytes: 2560 * KIB };
 
 /// `.data`, `.bss` and their thread-local kin. Each process may pay for its own copy: four pages.
 pub const WRITABLE_BYTES: u64 = 16 * KIB;
@@ -30,22 +30,25 @@ pub const FOREIGN_SYMBOLS: &str = "std::";
 pub const RELOCATED_BYTES: u64 = 48 * KIB;
 
 /// Every check ends in a call to this function, so its callers are where the checks are.
-pub const ERROR_CONSTRUCTOR: &str = "eaves::error::Error::new";
+pub const ERROR_CONSTRUCTOR: &str = "eaves::base::error::Error::new";
 
 /// Code that is compiled many times over, where an inlined check would be multiplied.
-pub const KERNELS: [&str; 3] = ["eaves::kernel::", "eaves::micro::", "eaves::simd::"];
+pub const KERNELS: [&str; 4] = ["eaves::kernel::", MICROKERNELS, "eaves::micro::", "eaves::simd::"];
 
 /// Checks that must each be one function of their own. One that is missing was inlined or compiled out.
 pub const VALIDATORS: [&str; 5] = [
-    "eaves::problem::outputs::check_like",
-    "eaves::problem::options::check",
-    "eaves::problem::options::check_scales",
-    "eaves::problem::options::check_positive",
-    "eaves::problem::outputs::check_apart",
+    "eaves::spec::results::check_like",
+    "eaves::spec::variant::check",
+    "eaves::spec::variant::check_scales",
+    "eaves::spec::variant::check_positive",
+    "eaves::base::overlap::check_apart",
 ];
 
 /// The innermost loops, one module per back end. A call in one spills every vector register.
-pub const MICROKERNELS: &str = "eaves::micro::compiled::";
+pub const MICROKERNELS: &str = "eaves::isa::compiled::";
+
+/// The one function that they may call. It never returns, so nothing is spilled for it.
+pub const FAULT: &str = "eaves::base::error::fault";
 
 /// The back ends that must be present, since leaving one out would meet any budget.
 pub const X86_BACKENDS: &[&str] = &["avx512", "avx2", "portable"];

@@ -79,8 +79,9 @@ fn missing_backends(library: &Library) -> Vec<String> {
 
 fn calls_in_microkernels(library: &Library) -> Vec<String> {
     let microkernels = library.functions.iter().filter(|function| function.name.starts_with(MICROKERNELS));
-    let calls =
-        microkernels.flat_map(|f| f.callees.iter().map(|callee| format!("{} calls {callee}", f.name)));
+    let calls = microkernels.flat_map(|f| {
+        f.callees.iter().filter(|callee| *callee != FAULT).map(|callee| format!("{} calls {callee}", f.name))
+    });
     calls.collect::<BTreeSet<_>>().into_iter().collect()
 }
 

@@ -2,68 +2,13 @@
 
 use std::cell::Cell;
 
-use crate::Result;
-use crate::error::error;
-use crate::real::Real;
-
-/// A cache line, so that no vector straddles two.
-#[derive(Clone, Copy)]
-#[repr(C, align(64))]
-pub(crate) struct Line([u8; 64]);
-
-impl Line {
-    const ZERO: Self = Self([0; 64]);
-}
+use crate::base::{Line, Real, Result, filled};
 
 /// A thread keeps no more than this between calls.
 const KEPT_BYTES: usize = 4 << 20;
-/// Above this, asking for memory costs nothing beside filling it.
-const LARGE_BYTES: usize = 64 << 20;
 
 thread_local! {
     static KEPT: Cell<Vec<Line>> = const { Cell::new(Vec::new()) };
-}
-
-/// A vector of `len` copies of `value`, or an error where `vec!` would abort.
-pub(crate) fn filled<T: Clone>(len: usize, value: T) -> Result<Vec<T>> {
-    let mut vector = Vec::new();
-    reserve(&mut vector, len)?;
-    vector.resize(len, value);
-    Ok(vector)
-}
-
-/// Collects `items`, or gives the first error, or one where `collect` would abort.
-pub(crate) fn collected<T>(items: impl Iterator<Item = Result<T>>) -> Result<Vec<T>> {
-    let mut vector = Vec::new();
-    reserve(&mut vector, items.size_hint().0)?;
-    for item in items {
-        reserve(&mut vector, 1)?;
-        vector.push(item?);
-    }
-    Ok(vector)
-}
-
-/// Asks for a large total in one piece and gives it back. A system that overcommits refuses an impossible
-/// size only like this: it would grant it bit by bit, and then kill the process.
-pub(crate) fn check_room(bytes: usize) -> Result<()> {
-    let mut room = Vec::<u8>::new();
-    if bytes > LARGE_BYTES {
-        reserve(&mut room, bytes)?;
-        std::hint::black_box(&room);
-    }
-    Ok(())
-}
-
-/// Makes room for `more` elements, or gives an error.
-pub(crate) fn reserve<T>(vector: &mut Vec<T>, more: usize) -> Result<()> {
-    let bytes = more.saturating_mul(size_of::<T>());
-    vector.try_reserve(more).map_err(|_| out_of_memory(bytes))
-}
-
-#[cold]
-#[inline(never)]
-pub(crate) fn out_of_memory(bytes: usize) -> crate::Error {
-    error!(OutOfMemory, "could not allocate {bytes} bytes of memory")
 }
 
 /// This thread's working memory, on loan. It holds whatever was last left in it.
@@ -96,6 +41,33 @@ impl Scratch {
         }))
     }
 }
+
+/// Declares a set of named buffers. `Name<usize>` holds their lengths, and carves `Name<&mut [T]>` from a [`Scratch`].
+macro_rules! workspace {
+    ($(#[$doc:meta])* $visibility:vis struct $name:ident { $($(#[$field_doc:meta])* $field:ident,)* }) => {
+        $(#[$doc])*
+        $visibility struct $name<B> {
+            $($(#[$field_doc])* pub $field: B,)*
+        }
+
+        #[allow(dead_code, reason = "not every workspace is reported")]
+        impl $name<usize> {
+            pub fn bytes<T>(&self) -> usize {
+                $crate::exec::Scratch::bytes::<T>(&[$(self.$field),*])
+            }
+
+            #[inline]
+            pub fn carve<'s, T: $crate::base::Real>(
+                &self,
+                scratch: &'s mut $crate::exec::Scratch,
+            ) -> $crate::base::Result<$name<&'s mut [T]>> {
+                let [$($field),*] = scratch.carve([$(self.$field),*])?;
+                Ok($name { $($field),* })
+            }
+        }
+    };
+}
+pub(crate) use workspace;
 
 impl Drop for Scratch {
     fn drop(&mut self) {

@@ -1,44 +1,44 @@
 //! Attention for a few rows, at the speed of memory.
 //!
-//! All heads that share keys are rows of one tile, so each key and value is read once, in its stored type.
+//! All heads that share keys (GQA) are rows of one tile, so each key and value is read once, in its stored type.
 
 use std::ops::Range;
 
-use super::scores::{Lying, Scores};
-use super::{Buffers, Context, Partial, Values};
-use crate::DType;
-use crate::micro::{DECODE_TILE, Lookahead, Running, STRIP, Stream};
-
-use crate::profile::Loop;
-use crate::real::Real;
-use crate::tensor::{Plane, Rows};
-use crate::visibility::{Queries, cut, overlap};
+use super::forward::Workspace;
+use super::profile::Loop;
+use super::state::State;
+use super::tile::{ScoreLayout, TileIndex};
+use super::{Context, Filter};
+use crate::base::{DType, Plane, Real, Rows, cut, overlap};
+use crate::kv::{Format, Streaming};
+use crate::mask::Queries;
+use crate::micro::{DECODE_TILE, Lookahead, MAX_STRIP, OnlineSoftmax, Stream};
 
 /// Attends to one chunk of keys.
 pub(super) fn attend<T: Real>(
     context: &Context<'_, T>,
     queries: &Queries,
     keys: Range<usize>,
-    values: Values,
-    buffers: &mut Buffers<'_, T>,
-    result: &mut Partial<'_, T>,
+    filter: Filter<T>,
+    buffers: &mut Workspace<&mut [T]>,
+    result: &mut State<'_, T>,
 ) {
     let (routines, rows) = (context.routines, queries.len());
-    let factor = T::of(context.problem().score_factor(queries.first_head));
+    let factor = T::of(context.spec.score_factor(queries.first_head));
     routines.widen(
         queries.list(&context.q, &mut Rows::new()),
         factor,
         buffers.q,
-        routines.padded(context.k.store.width),
+        context.padded(context.spec.k.width),
     );
-    context.packed(rows, context.k.store.width, context.problem().q.dtype().size());
+    context.packed(rows, context.spec.k.width, context.spec.q_dtype.size());
     result.weighted[..rows * result.stride].fill(T::ZERO);
-    let (mut running, mut keep) = (Running::EMPTY, [T::ZERO; STRIP]);
+    let (mut softmax, mut rescale) = (OnlineSoftmax::EMPTY, [T::ZERO; MAX_STRIP]);
     let scores = &mut buffers.scores[..rows * DECODE_TILE];
 
-    let outlook = context.scene.outlook(queries);
+    let mask = context.mask.strip(queries, keys.start);
     let mut tiles =
-        cut(overlap(&keys, &outlook.keys), DECODE_TILE).filter_map(|keys| outlook.tile(&keys)).peekable();
+        cut(overlap(&keys, &mask.keys), DECODE_TILE).filter_map(|keys| mask.tile(&keys)).peekable();
     let mut lists = [[Rows::new(), Rows::new()], [Rows::new(), Rows::new()]];
     let [mut now, mut next] = lists.each_mut();
     context.list(tiles.peek().map_or(0..0, |first| first.keys.clone()), now);
@@ -49,29 +49,31 @@ pub(super) fn attend<T: Real>(
             tiles.peek().map_or(context.after(&tile.keys, DECODE_TILE), |next| next.keys.clone()),
             next,
         );
-        let mut ahead = Lookahead::new(next, rows * count * (context.k.store.width + context.v.store.width));
+        let mut ahead = Lookahead::new(next, rows * count * (context.spec.k.width + context.spec.v.width));
 
-        let fetched = with_stream(context, &now[0], Values::AsStored, buffers.k, &mut |keys| {
-            routines.dot_keys(keys, rows, buffers.q, scores, &mut ahead);
-        });
-        context.multiplied(Loop::Qk, context.k.store, [rows, count, fetched]);
+        let fetched =
+            with_stream(context, &now[0], context.k.source.format, Filter::All, buffers.k, &mut |keys| {
+                routines.gemv_qk(keys, rows, buffers.q, scores, &mut ahead);
+            });
+        context.multiplied(Loop::Qk, context.k.source, [rows, count, fetched]);
 
-        let shaping = Scores { context, queries, tile: &tile, lying: Lying::KeysInLanes };
-        if !shaping.are_plain() || count < DECODE_TILE {
-            shaping.cap(scores);
-            shaping.shape(scores, &mut buffers.spare);
+        let index = TileIndex { context, queries, tile: &tile, layout: ScoreLayout::KeysInLanes };
+        if !index.is_plain() || count < DECODE_TILE {
+            index.apply_ops(scores, None);
+            index.apply_mask(scores, buffers.by_query, buffers.by_key);
         }
-        routines.exponentiate_rows(scores, count, &mut running, &mut keep);
-        shaping.drop_out(scores);
-        context.exponentiated(rows * count, tile.dense);
+        routines.exponentiate_rows(scores, count, &mut softmax, &mut rescale);
+        index.apply_dropout(scores);
+        context.exponentiated(rows * count, &tile);
 
-        let fetched = with_stream(context, &now[1], values, buffers.v, &mut |values| {
-            routines.weigh_values(values, scores, &keep[..rows], result.weighted, &mut ahead);
-        });
-        context.multiplied(Loop::Pv, context.v.store, [rows, count, fetched]);
+        let fetched =
+            with_stream(context, &now[1], context.v.source.format, filter, buffers.v, &mut |values| {
+                routines.gemv_pv(values, scores, &rescale[..rows], result.weighted, &mut ahead);
+            });
+        context.multiplied(Loop::Pv, context.v.source, [rows, count, fetched]);
         std::mem::swap(&mut now, &mut next);
     }
-    result.record(0, rows, &running);
+    result.record(0, rows, &softmax);
 }
 
 /// Uses rows where they lie if they are dense, whole vectors, and else a padded copy. Returns how many
@@ -79,28 +81,31 @@ pub(super) fn attend<T: Real>(
 fn with_stream<T: Real>(
     context: &Context<'_, T>,
     rows: &Rows<'_>,
-    values: Values,
+    format: Format,
+    filter: Filter<T>,
     copy: &mut [T],
     use_it: &mut dyn FnMut(&Stream<'_, T>),
 ) -> usize {
-    let (routines, count, is_fp8) = (context.routines, rows.starts().len(), rows.dtype().size() == 1);
-    let width = routines.padded(rows.width());
+    let (routines, count) = (context.routines, rows.starts().len());
+    let width = context.padded(rows.width());
     let readable = (routines.converts_on_load || T::is(rows.dtype()))
-        && values == Values::AsStored
+        && filter == Filter::All
         && rows.is_dense()
         && width == rows.width();
-    if readable && !is_fp8 {
-        use_it(&Stream { rows, factor: T::ONE });
-        return count;
-    }
-    // In a pass of its own, fp8 converts twice as many numbers a step as it would inside the products.
-    let (dtype, factor) = if readable {
-        let factor = routines.fp8_to_f16(rows, copy);
-        context.packed(count, width, 1);
-        (DType::F16, factor)
-    } else {
-        context.stage(rows, values, copy, width);
-        (T::DTYPE, T::ONE)
+    let (dtype, factor) = match readable.then(|| format.streaming()) {
+        Some(Streaming::InPlace) => {
+            use_it(&Stream { rows, factor: T::ONE });
+            return count;
+        }
+        Some(Streaming::Fp8AsF16) => {
+            let factor = routines.fp8_to_f16(rows, copy);
+            context.packed(count, width, 1);
+            (DType::F16, factor)
+        }
+        None => {
+            context.stage(rows, filter, copy, width);
+            (T::DTYPE, T::ONE)
+        }
     };
     use_it(&Stream { rows: Rows::new().run(&Plane::of(copy, dtype, count, width), 0, 0..count), factor });
     0

@@ -1,166 +1,201 @@
-//! A forward task: attend to each chunk of keys, fold the chunks in order, and write the rows.
+//! A forward task: attend to each visible chunk of keys, merge the chunks in order, and write the rows.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, PoisonError};
+use std::ops::Range;
 
-use super::{Buffers, Context, Partial, Targets, operands, repair};
-use crate::Result;
-use crate::exec::{Scratch, filled, reserve};
-use crate::micro::{PairedProducts, Routines, STRIP};
+use super::context::Prefetch;
+use super::profile::{Profile, Stopwatch};
+use super::split::Slots;
+use super::state::StateShape;
+use super::{Context, Inputs, Targets, product, repair};
+use crate::base::{Real, Result, copied, reserve};
+use crate::exec::{Scratch, workspace};
+use crate::isa::{Geometry, Isa, KEY_TILE};
+use crate::mask::{ItemMask, Mask};
+use crate::micro::MAX_STRIP;
 use crate::plan::{Kernel, Schedule, Task};
-use crate::problem::Problem;
-use crate::profile::Stopwatch;
-use crate::real::Real;
-use crate::visibility::{KEY_TILE, Visibility};
 
-/// Where a chunk of a split unit leaves its result for whichever sibling ends last.
-struct Slot<T> {
-    result: Mutex<Vec<T>>,
-    /// In the unit's first slot: how many of its chunks have ended.
-    ended: AtomicUsize,
+workspace! {
+    /// A forward task's working memory.
+    pub(super) struct Workspace {
+        /// One tile, with a spare line at each end.
+        scores,
+        /// The block's queries, packed.
+        q,
+        /// Prefill's weighted values, `[strip][element][query]`.
+        sums,
+        /// The softmax state of the chunks so far.
+        total,
+        /// One tile of keys and of values, where they are not used in place.
+        k,
+        v,
+        /// One tile of a dense mask or bias, as it lies and transposed.
+        by_query,
+        by_key,
+        /// The product's own.
+        packing,
+        q_scales,
+        k_scales,
+        v_scales,
+        /// The softmax state of one chunk.
+        part,
+        /// The same from floats, for rows that a quantised product cannot represent.
+        fallback,
+    }
 }
 
-impl<T> Slot<T> {
-    fn swap(&self, new: Vec<T>) -> Vec<T> {
-        std::mem::replace(&mut *self.result.lock().unwrap_or_else(PoisonError::into_inner), new)
+fn state_shape(mask: Mask<'_>, geometry: &Geometry, task: &Task) -> StateShape {
+    let rows = match task.method.kernel {
+        Kernel::Decode => task.queries.len(),
+        Kernel::Prefill(_) => geometry.padded(task.queries.len()),
+    };
+    StateShape { rows, stride: geometry.padded(mask.spec.v.width) }
+}
+
+/// Whether a task's keys reach into more than one chunk.
+fn has_chunks(task: &Task) -> bool {
+    task.keys.end > (task.keys.start | (task.method.chunk - 1)) + 1
+}
+
+/// The chunks that a task attends to.
+fn chunks<'t>(mask: &'t ItemMask<'_>, task: &'t Task) -> impl Iterator<Item = Range<usize>> + 't {
+    mask.chunks(&task.queries, task.keys.clone(), task.method.chunk).map(|(keys, _)| keys)
+}
+
+fn lengths<T: Real>(mask: Mask<'_>, geometry: &Geometry, task: &Task) -> Workspace<usize> {
+    let state = state_shape(mask, geometry, task);
+    let (rows, k_stride, v_stride) = (state.rows, geometry.padded(mask.spec.k.width), state.stride);
+    let product = match task.method.kernel {
+        Kernel::Decode => None,
+        Kernel::Prefill(product) => Some(product::of::<T>(product)),
+    };
+    let only_if = |needed: bool, length: usize| if needed { length } else { 0 };
+    let for_prefill = |length: usize| only_if(product.is_some(), length);
+    let tile = (KEY_TILE + 2) * rows.min(task.method.strip);
+    Workspace {
+        scores: tile,
+        q: rows * k_stride,
+        sums: for_prefill(rows * v_stride),
+        total: state.len(),
+        k: KEY_TILE * k_stride,
+        v: KEY_TILE * v_stride,
+        by_query: only_if(mask.is_dense(), tile),
+        by_key: only_if(mask.is_dense(), tile),
+        packing: product.map_or(0, |product| product.packing_len(k_stride, v_stride)),
+        q_scales: for_prefill(rows + MAX_STRIP),
+        k_scales: for_prefill(KEY_TILE),
+        v_scales: for_prefill(KEY_TILE),
+        part: only_if(task.split.is_some() || has_chunks(task), state.len()),
+        fallback: only_if(product.is_some_and(|product| product.smallest().is_some()), state.len()),
     }
+}
+
+/// The working memory of a schedule on this many threads.
+pub(crate) fn scratch_bytes<T: Real>(
+    isa: &Isa<T>,
+    mask: Mask<'_>,
+    schedule: &Schedule,
+    threads: usize,
+) -> usize {
+    let tasks = || schedule.long_tasks.iter().chain(&schedule.tasks);
+    let per_thread = tasks().map(|task| lengths::<T>(mask, &isa.geometry, task).bytes::<T>()).max();
+    let waiting = tasks().map(|task| {
+        let states = match &task.split {
+            None => 0,
+            Some(split) if split.own == split.siblings.start => 1,
+            Some(_) => chunks(&mask.item(task.item), task).count(),
+        };
+        states * state_shape(mask, &isa.geometry, task).len() * size_of::<T>()
+    });
+    threads * per_thread.unwrap_or(0) + waiting.sum::<usize>()
 }
 
 /// A forward call that is ready to run.
 pub(crate) struct Forward<'a, T: 'static> {
-    routines: &'static Routines<T>,
-    /// For bf16 and for int16.
-    pairs: [Option<&'static PairedProducts<T>>; 2],
-    visibility: &'a Visibility<'a>,
-    tasks: &'a [Task],
+    isa: &'static Isa<T>,
+    inputs: Inputs<'a>,
     targets: &'a Targets<'a>,
-    slots: Vec<Slot<T>>,
+    profile: Option<&'a Profile>,
+    slots: Slots<T>,
     prefetches: bool,
-}
-
-/// The rows and the stride of a task's partial results.
-fn partial_shape(problem: &Problem<'_>, task: &Task) -> (usize, usize) {
-    let rows = task.queries.len();
-    (
-        if task.method.kernel == Kernel::Decode { rows } else { problem.padded(rows) },
-        problem.padded(problem.v.width),
-    )
-}
-
-/// The lengths of a task's buffers, in the order that [`Forward::run`] names them.
-fn lengths(problem: &Problem<'_>, task: &Task) -> [usize; 12] {
-    let ((rows, values), kernel) = (partial_shape(problem, task), task.method.kernel);
-    let elements = problem.padded(problem.k.width);
-    let only_if = |needed: bool, length: usize| if needed { length } else { 0 };
-    let partial = Partial::<f32>::len(rows, values);
-    let tile = (KEY_TILE + 2) * rows.min(if kernel == Kernel::Decode { STRIP } else { problem.strip() });
-    let spare = only_if(problem.mask.is_some() || problem.bias.is_some(), tile);
-    let paired = matches!(kernel, Kernel::PrefillBf16 | Kernel::PrefillInt16);
-    [
-        tile,
-        rows * elements,
-        only_if(kernel != Kernel::Decode, rows * values),
-        partial,
-        KEY_TILE * elements,
-        KEY_TILE * values,
-        spare,
-        spare,
-        if paired {
-            (KEY_TILE + 1) * elements.max(values).max(STRIP)
-        } else {
-            only_if(kernel == Kernel::Prefill, STRIP * elements)
-        },
-        only_if(paired, operands::SCALES),
-        only_if(task.split.is_none() && task.chunks().size_hint().0 > 1, partial),
-        only_if(kernel == Kernel::PrefillInt16, partial),
-    ]
-}
-
-/// The working memory of these tasks on this many threads.
-pub(crate) fn scratch_bytes(problem: &Problem<'_>, tasks: &[Task], threads: usize) -> usize {
-    let bytes = if problem.is_double() { Scratch::bytes::<f64> } else { Scratch::bytes::<f32> };
-    let per_thread = tasks.iter().map(|task| bytes(&lengths(problem, task))).max().unwrap_or(0);
-    let waiting = tasks.iter().filter(|task| task.split.is_some()).map(|task| {
-        let (rows, stride) = partial_shape(problem, task);
-        task.chunks().size_hint().0 * bytes(&[Partial::<f32>::len(rows, stride)])
-    });
-    threads * per_thread + waiting.sum::<usize>()
 }
 
 impl<'a, T: Real> Forward<'a, T> {
     pub fn new(
-        routines: &'static Routines<T>,
-        pairs: [Option<&'static PairedProducts<T>>; 2],
-        visibility: &'a Visibility<'a>,
-        schedule: &'a Schedule<'_>,
+        isa: &'static Isa<T>,
+        inputs: Inputs<'a>,
+        schedule: &Schedule,
         targets: &'a Targets<'a>,
+        profile: Option<&'a Profile>,
     ) -> Result<Self> {
-        let mut slots = Vec::new();
-        reserve(&mut slots, schedule.slots)?;
-        slots.resize_with(schedule.slots, || Slot { result: Mutex::default(), ended: AtomicUsize::new(0) });
         Ok(Self {
-            routines,
-            pairs,
-            visibility,
-            tasks: &schedule.tasks,
+            isa,
+            inputs,
             targets,
-            slots,
+            profile,
+            slots: Slots::new(schedule.slots)?,
             prefetches: schedule.prefetches,
         })
     }
 
     /// # Safety
-    /// Each index may be run only once.
-    pub unsafe fn run(&self, index: usize, scratch: &mut Scratch) -> Result<()> {
-        let task = &self.tasks[index];
-        let (queries, kernel) = (&task.queries, task.method.kernel);
-        let mut context = Context::new(self.routines, self.visibility, task.item, queries.first_head);
-        context.pairs = self.pairs[usize::from(kernel == Kernel::PrefillInt16)];
+    /// - The task must be of the schedule that this was made for.
+    /// - Each may be run only once.
+    pub unsafe fn run(&self, task: &Task, scratch: &mut Scratch) -> Result<()> {
+        let (queries, geometry) = (&task.queries, &self.isa.geometry);
+        let mut context = Context::new(self.isa, &self.inputs, task.item, queries.first_head);
         if self.prefetches {
-            (context.out, context.keys_end) =
-                (Some(self.targets.out.layout().item(task.item)), task.keys.end);
+            context.prefetch =
+                Some(Prefetch { out: self.targets.out.layout().item(task.item), keys_end: task.keys.end });
         }
-        context.watch = Stopwatch::start(context.problem().options.profile);
-        let (rows, stride) = partial_shape(context.problem(), task);
-        let [scores, q, sums, whole, k, v, by_query, by_key, work, scales, part, second] =
-            scratch.carve::<T, _>(lengths(context.problem(), task))?;
-        let mut buffers = Buffers { q, sums, k, v, scores, spare: [by_query, by_key], work, scales };
-
-        let mut attend = |keys, result: &mut [T]| {
-            let mut result = Partial::new(result, rows, stride);
-            repair::attend(&context, queries, keys, kernel, &mut buffers, &mut result, second);
+        context.watch = Stopwatch::start(self.profile);
+        let (context, shape) = (&context, state_shape(self.inputs.mask, geometry, task));
+        let mut buffers = lengths::<T>(self.inputs.mask, geometry, task).carve::<T>(scratch)?;
+        let (total, part) = (std::mem::take(&mut buffers.total), std::mem::take(&mut buffers.part));
+        let mut attend = |keys, state: &mut [T]| {
+            repair::attend(context, queries, keys, task.method, &mut buffers, &mut shape.over(state));
         };
-        let fold = |whole: &mut [T], part: &mut [T]| {
-            Partial::new(whole, rows, stride).fold(
-                &context,
-                queries.len(),
-                &mut Partial::new(part, rows, stride),
-            );
+        let merge = |total: &mut [T], part: &mut [T]| {
+            shape.over(total).merge(context.routines, queries.len(), &mut shape.over(part));
+            context.merged(queries.len());
         };
 
-        let mut chunks = task.chunks();
-        if let Some(split) = &task.split {
-            let (slots, count) = (&self.slots[split.slots.clone()], chunks.size_hint().0);
-            for (keys, slot) in chunks.zip(&self.slots[split.first_own..]) {
-                attend(keys, whole);
-                let mut copy = filled(whole.len(), T::ZERO)?;
-                copy.copy_from_slice(whole);
-                slot.swap(copy);
-            }
-            if slots[0].ended.fetch_add(count, Ordering::AcqRel) + count < slots.len() {
-                return Ok(());
-            }
-            whole.copy_from_slice(&slots[0].swap(Vec::new()));
-            slots[1..].iter().for_each(|slot| fold(whole, &mut slot.swap(Vec::new())));
-        } else {
-            attend(chunks.next().unwrap_or(0..0), whole);
-            for keys in chunks {
+        // Chunks merge in order, so only a task that has the first keys can merge its own at once.
+        let mut waiting = Vec::new();
+        if task.split.as_ref().is_some_and(|split| split.own != split.siblings.start) {
+            reserve(&mut waiting, chunks(&context.mask, task).count() * shape.len())?;
+            for keys in chunks(&context.mask, task) {
                 attend(keys, part);
-                fold(whole, part);
+                waiting.extend_from_slice(part);
+            }
+        } else {
+            if has_chunks(task) {
+                let mut chunks = chunks(&context.mask, task);
+                attend(chunks.next().unwrap_or(0..0), total);
+                for keys in chunks {
+                    attend(keys, part);
+                    merge(total, part);
+                }
+            } else {
+                attend(task.keys.clone(), total);
+            }
+            if task.split.is_some() {
+                waiting = copied(total)?;
             }
         }
+        if let Some(split) = &task.split {
+            let Some(mut siblings) = self.slots.deposit(split, waiting) else { return Ok(()) };
+            total.copy_from_slice(&siblings.next().expect("the first sibling"));
+            siblings
+                .for_each(|mut states| states.chunks_mut(shape.len()).for_each(|part| merge(total, part)));
+        }
+
+        let (factor, sinks) =
+            (T::of(context.spec.value_factor(queries.first_head)), context.spec.variant.sinks);
         // SAFETY: the schedule gives each row to one task, or to siblings of which only the last gets here.
-        unsafe { Partial::new(whole, rows, stride).finish(&context, queries, self.targets) };
+        unsafe {
+            self.targets.write(context.routines, &mut shape.over(total), (task.item, queries), factor, sinks)
+        };
+        context.wrote(queries.len(), self.targets.out.layout().dtype().size());
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! Attention for many rows, at the speed of the multipliers.
+//! Attention for many rows, at the speed of the multipliers: the forward pass of FlashAttention-2 (Dao, 2023).
 //!
 //! Queries lie in the lanes, so a row's maximum and sum need no step across lanes, and keys and values
 //! are broadcast an element at a time from where they lie.
@@ -8,8 +8,8 @@
 //!     for each strip of queries that sees any of it:
 //!         on its first tile, pack it transposed
 //!         scores[key][query] = K Q
-//!         weights, keep      = one step of the online softmax
-//!         sums[width][query] = sums * keep + V' weights
+//!         weights, rescale   = one step of the online softmax
+//!         sums[width][query] = sums * rescale + V' weights
 //! transpose the sums
 //! ```
 
@@ -17,116 +17,138 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::operands::Operands;
-use super::scores::{Lying, Scores};
-use super::{Buffers, Context, Partial, Values};
-use crate::micro::{Lookahead, Running, STRIP};
-use crate::plan::{BLOCK_STRIPS, Kernel};
-use crate::real::Real;
-use crate::tensor::{Plane, Rows};
-use crate::visibility::{KEY_TILE, Outlook, Queries, Tile, cut, hull, overlap};
+use super::forward::Workspace;
+use super::product::{self, PackedStrip, Packer, Panel, ScoreTile};
+use super::profile::Loop;
+use super::state::State;
+use super::tile::{ScoreLayout, TileIndex};
+use super::{Context, Filter};
+use crate::base::{Plane, Real, Rows, cut, hull, overlap};
+use crate::isa::KEY_TILE;
+use crate::mask::{Queries, StripMask, Tile};
+use crate::micro::{Lookahead, MAX_STRIP, OnlineSoftmax};
+use crate::plan::{BLOCK_STRIPS, Method};
 
-struct Strip<T> {
+struct Strip<'a, T> {
     queries: Queries,
+    /// Its first row, within the block.
+    first: usize,
     /// Its rows in whole vectors.
     width: usize,
-    outlook: Outlook,
-    running: Running<T>,
+    mask: StripMask<'a>,
+    softmax: OnlineSoftmax<T>,
     /// Whether any tile has been summed.
     started: bool,
 }
 
-/// Attends to one chunk of keys.
+/// Attends to one chunk of keys. The filter is on the values.
 pub(super) fn attend<T: Real>(
     context: &Context<'_, T>,
     queries: &Queries,
     keys: Range<usize>,
-    (kernel, values): (Kernel, Values),
-    buffers: &mut Buffers<'_, T>,
-    result: &mut Partial<'_, T>,
+    (method, filter): (Method, Filter<T>),
+    buffers: &mut Workspace<&mut [T]>,
+    result: &mut State<'_, T>,
 ) {
-    let (routines, stride) = (context.routines, result.stride);
-    let Buffers { q, sums, k, v, scores, spare, work, scales } = buffers;
-    let mut strips = SmallVec::<[Strip<T>; BLOCK_STRIPS]>::new();
-    let mut operands = Operands::new(context, kernel, queries, [q, k, v, work, scales]);
-    let mut seen = 0..0;
-    for queries in queries.strips(context.strip, routines.lanes) {
-        let (width, outlook) = (routines.padded(queries.len()), context.scene.outlook(&queries));
-        seen = hull(&seen, &overlap(&keys, &outlook.keys));
-        strips.push(Strip { queries, width, outlook, running: Running::EMPTY, started: false });
+    let (routines, spec, product) = (context.routines, context.spec, product::of::<T>(method.product()));
+    let Workspace { scores, q, sums, k, v, by_query, by_key, packing, q_scales, k_scales, v_scales, .. } =
+        buffers;
+    let (k_stride, v_stride) = (context.padded(spec.k.width), result.stride);
+    let (packer, factor) =
+        (&mut Packer { context, buffer: packing }, T::of(spec.score_factor(queries.first_head)));
+    let (mut k, mut v) = (Panel::new(k, k_scales, queries.len()), Panel::new(v, v_scales, queries.len()));
+
+    let (mut strips, mut seen) = (SmallVec::<[Strip<'_, T>; BLOCK_STRIPS]>::new(), 0..0);
+    for strip in queries.strips(method.strip, context.geometry.lanes) {
+        let (first, width) = (strip.rows.start - queries.rows.start, context.padded(strip.len()));
+        let mask = context.mask.strip(&strip, keys.start);
+        seen = hull(&seen, &overlap(&keys, &mask.keys));
+        strips.push(Strip {
+            queries: strip,
+            first,
+            width,
+            mask,
+            softmax: OnlineSoftmax::EMPTY,
+            started: false,
+        });
     }
 
     let (mut next_tile, mut first_uses) = ([Rows::new(), Rows::new()], [Rows::new(), Rows::new()]);
-    // The products' multiply-adds for each key and query: paired ones do two at once.
+    // The products' instructions for each key and query, in each lane.
     let [per_score, per_weight] =
-        [context.k, context.v].map(|side| side.store.width >> usize::from(kernel != Kernel::Prefill));
+        [spec.k.width, spec.v.width].map(|width| width / method.product().per_lane());
 
     for keys in cut(seen, KEY_TILE) {
-        let users = strips.iter().filter(|strip| strip.outlook.tile(&keys).is_some()).count();
+        let users = strips.iter().filter(|strip| strip.mask.tile(&keys).is_some()).count();
         if users == 0 {
             continue;
         }
         context.list(context.after(&keys, KEY_TILE), &mut next_tile);
         let per_pair = per_weight + if users == 1 { per_score } else { 0 };
         let for_next_tile =
-            &mut Lookahead::new(&next_tile, queries.len().min(users * context.strip) * keys.len() * per_pair);
-        operands.load(keys.clone(), values);
-        for index in 0..strips.len() {
-            let [strip, later @ ..] = &mut strips[index..] else { break };
-            let Some(tile) = strip.outlook.tile(&keys) else { continue };
-            let (width, length) = (strip.width, tile.keys.len() * strip.width);
+            &mut Lookahead::new(&next_tile, queries.len().min(users * method.strip) * keys.len() * per_pair);
+        product.pack_keys(packer, &context.k, keys.clone(), &mut k);
+        product.pack_values(packer, &context.v, keys.clone(), filter, &mut v);
+        for number in 0..strips.len() {
+            let [strip, later @ ..] = &mut strips[number..] else { break };
+            let Some(tile) = strip.mask.tile(&keys) else { continue };
+            let (first, width, count) = (strip.first, strip.width, tile.keys.len());
+            let (data, scales) = (&mut q[first * k_stride..][..width * k_stride], &mut q_scales[first..]);
+            let mut q = PackedStrip { data, scales, rows: strip.queries.len() };
             if !strip.started {
-                operands.pack_queries(&strip.queries, width);
+                product.pack_queries(
+                    packer,
+                    strip.queries.list(&context.q, &mut Rows::new()),
+                    factor,
+                    &mut q,
+                );
+                context.packed(q.rows, spec.k.width, spec.q_dtype.size());
             }
-            let shaping =
-                Scores { context, queries: &strip.queries, tile: &tile, lying: Lying::QueriesInLanes(width) };
 
-            // A line is left free before the scores, for a tile that starts at the second key of a pair.
-            let tile_scores = &mut scores[width..][..length];
-            let (mut max_then_keep, are_plain) = ([T::HIDDEN; STRIP], shaping.are_plain());
-            let max = are_plain.then_some(&mut max_then_keep);
+            let layout = ScoreLayout::QueriesInLanes(width);
+            let index = TileIndex { context, queries: &strip.queries, tile: &tile, layout };
+            let scores = &mut ScoreTile::new(scores, tile.keys.clone(), width);
+            let (mut max_then_rescale, is_plain) = ([T::HIDDEN; MAX_STRIP], index.is_plain());
+            let max = is_plain.then_some(&mut max_then_rescale);
             match list_first_uses(context, strip, later.first(), &tile, &mut first_uses) {
-                [] => operands.score(&strip.queries, &tile.keys, tile_scores, width, max, for_next_tile),
-                lists => operands.score(
-                    &strip.queries,
-                    &tile.keys,
-                    tile_scores,
-                    width,
+                [] => product.qk(packer, &k, &q, scores, max, for_next_tile),
+                lists => product.qk(
+                    packer,
+                    &k,
+                    &q,
+                    scores,
                     max,
-                    &mut Lookahead::new(lists, length * per_score),
+                    &mut Lookahead::new(lists, count * width * per_score),
                 ),
             }
-            if !are_plain {
-                shaping.cap(tile_scores);
-                shaping.shape(tile_scores, spare);
-                routines.column_max(tile_scores, width, &mut max_then_keep);
+            context.multiplied(Loop::Qk, context.k.source, [width, count, k.fetched(count)]);
+
+            let lines = scores.lines();
+            if !is_plain {
+                index.apply_ops(lines, None);
+                index.apply_mask(lines, by_query, by_key);
+                routines.column_max(lines, width, &mut max_then_rescale);
             }
-            routines.exponentiate(tile_scores, width, &mut strip.running, &mut max_then_keep);
-            shaping.drop_out(tile_scores);
-            context.exponentiated(length, tile.dense);
-            let keep = std::mem::replace(&mut strip.started, true).then_some(&max_then_keep);
-            operands.weigh(
-                &tile.keys,
-                scores,
-                width,
-                keep,
-                &mut sums[(strip.queries.rows.start - queries.rows.start) * stride..],
-                for_next_tile,
-            );
+            routines.exponentiate(lines, width, &mut strip.softmax, &mut max_then_rescale);
+            index.apply_dropout(lines);
+            context.exponentiated(count * width, &tile);
+
+            let rescale = std::mem::replace(&mut strip.started, true).then_some(&max_then_rescale);
+            product.pv(packer, &v, scores, rescale, &mut sums[first * v_stride..], for_next_tile);
+            context.multiplied(Loop::Pv, context.v.source, [width, count, v.fetched(count)]);
         }
     }
 
     for strip in &strips {
-        let first = strip.queries.rows.start - queries.rows.start;
-        let (at, length) = (first * stride, strip.width * stride);
-        let (sums, weighted) = (&mut sums[at..at + length], &mut result.weighted[at..at + length]);
+        let own = strip.first * v_stride..(strip.first + strip.width) * v_stride;
+        let (sums, weighted) = (&mut sums[own.clone()], &mut result.weighted[own]);
         if strip.started {
-            sums[context.v.store.width * strip.width..].fill(T::ZERO);
-            routines.transpose(sums, stride, strip.width, weighted);
+            sums[spec.v.width * strip.width..].fill(T::ZERO);
+            routines.transpose(sums, v_stride, strip.width, weighted);
         } else {
             weighted.fill(T::ZERO);
         }
-        result.record(first, strip.queries.len(), &strip.running);
+        result.record(strip.first, strip.queries.len(), &strip.softmax);
     }
     context.wrote(queries.len(), 0);
 }
@@ -136,25 +158,25 @@ pub(super) fn attend<T: Real>(
 #[inline]
 fn list_first_uses<'a, 'l, T: Real>(
     context: &Context<'a, T>,
-    strip: &Strip<T>,
-    next: Option<&Strip<T>>,
+    strip: &Strip<'_, T>,
+    next: Option<&Strip<'_, T>>,
     tile: &Tile,
     lists: &'l mut [Rows<'a>; 2],
 ) -> &'l [Rows<'a>] {
-    let Some(out) = &context.out else { return &[] };
+    let Some(prefetch) = &context.prefetch else { return &[] };
     let mut used = 0;
-    let mut add = |plane: &Plane<'a>, strip: &Strip<T>| {
+    let mut add = |plane: &Plane<'a>, strip: &Strip<'_, T>| {
         if let Some(list) = lists.get_mut(used) {
             strip.queries.list(plane, list);
             used += 1;
         }
     };
-    context.scene.terms(tile).for_each(|terms| add(&terms, strip));
-    if let Some(next) = next.filter(|next| !next.started && next.outlook.narrow(&tile.keys).is_some()) {
+    context.mask.terms(tile).for_each(|terms| add(&terms, strip));
+    if let Some(next) = next.filter(|next| !next.started && next.mask.tile(&tile.keys).is_some()) {
         add(&context.q, next);
     }
-    if tile.keys.end == strip.outlook.keys.end {
-        add(out, strip);
+    if tile.keys.end == strip.mask.keys.end {
+        add(&prefetch.out, strip);
     }
     &lists[..used]
 }

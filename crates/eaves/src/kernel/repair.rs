@@ -1,89 +1,127 @@
 //! Attending to a chunk of keys, and again with care in the rare case that the result is not finite.
 //!
-//! A hidden key has weight zero, but zero times NaN is NaN. So the second attempt takes such values as
-//! zero, in the same order of operations, and then adds them to just the rows that see them.
+//! A hidden key has weight zero, but zero times NaN is NaN. So the second attempt takes as zero the values that
+//! the product cannot hold as finite numbers, in the same order of operations, and then adds them to just the
+//! rows that see them.
 
 use std::ops::Range;
 
-use super::{Buffers, Context, Partial, Values, decode, prefill};
-use crate::plan::Kernel;
-use crate::real::Real;
-use crate::tensor::Rows;
-use crate::visibility::{KEY_TILE, Queries, cut};
+use super::forward::Workspace;
+use super::state::State;
+use super::{Context, Filter, decode, prefill, product};
+use crate::base::{Real, Rows, cut, overlap};
+use crate::isa::{KEY_TILE, Product};
+use crate::mask::{Queries, Tile};
+use crate::plan::{Kernel, Method};
 
-/// Below this, int16's scales run into the bottom of f32's range.
-const INT16_SMALLEST: f64 = 1e-20;
+/// Columns of the values whose left-out keys are gathered at once.
+const COLUMNS: usize = 64;
 
-/// `second` is a buffer like `result`'s, which only int16 needs.
+/// One bit for each key of a tile.
+type KeyBits = u128;
+const _: () = assert!(KEY_TILE <= KeyBits::BITS as usize);
+
 pub(super) fn attend<T: Real>(
     context: &Context<'_, T>,
     queries: &Queries,
     keys: Range<usize>,
-    kernel: Kernel,
-    buffers: &mut Buffers<'_, T>,
-    result: &mut Partial<'_, T>,
-    second: &mut [T],
+    method: Method,
+    buffers: &mut Workspace<&mut [T]>,
+    result: &mut State<'_, T>,
 ) {
-    let (routines, rows) = (context.routines, queries.len());
-    let careful = if kernel == Kernel::PrefillInt16 { Values::Scalable } else { Values::Finite };
-    for values in [Values::AsStored, careful] {
-        match kernel {
-            Kernel::Decode => decode::attend(context, queries, keys.clone(), values, buffers, result),
-            _ => prefill::attend(context, queries, keys.clone(), (kernel, values), buffers, result),
+    let (routines, rows, product) = (context.routines, queries.len(), product::of::<T>(method.product()));
+    for filter in [Filter::All, Filter::Below(product.largest())] {
+        match method.kernel {
+            Kernel::Decode => decode::attend(context, queries, keys.clone(), filter, buffers, result),
+            Kernel::Prefill(_) => {
+                prefill::attend(context, queries, keys.clone(), (method, filter), buffers, result)
+            }
         }
-        if values == careful {
-            add_left_out(context, queries, keys.clone(), careful, buffers.v, result);
+        if filter != Filter::All {
+            add_left_out(context, queries, keys.clone(), filter, buffers.v, result);
         } else if routines.all_finite(&result.weighted[..rows * result.stride]) {
             break;
         }
     }
-    if kernel != Kernel::PrefillInt16 {
-        return;
-    }
 
-    // Rows that integers could not represent take f32, each by itself.
-    let failed = |result: &mut Partial<'_, T>, row: usize| {
-        let sum = result.sum[row];
-        let tiny = sum != T::ZERO && result.row(row).iter().all(|value| value.abs() < T::of(INT16_SMALLEST));
-        tiny || !sum.is_finite() || !routines.all_finite(result.row(row))
+    // Rows that a quantised product could not represent take floats, each by itself.
+    let Some(smallest) = product.smallest() else { return };
+    let failed = |result: &mut State<'_, T>, row: usize| {
+        let sum = result.get(row).sum;
+        let tiny = sum != T::ZERO && result.values(row).iter().all(|value| value.abs() < smallest);
+        tiny || !sum.is_finite() || !routines.all_finite(result.values(row))
     };
     if (0..rows).any(|row| failed(result, row)) {
-        let mut exact = Partial::new(second, result.max.len(), result.stride);
-        attend(context, queries, keys, Kernel::Prefill, buffers, &mut exact, &mut []);
+        let (fallback, floats) = (std::mem::take(&mut buffers.fallback), Kernel::Prefill(Product::Float));
+        let mut exact = result.shape().over(fallback);
+        attend(context, queries, keys, Method { kernel: floats, ..method }, buffers, &mut exact);
         for row in 0..rows {
             if failed(result, row) {
-                result.row(row).copy_from_slice(exact.row(row));
-                (result.max[row], result.sum[row]) = (exact.max[row], exact.sum[row]);
+                result.values(row).copy_from_slice(exact.values(row));
+                result.set(row, exact.get(row));
+            }
+        }
+        buffers.fallback = fallback;
+    }
+}
+
+/// Makes each element that a visible, left-out value belongs to infinite or NaN, as that value would. By working
+/// on bits it costs less than the products did, however many values were left out.
+#[cold]
+fn add_left_out<T: Real>(
+    context: &Context<'_, T>,
+    queries: &Queries,
+    keys: Range<usize>,
+    filter: Filter<T>,
+    copy: &mut [T],
+    result: &mut State<'_, T>,
+) {
+    let stride = result.stride;
+    for keys in cut(keys, KEY_TILE) {
+        context.stage(context.v.list(keys.clone(), &mut Rows::new()), Filter::All, copy, stride);
+        for columns in cut(0..context.spec.v.width, COLUMNS) {
+            // For each column, the keys that push it to +inf and to -inf. NaN does both.
+            let mut pushes: [[KeyBits; 2]; COLUMNS] = [[0; 2]; COLUMNS];
+            for (key, values) in copy.chunks(stride).take(keys.len()).enumerate() {
+                for (&value, [up, down]) in values[columns.clone()].iter().zip(&mut pushes) {
+                    if !filter.admits(value) {
+                        let (negative, positive) = (value < T::ZERO, value > T::ZERO);
+                        *up |= KeyBits::from(!negative) << key;
+                        *down |= KeyBits::from(!positive) << key;
+                    }
+                }
+            }
+            let left_out = pushes.as_flattened().iter().fold(0, |all, keys| all | keys);
+            for (row, (head, query)) in queries.iter().enumerate().filter(|_| left_out != 0) {
+                let seen = seen_among(context, (head, query), &keys, left_out);
+                for (sum, [up, down]) in result.values(row)[columns.clone()].iter_mut().zip(&pushes) {
+                    let push = |keys: KeyBits| if seen & keys != 0 { T::INFINITY } else { T::ZERO };
+                    if seen & (up | down) != 0 {
+                        *sum += push(*up) - push(*down);
+                    }
+                }
             }
         }
     }
 }
 
-/// Makes each element that a visible, left-out value belongs to infinite or NaN, as that value would.
-fn add_left_out<T: Real>(
+/// Those of a tile's `candidates` that one query sees.
+fn seen_among<T: Real>(
     context: &Context<'_, T>,
-    queries: &Queries,
-    keys: Range<usize>,
-    values: Values,
-    copy: &mut [T],
-    result: &mut Partial<'_, T>,
-) {
-    let stride = result.stride;
-    for keys in cut(keys, KEY_TILE) {
-        context.stage(context.v.list(keys.clone(), &mut Rows::new()), Values::AsStored, copy, stride);
-        for (index, key) in keys.enumerate() {
-            let value = &mut copy[index * stride..][..stride];
-            if value.iter().all(|&element| values.admits(element)) {
-                continue;
-            }
-            value.iter_mut().for_each(|element| {
-                *element = if values.admits(*element) { T::ZERO } else { *element * T::INFINITY }
-            });
-            for (row, (head, query)) in queries.iter().enumerate() {
-                if context.scene.sees::<T>(head, query, key) {
-                    context.routines.blend(result.row(row), T::ONE, value, T::ONE);
-                }
-            }
-        }
+    (head, query): (usize, usize),
+    keys: &Range<usize>,
+    candidates: KeyBits,
+) -> KeyBits {
+    let span = overlap(&context.mask.span(head, query), keys);
+    if span.is_empty() {
+        return 0;
     }
+    let mut seen =
+        candidates & KeyBits::MAX >> (KeyBits::BITS as usize - span.len()) << (span.start - keys.start);
+    for terms in context.mask.terms(&Tile { keys: keys.clone(), ragged: true, dense: [seen != 0; 2] }) {
+        let mut row = [T::ZERO; KEY_TILE];
+        context.routines.widen(Rows::new().run(&terms, head, query..query + 1), T::ONE, &mut row, KEY_TILE);
+        seen &= row.iter().rev().fold(0, |shown, &term| shown << 1 | KeyBits::from(term != T::HIDDEN));
+    }
+    seen
 }

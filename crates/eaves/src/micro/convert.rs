@@ -2,37 +2,9 @@
 
 use std::mem::MaybeUninit;
 
-use crate::DType;
-use crate::real::Real;
-use crate::simd::{self, MAX_LANES, Simd, scalar};
-use crate::tensor::{Rows, RowsMut};
-
-/// Expands `$body` once for each listed type, so that conversions in its loops see a constant.
-macro_rules! with_type {
-    ($value:expr, [$($known:ident),*], |$dtype:ident| $body:expr, else $other:expr) => {
-        match $value {
-            $(DType::$known => {
-                let $dtype = DType::$known;
-                $body
-            })*
-            _ => $other,
-        }
-    };
-}
-
-/// [`with_type`] for the types that decode reads where they lie.
-macro_rules! with_stored_type {
-    ($simd:ident, $value:expr, |$dtype:ident| $body:expr) => {
-        if $simd::CONVERTS_ON_LOAD {
-            super::convert::with_type!($value, [F32, BF16, F16], |$dtype| $body, else ())
-        } else if $value == <$simd::Real as crate::Element>::DTYPE {
-            let $dtype = <$simd::Real as crate::Element>::DTYPE;
-            $body
-        }
-    };
-}
-
-pub(super) use {with_stored_type, with_type};
+use super::with_type;
+use crate::base::{DType, Real, Rows, RowsMut, fault, scalar};
+use crate::simd::{self, MAX_LANES, Simd};
 
 /// Runs `$body` for each vector of a row at least one vector wide. The last may overlap the one before.
 macro_rules! for_vectors {
@@ -53,12 +25,11 @@ macro_rules! for_vectors {
 
 /// `to[row * stride..] = row * factor`, with zeros from the row's end to the stride.
 #[inline(always)]
-pub(super) fn widen<S: Simd>(simd: S, rows: &Rows<'_>, factor: S::Real, to: &mut [S::Real], stride: usize) {
+pub(crate) fn widen<S: Simd>(simd: S, rows: &Rows<'_>, factor: S::Real, to: &mut [S::Real], stride: usize) {
     let (width, starts) = (rows.width(), rows.starts());
     let suits = stride.is_multiple_of(S::LANES) && width <= stride && starts.len() * stride <= to.len();
-    debug_assert!(suits);
     if !suits {
-        return;
+        fault();
     }
     let (to, factors) = (to.as_mut_ptr(), simd.splat(factor));
     // SAFETY: `Rows` holds readable rows of this width, and the room in `to` was just checked.
@@ -77,7 +48,7 @@ pub(super) fn widen<S: Simd>(simd: S, rows: &Rows<'_>, factor: S::Real, to: &mut
                         simd.store(to.add(row * stride + column), simd.mul(simd.load_as(dtype, from.add(column * dtype.size())), factors));
                     });
                 }
-            }, else ())
+            }, [I32, I64] => fault())
         } else {
             let mut row = 0;
             while row < starts.len() {
@@ -91,7 +62,7 @@ pub(super) fn widen<S: Simd>(simd: S, rows: &Rows<'_>, factor: S::Real, to: &mut
 /// side by side, as in a transposed array, and then a vector of them is loaded at once.
 ///
 /// # Safety
-/// `to` must have room for the rows from `first` on.
+/// `to` must have room for the rows from `first` on, `stride` apart.
 #[inline(always)]
 unsafe fn widen_apart<S: Simd>(
     simd: S,
@@ -102,7 +73,7 @@ unsafe fn widen_apart<S: Simd>(
     stride: usize,
 ) -> usize {
     let (dtype, width, step) = (rows.dtype(), rows.width(), rows.step());
-    let Some(starts @ &[from, ..]) = rows.starts().get(first..) else { return 1 };
+    let Some(starts @ &[from, ..]) = rows.starts().get(first..) else { fault() };
     let mut side_by_side = 0;
     while side_by_side < S::LANES
         && starts.get(side_by_side) == Some(&from.wrapping_add(side_by_side * dtype.size()))
@@ -123,7 +94,7 @@ unsafe fn widen_apart<S: Simd>(
         for_vectors!(column in width, {
             for line in 0..simd::opaque(S::LANES) {
                 let from = from.offset((column + line) as isize * step);
-                let vector = with_type!(opaque(dtype), [F32, F64, BF16, F16, F8E4M3, F8E5M2, Bool], |dtype| simd.load_as(dtype, from), else simd.zero());
+                let vector = with_type!(opaque(dtype), [F32, F64, BF16, F16, F8E4M3, F8E5M2, Bool], |dtype| simd.load_as(dtype, from), [I32, I64] => fault());
                 simd.store(square.add(line * S::LANES), simd.mul(vector, simd.splat(factor)));
             }
             simd.transpose(square, S::LANES, to.add(column), stride);
@@ -134,13 +105,16 @@ unsafe fn widen_apart<S: Simd>(
 
 /// Widens dense fp8 rows to f16 at the start of `to`, and returns the factor that their values lost.
 #[inline(always)]
-pub(super) fn fp8_to_f16<S: Simd>(_: S, rows: &Rows<'_>, to: &mut [S::Real]) -> S::Real {
-    let (width, is_e4m3) = (rows.width(), rows.dtype() == DType::F8E4M3);
+pub(crate) fn fp8_to_f16<S: Simd>(_: S, rows: &Rows<'_>, to: &mut [S::Real]) -> S::Real {
+    let width = rows.width();
+    let is_e4m3 = with_type!(rows.dtype(), [F8E4M3, F8E5M2], |dtype| dtype == DType::F8E4M3, [F32, F64, BF16, F16, Bool, I32, I64] => fault());
     // SAFETY: any bits are both a `Real` and a `u16`.
     let to = unsafe { to.align_to_mut::<u16>().1 };
-    debug_assert!(rows.is_dense() && rows.dtype().size() == 1 && rows.starts().len() * width <= to.len());
-    for (row, &from) in rows.starts().iter().enumerate().filter(|_| S::CONVERTS_ON_LOAD && rows.is_dense()) {
-        let Some(halves) = to.get_mut(row * width..(row + 1) * width) else { break };
+    if !(S::CONVERTS_ON_LOAD && rows.is_dense()) {
+        fault();
+    }
+    for (row, &from) in rows.starts().iter().enumerate() {
+        let Some(halves) = to.get_mut(row * width..(row + 1) * width) else { fault() };
         // SAFETY: `Rows` holds readable rows, and these are dense.
         let codes = unsafe { std::slice::from_raw_parts(from, width) };
         if is_e4m3 {
@@ -160,7 +134,7 @@ fn opaque(dtype: DType) -> DType {
 
 /// `row = from[row * stride..] * factors[row]`, rounded once.
 #[inline(always)]
-pub(super) fn narrow<S: Simd>(
+pub(crate) fn narrow<S: Simd>(
     simd: S,
     from: &[S::Real],
     stride: usize,
@@ -169,9 +143,8 @@ pub(super) fn narrow<S: Simd>(
 ) {
     let (rows, width) = (to.rows(), to.rows().width());
     let suits = width <= stride && rows.starts().len() * stride <= from.len();
-    debug_assert!(suits && rows.starts().len() <= factors.len());
-    if !suits {
-        return;
+    if !suits || rows.starts().len() > factors.len() {
+        fault();
     }
     let vectors = rows.is_dense() && width >= S::LANES;
     for (index, (&row, &factor)) in rows.starts().iter().zip(factors).enumerate() {
@@ -180,7 +153,7 @@ pub(super) fn narrow<S: Simd>(
         unsafe {
             with_type!(if vectors { rows.dtype() } else { DType::Bool }, [F32, BF16, F16], |dtype| for_vectors!(column in width, {
                 simd.store_as(dtype, row.add(column * dtype.size()), simd.mul(simd.load(from.add(column)), simd.splat(factor)));
-            }), else for column in 0..width {
+            }), [F64, F8E4M3, F8E5M2, Bool, I32, I64] => for column in 0..width {
                 scalar::write(opaque(rows.dtype()), row.offset(column as isize * rows.step()), *from.add(column) * factor);
             })
         }
@@ -189,36 +162,33 @@ pub(super) fn narrow<S: Simd>(
 
 /// Transposes `from`, `lines` by `width`, into `to`. Both are in whole vectors.
 #[inline(always)]
-pub(super) fn transpose<S: Simd>(simd: S, from: &[S::Real], lines: usize, width: usize, to: &mut [S::Real]) {
-    let suits = lines * width <= from.len().min(to.len());
-    debug_assert!(suits && (lines | width).is_multiple_of(S::LANES));
-    if suits {
-        for line in (0..lines / S::LANES).map(|square| square * S::LANES) {
-            for column in (0..width / S::LANES).map(|square| square * S::LANES) {
-                // SAFETY: the square lies within `lines * width`, which both slices hold.
-                unsafe {
-                    let (from, to) = (
-                        from.as_ptr().add(line * width + column),
-                        to.as_mut_ptr().add(column * lines + line),
-                    );
-                    simd.transpose(from, width, to, lines);
-                }
+pub(crate) fn transpose<S: Simd>(simd: S, from: &[S::Real], lines: usize, width: usize, to: &mut [S::Real]) {
+    if lines * width > from.len().min(to.len()) || !(lines | width).is_multiple_of(S::LANES) {
+        fault();
+    }
+    for line in (0..lines / S::LANES).map(|square| square * S::LANES) {
+        for column in (0..width / S::LANES).map(|square| square * S::LANES) {
+            // SAFETY: the square lies within `lines * width`, which both slices hold.
+            unsafe {
+                let (from, to) =
+                    (from.as_ptr().add(line * width + column), to.as_mut_ptr().add(column * lines + line));
+                simd.transpose(from, width, to, lines);
             }
         }
     }
 }
 
-/// `sum = sum * keep + part * weight`
+/// `sum = sum * rescale + part * weight`
 #[inline(always)]
-pub(super) fn blend<S: Simd>(_: S, sum: &mut [S::Real], keep: S::Real, part: &[S::Real], weight: S::Real) {
+pub(crate) fn axpby<S: Simd>(_: S, sum: &mut [S::Real], rescale: S::Real, part: &[S::Real], weight: S::Real) {
     for (sum, &part) in sum.iter_mut().zip(part) {
-        *sum = *sum * keep + part * weight;
+        *sum = *sum * rescale + part * weight;
     }
 }
 
 /// `dots[row] = a[row] · b[row]`, for rows of `stride` in whole vectors.
 #[inline(always)]
-pub(super) fn dot_rows<S: Simd>(simd: S, a: &[S::Real], b: &[S::Real], stride: usize, dots: &mut [S::Real]) {
+pub(crate) fn dot_rows<S: Simd>(simd: S, a: &[S::Real], b: &[S::Real], stride: usize, dots: &mut [S::Real]) {
     for (row, dot) in dots.iter_mut().enumerate() {
         let mut sum = simd.zero();
         for at in (0..stride / S::LANES).map(|vector| row * stride + vector * S::LANES) {
@@ -229,7 +199,7 @@ pub(super) fn dot_rows<S: Simd>(simd: S, a: &[S::Real], b: &[S::Real], stride: u
 }
 
 #[inline(always)]
-pub(super) fn all_finite<S: Simd>(simd: S, data: &[S::Real]) -> bool {
+pub(crate) fn all_finite<S: Simd>(simd: S, data: &[S::Real]) -> bool {
     // `x - x` is zero for a finite number, and NaN for any other.
     let (mut residues, mut at) = ([simd.zero(); 4], 0);
     while S::fits(data, at + 3 * S::LANES) {

@@ -4,12 +4,10 @@
 
 #![expect(clippy::needless_range_loop, reason = "indices unroll into registers")]
 
-use super::convert::with_stored_type;
 use super::lookahead::{Lookahead, Pace};
-use crate::DType;
-use crate::real::Real;
+use super::with_type;
+use crate::base::{DType, Real, Rows, fault};
 use crate::simd::Simd;
-use crate::tensor::Rows;
 
 /// Keys in a decode tile, and the stride of its scores.
 pub(crate) const DECODE_TILE: usize = 64;
@@ -21,17 +19,32 @@ pub(crate) struct Stream<'a, T> {
 }
 
 impl<T> Stream<'_, T> {
-    /// Whether the loops below stay within these buffers: `[queries][width]` and `[queries][DECODE_TILE]`.
+    /// Checks that the loops below stay within these buffers: `[queries][width]` and `[queries][DECODE_TILE]`.
     #[inline(always)]
-    fn suits<S: Simd>(&self, queries: usize, wide: &[T], scores: &[T]) -> bool {
+    fn check<S: Simd>(&self, queries: usize, wide: &[T], scores: &[T]) {
         let suits = self.rows.is_dense()
             && self.rows.width().is_multiple_of(S::LANES)
             && (1..=DECODE_TILE).contains(&self.rows.starts().len())
             && queries * self.rows.width() <= wide.len()
             && queries * DECODE_TILE <= scores.len();
-        debug_assert!(suits);
-        suits
+        if !suits {
+            fault();
+        }
     }
+}
+
+/// [`with_type`] for the types that decode reads where they lie.
+macro_rules! with_stored_type {
+    ($simd:ident, $value:expr, |$dtype:ident| $body:expr) => {
+        if $simd::CONVERTS_ON_LOAD {
+            with_type!($value, [F32, BF16, F16], |$dtype| $body, [F64, F8E4M3, F8E5M2, Bool, I32, I64] => fault())
+        } else if $simd::Real::is($value) {
+            let $dtype = <$simd::Real as crate::base::Element>::DTYPE;
+            $body
+        } else {
+            fault()
+        }
+    };
 }
 
 /// Calls `$body::<S, N>` for groups of up to four queries.
@@ -87,7 +100,7 @@ macro_rules! outer_product {
 
 /// `scores[query][key] = q[query] · key`. Scores past the last key, up to the fourth, are junk.
 #[inline(always)]
-pub(super) fn dot_keys<S: Simd>(
+pub(crate) fn gemv_qk<S: Simd>(
     simd: S,
     keys: &Stream<'_, S::Real>,
     queries: usize,
@@ -96,17 +109,21 @@ pub(super) fn dot_keys<S: Simd>(
     ahead: &mut Lookahead<'_>,
 ) {
     let ahead = &mut ahead.pace();
-    if keys.suits::<S>(queries, q, scores) {
-        let (q, scores, width) = (q.as_ptr(), scores.as_mut_ptr(), keys.rows.width());
-        // SAFETY: `suits` checked the buffers for all queries.
-        with_stored_type!(S, keys.rows.dtype(), |dtype| unsafe {
-            in_groups!(queries, first => dot_group(simd, dtype, keys, q.add(first * width), scores.add(first * DECODE_TILE), ahead))
-        })
-    }
+    keys.check::<S>(queries, q, scores);
+    let (q, scores, width) = (q.as_ptr(), scores.as_mut_ptr(), keys.rows.width());
+    // SAFETY: `check` covered the buffers for all queries.
+    with_stored_type!(S, keys.rows.dtype(), |dtype| unsafe {
+        in_groups!(queries, first => qk_group(simd, dtype, keys, q.add(first * width), scores.add(first * DECODE_TILE), ahead))
+    })
 }
 
+/// [`gemv_qk`] for `QUERIES` queries; returns how many.
+///
+/// # Safety
+/// - `keys` must have passed [`Stream::check`], and hold `dtype`.
+/// - `q` and `scores` must have room for that many queries.
 #[inline(always)]
-unsafe fn dot_group<S: Simd, const QUERIES: usize>(
+unsafe fn qk_group<S: Simd, const QUERIES: usize>(
     simd: S,
     dtype: DType,
     keys: &Stream<'_, S::Real>,
@@ -121,7 +138,7 @@ unsafe fn dot_group<S: Simd, const QUERIES: usize>(
         *row = *starts.get(index).or(starts.first()).unwrap_or(row);
     }
     let (starts, mut first) = (if starts.len() < together { &few[..together] } else { starts }, 0);
-    // SAFETY: `suits` checked the buffers, and that there are rows, each dense and in whole vectors.
+    // SAFETY: `check` covered the buffers, and that there are rows, each dense and in whole vectors.
     unsafe {
         while first < starts.len() {
             // The last keys overlap the ones before, and stay within the scores.
@@ -157,31 +174,35 @@ unsafe fn dot_group<S: Simd, const QUERIES: usize>(
     QUERIES
 }
 
-/// `out[query] = out[query] * keep[query] + sum of weights[query][key] * value`, for `keep.len()` queries.
+/// `out[query] = out[query] * rescale[query] + sum of weights[query][key] * value`, for `rescale.len()` queries.
 #[inline(always)]
-pub(super) fn weigh_values<S: Simd>(
+pub(crate) fn gemv_pv<S: Simd>(
     simd: S,
     values: &Stream<'_, S::Real>,
     weights: &[S::Real],
-    keep: &[S::Real],
+    rescale: &[S::Real],
     out: &mut [S::Real],
     ahead: &mut Lookahead<'_>,
 ) {
     let ahead = &mut ahead.pace();
-    if values.suits::<S>(keep.len(), out, weights) {
-        let (out, weights, width) = (out.as_mut_ptr(), weights.as_ptr(), values.rows.width());
-        // SAFETY: `suits` checked the buffers for all queries.
-        with_stored_type!(S, values.rows.dtype(), |dtype| unsafe {
-            in_groups!(keep.len(), first => weigh_group(simd, dtype, values, (weights.add(first * DECODE_TILE), keep.as_ptr().add(first), out.add(first * width)), ahead))
-        })
-    }
+    values.check::<S>(rescale.len(), out, weights);
+    let (out, weights, width) = (out.as_mut_ptr(), weights.as_ptr(), values.rows.width());
+    // SAFETY: `check` covered the buffers for all queries.
+    with_stored_type!(S, values.rows.dtype(), |dtype| unsafe {
+        in_groups!(rescale.len(), first => pv_group(simd, dtype, values, (weights.add(first * DECODE_TILE), rescale.as_ptr().add(first), out.add(first * width)), ahead))
+    })
 }
 
 /// A group's weights, factors and sums.
 type Group<T> = (*const T, *const T, *mut T);
 
+/// [`gemv_pv`] for `QUERIES` queries; returns how many.
+///
+/// # Safety
+/// - `values` must have passed [`Stream::check`], and hold `dtype`.
+/// - Each of the group's pointers must have room for that many queries.
 #[inline(always)]
-unsafe fn weigh_group<S: Simd, const QUERIES: usize>(
+unsafe fn pv_group<S: Simd, const QUERIES: usize>(
     simd: S,
     dtype: DType,
     values: &Stream<'_, S::Real>,
@@ -195,33 +216,33 @@ unsafe fn weigh_group<S: Simd, const QUERIES: usize>(
         column += unsafe {
             match (values.rows.width() - column) / S::LANES {
                 0 => return QUERIES,
-                4.. if widest == 4 => {
-                    weigh_columns::<S, QUERIES, 4>(simd, dtype, values, group, column, ahead)
-                }
+                4.. if widest == 4 => pv_columns::<S, QUERIES, 4>(simd, dtype, values, group, column, ahead),
                 3 | 5.. if widest == 3 || QUERIES == 1 => {
-                    weigh_columns::<S, QUERIES, 3>(simd, dtype, values, group, column, ahead)
+                    pv_columns::<S, QUERIES, 3>(simd, dtype, values, group, column, ahead)
                 }
-                2.. if widest >= 2 => {
-                    weigh_columns::<S, QUERIES, 2>(simd, dtype, values, group, column, ahead)
-                }
-                _ => weigh_columns::<S, QUERIES, 1>(simd, dtype, values, group, column, ahead),
+                2.. if widest >= 2 => pv_columns::<S, QUERIES, 2>(simd, dtype, values, group, column, ahead),
+                _ => pv_columns::<S, QUERIES, 1>(simd, dtype, values, group, column, ahead),
             }
         };
     }
 }
 
+/// `VECTORS` vectors of the group's sums, from `column` on; returns how many columns that was.
+///
+/// # Safety
+/// As for [`pv_group`], and those vectors must lie within the width.
 #[inline(always)]
-unsafe fn weigh_columns<S: Simd, const QUERIES: usize, const VECTORS: usize>(
+unsafe fn pv_columns<S: Simd, const QUERIES: usize, const VECTORS: usize>(
     simd: S,
     dtype: DType,
     values: &Stream<'_, S::Real>,
-    (mut weights, keep, out): Group<S::Real>,
+    (mut weights, rescale, out): Group<S::Real>,
     column: usize,
     ahead: &mut Pace<'_, '_>,
 ) -> usize {
     let (width, factor) = (values.rows.width(), simd.splat(values.factor));
     let mut sums = [[simd.zero(); VECTORS]; QUERIES];
-    // SAFETY: `suits` checked the buffers, and that each row is dense, whole vectors.
+    // SAFETY: `check` covered the buffers, and that each row is dense, whole vectors.
     unsafe {
         for row in values.rows.starts() {
             ahead.advance(simd, QUERIES * VECTORS * S::LANES);
@@ -235,7 +256,7 @@ unsafe fn weigh_columns<S: Simd, const QUERIES: usize, const VECTORS: usize>(
                 let at = out.add(r * width + column + v * S::LANES);
                 simd.store(
                     at,
-                    simd.mul_add(simd.load(at), simd.splat(*keep.add(r)), simd.mul(sums[r][v], factor)),
+                    simd.mul_add(simd.load(at), simd.splat(*rescale.add(r)), simd.mul(sums[r][v], factor)),
                 );
             }
         }

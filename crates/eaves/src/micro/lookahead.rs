@@ -3,8 +3,8 @@
 //! One core reads memory fastest in about four streams, each in order so that the CPU's own prefetcher
 //! joins in, and a few lines at a time so that no prefetch waits for a free slot.
 
+use crate::base::Rows;
 use crate::simd::{Simd, opaque};
-use crate::tensor::Rows;
 
 const LINE: usize = 64;
 

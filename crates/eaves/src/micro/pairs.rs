@@ -1,8 +1,7 @@
-//! Preparing operands for paired 16-bit products: scaling to integers, and joining two numbers a lane.
+//! Preparing operands for paired 16-bit products: quantising, and packing two numbers in a lane.
 
-use super::Lanes;
-use super::softmax::{across, down};
-use crate::real::Real;
+use super::{Lanes, across, down};
+use crate::base::{Real, fault};
 use crate::simd::{Pairs, Simd};
 
 /// The largest integer that a value is scaled to. It shares 31 bits with the sum of a tile's weights.
@@ -13,9 +12,9 @@ const INT16_LIMIT: f64 = 32766.0;
 /// Magnitudes below this are scaled as if they were this, so that factors stay finite.
 const SMALLEST_SCALED: f64 = 1e-30;
 
-/// Which numbers to join: `from[line * stride + lane]` with the one `apart` further on.
+/// Which numbers to pair: `from[line * stride + lane]` with the one `apart` further on.
 #[derive(Clone, Copy)]
-pub(crate) struct Joining<'a, T> {
+pub(crate) struct Pairing<'a, T> {
     pub from: &'a [T],
     pub stride: usize,
     pub apart: usize,
@@ -28,13 +27,13 @@ pub(crate) struct Joining<'a, T> {
 /// # Safety
 /// The CPU must have `P`'s instructions.
 #[inline(always)]
-pub(super) unsafe fn join<S: Simd, P: Pairs<S>>(
+pub(crate) unsafe fn pack_pairs<S: Simd, P: Pairs<S>>(
     simd: S,
-    joining: &Joining<'_, S::Real>,
+    pairing: &Pairing<'_, S::Real>,
     to: &mut [S::Real],
     width: usize,
 ) {
-    let &Joining { from, stride, apart, scales } = joining;
+    let &Pairing { from, stride, apart, scales } = pairing;
     for lane in (0..width / S::LANES).map(|vector| vector * S::LANES) {
         let mut source = lane;
         if let Some((halves, lanes)) = scales {
@@ -59,7 +58,7 @@ pub(super) unsafe fn join<S: Simd, P: Pairs<S>>(
 /// Scales each row to the range of 16-bit integers, and records the size of one step: NaN for a row
 /// that cannot be represented. With `for_dot`, the product of any two such rows fits in 32 bits.
 #[inline(always)]
-pub(super) fn scale_rows<S: Simd>(
+pub(crate) fn quantise_rows<S: Simd>(
     simd: S,
     rows: &mut [S::Real],
     stride: usize,
@@ -73,7 +72,7 @@ pub(super) fn scale_rows<S: Simd>(
     macro_rules! for_rows {
         (|$row:ident, $step:ident| $body:block) => {
             for (index, $step) in steps.iter_mut().enumerate() {
-                let Some($row) = rows.get_mut(index * stride..(index + 1) * stride) else { return };
+                let Some($row) = rows.get_mut(index * stride..(index + 1) * stride) else { fault() };
                 $body
             }
         };
@@ -110,7 +109,7 @@ pub(super) fn scale_rows<S: Simd>(
 /// For weights times their value's step: the factor that scales each lane to integers whose products
 /// with the values sum within 32 bits, and its inverse.
 #[inline(always)]
-pub(super) fn scale_weights<S: Simd>(
+pub(crate) fn weight_scales<S: Simd>(
     simd: S,
     weights: &[S::Real],
     width: usize,

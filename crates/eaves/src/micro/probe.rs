@@ -2,26 +2,24 @@
 
 use std::hint::black_box;
 
-use crate::real::Real;
+use crate::base::{Real, Rows, fault};
 use crate::simd::{Multiply, Simd};
-use crate::tensor::Rows;
 
 /// Reads two rows `passes` times, in four streams, to measure a cache or memory.
 #[inline(always)]
-pub(super) fn read_through<S: Simd>(simd: S, a: &Rows<'_>, b: &Rows<'_>, passes: u64) -> S::Real {
+pub(crate) fn read_through<S: Simd>(simd: S, a: &Rows<'_>, b: &Rows<'_>, passes: u64) -> S::Real {
     let mut sums = [simd.zero(); 8];
-    if let ([first], [second], true) = (a.starts(), b.starts(), a.is_dense() && b.is_dense()) {
-        let bytes = (a.width() * a.dtype().size()).min(b.width() * b.dtype().size());
-        let half = bytes / size_of::<S::Vector>() / 4 * 2;
-        for _ in 0..passes {
-            let streams = black_box([(*first, 0), (*first, half), (*second, 0), (*second, half)]);
-            for vector in (0..half / 2).map(|pair| 2 * pair) {
-                for (index, sum) in sums.iter_mut().enumerate() {
-                    let (start, skip) = streams[index / 2];
-                    let offset = (skip + vector + index % 2) * size_of::<S::Vector>();
-                    // SAFETY: both rows are dense and at least `bytes` long.
-                    *sum = simd.max(*sum, unsafe { simd.load(start.add(offset).cast()) });
-                }
+    let ([first], [second], true) = (a.starts(), b.starts(), a.is_dense() && b.is_dense()) else { fault() };
+    let bytes = (a.width() * a.dtype().size()).min(b.width() * b.dtype().size());
+    let half = bytes / size_of::<S::Vector>() / 4 * 2;
+    for _ in 0..passes {
+        let streams = black_box([(*first, 0), (*first, half), (*second, 0), (*second, half)]);
+        for vector in (0..half / 2).map(|pair| 2 * pair) {
+            for (index, sum) in sums.iter_mut().enumerate() {
+                let (start, skip) = streams[index / 2];
+                let offset = (skip + vector + index % 2) * size_of::<S::Vector>();
+                // SAFETY: both rows are dense and at least `bytes` long.
+                *sum = simd.max(*sum, unsafe { simd.load(start.add(offset).cast()) });
             }
         }
     }
@@ -34,7 +32,7 @@ pub(super) fn read_through<S: Simd>(simd: S, a: &Rows<'_>, b: &Rows<'_>, passes:
 
 /// [`burst`] on single numbers; returns how many were multiplied.
 #[inline(always)]
-pub(super) fn scalar_burst<S: Simd>(_: S, rounds: u64) -> f64 {
+pub(crate) fn scalar_burst<S: Simd>(_: S, rounds: u64) -> f64 {
     let factor = black_box(S::Real::of(-1e-20));
     let mut sums = black_box([S::Real::of(0.7); 12]);
     for _ in 0..rounds {
@@ -52,7 +50,7 @@ pub(super) fn scalar_burst<S: Simd>(_: S, rounds: u64) -> f64 {
 /// # Safety
 /// The CPU must have `M`'s instructions.
 #[inline(always)]
-pub(super) unsafe fn burst<S: Simd, M: Multiply<S>>(simd: S, rounds: u64) -> f64 {
+pub(crate) unsafe fn burst<S: Simd, M: Multiply<S>>(simd: S, rounds: u64) -> f64 {
     let factor = black_box(simd.splat(S::Real::of(-1e-20)));
     let mut sums = [simd.zero(); 24];
     for sum in &mut sums[..S::ACCUMULATORS] {

@@ -4,16 +4,16 @@ use std::ops::Shl;
 
 use half::{bf16, f16};
 
-use super::convert::with_type;
-use crate::DType;
-use crate::real::Real;
-use crate::simd::{Simd, scalar};
-use crate::tensor::Rows;
+use super::with_type;
+use crate::base::{DType, Real, Rows, fault, scalar};
+use crate::simd::Simd;
 
-/// What one row lets a query see. Keys are grouped into at most 128 granules, one bit each, so that the
-/// summary's size does not grow with the row.
+/// The granules of a [`RowSummary`]: runs of keys that have one bit each.
+pub(crate) const GRANULES: usize = u128::BITS as usize;
+
+/// What one row of a mask or bias lets a query see.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Sight {
+pub(crate) struct RowSummary {
     /// Every key outside `first..end` is hidden.
     pub first: usize,
     pub end: usize,
@@ -23,20 +23,22 @@ pub(crate) struct Sight {
     pub mixed: u128,
 }
 
-/// Summarises each row. `granule` is a multiple of 64.
+/// Summarises each row. `granule` is a multiple of 64, and no row has more than [`GRANULES`] of them.
 #[inline(always)]
-pub(super) fn summarise<S: Simd>(simd: S, rows: &Rows<'_>, granule: usize, sights: &mut [Sight]) {
-    for (&row, sight) in rows.starts().iter().zip(sights) {
+pub(crate) fn summarise<S: Simd>(simd: S, rows: &Rows<'_>, granule: usize, summaries: &mut [RowSummary]) {
+    for (&row, summary) in rows.starts().iter().zip(summaries) {
         // Without an opaque step, the loop over empty rows becomes a call to `memset`.
         let row = std::hint::black_box(row);
         // SAFETY: the row comes from `rows`.
-        *sight = unsafe { summarise_row(simd, rows, row, granule) };
+        *summary = unsafe { summarise_row(simd, rows, row, granule) };
     }
 }
 
+/// # Safety
+/// `row` must come from `rows`.
 #[inline(always)]
-unsafe fn summarise_row<S: Simd>(simd: S, rows: &Rows<'_>, row: *const u8, granule: usize) -> Sight {
-    let mut sight = Sight { first: usize::MAX, ..Sight::default() };
+unsafe fn summarise_row<S: Simd>(simd: S, rows: &Rows<'_>, row: *const u8, granule: usize) -> RowSummary {
+    let mut summary = RowSummary { first: usize::MAX, ..RowSummary::default() };
     // Granules with keys hidden since the last visible one: mixed only if another visible one follows.
     let mut gap = 0;
     let (mut start, mut bit) = (0, 1_u128);
@@ -64,15 +66,20 @@ unsafe fn summarise_row<S: Simd>(simd: S, rows: &Rows<'_>, row: *const u8, granu
         if end == 0 {
             gap |= bit;
         } else {
-            let resumes = sight.end != 0;
-            sight.mixed |= if resumes { gap } else { 0 }
+            let resumes = summary.end != 0;
+            summary.mixed |= if resumes { gap } else { 0 }
                 | if plain != end - first || resumes && first != start { bit } else { 0 };
-            sight = Sight { first: sight.first.min(first), end, visible: sight.visible | bit, ..sight };
+            summary = RowSummary {
+                first: summary.first.min(first),
+                end,
+                visible: summary.visible | bit,
+                ..summary
+            };
             gap = if end == stop { 0 } else { bit };
         }
         (start, bit) = (stop, bit << 1);
     }
-    Sight { first: sight.first.min(sight.end), ..sight }
+    RowSummary { first: summary.first.min(summary.end), ..summary }
 }
 
 /// # Safety
@@ -81,7 +88,7 @@ unsafe fn summarise_row<S: Simd>(simd: S, rows: &Rows<'_>, row: *const u8, granu
 unsafe fn term<T: Real>(rows: &Rows<'_>, row: *const u8, key: usize) -> T {
     let from = row.wrapping_offset(key as isize * rows.step());
     // SAFETY: the caller's promise.
-    with_type!(rows.dtype(), [Bool, F32, BF16, F16, F64], |dtype| unsafe { scalar::read(dtype, from) }, else T::ZERO)
+    with_type!(rows.dtype(), [Bool, F32, BF16, F16, F64], |dtype| unsafe { scalar::read(dtype, from) }, [F8E4M3, F8E5M2, I32, I64] => fault())
 }
 
 /// For up to 64 keys from `key`: which are visible, and which of those have no bias.
@@ -101,7 +108,8 @@ unsafe fn flags<S: Simd>(simd: S, rows: &Rows<'_>, row: *const u8, key: usize) -
                 DType::F32 => compare(simd, from.cast(), f32::NEG_INFINITY.to_bits()),
                 DType::Bool => [simd.nonzero_bits(&*from.cast()); 2].into(),
                 DType::BF16 => compare(simd, from.cast(), bf16::NEG_INFINITY.to_bits()),
-                _ => compare(simd, from.cast(), f16::NEG_INFINITY.to_bits()),
+                DType::F16 => compare(simd, from.cast(), f16::NEG_INFINITY.to_bits()),
+                DType::F64 | DType::F8E4M3 | DType::F8E5M2 | DType::I32 | DType::I64 => fault(),
             };
             return (visible >> (key - first), zero >> (key - first));
         }

@@ -1,53 +1,80 @@
-//! The choice of kernel and of multiplication.
+//! The choice of kernel and of product.
 //!
 //! It depends on an item's own shape and never on the batch or the threads, which keeps the bits stable.
 
-use crate::micro::STRIP;
-use crate::problem::{Item, Problem};
-use crate::{Compute, DType};
+use crate::isa::{Geometry, Product};
+use crate::micro::MAX_STRIP;
+use crate::spec::{Compute, Spec};
+
+/// The most strips in a block. More would spread the cost of fetching keys no further to speak of.
+pub(crate) const BLOCK_STRIPS: usize = 24;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kernel {
     /// A row's elements fill the lanes.
     Decode,
     /// Queries fill the lanes.
-    Prefill,
-    PrefillBf16,
-    PrefillInt16,
+    Prefill(Product),
 }
 
 /// How an item is computed.
 #[derive(Clone, Copy)]
 pub(crate) struct Method {
     pub kernel: Kernel,
-    /// Keys are summed in chunks that start at multiples of this, and the chunks folded in order. That
+    /// The most rows that go through a tile of keys together.
+    pub strip: usize,
+    /// Keys are summed in chunks that start at multiples of this, and the chunks merged in order. That
     /// keeps long sums accurate, and lets threads share one item's keys.
     pub chunk: usize,
 }
 
-/// Rows for each key head from which paired products repay the repacking of keys and values.
-const BF16_PAYS_FROM: usize = 24;
-const INT16_PAYS_FROM: usize = 64;
-/// Beyond this width, the bound on a row's length leaves its integers too few bits.
-const INT16_WIDEST: usize = 512;
-
 impl Method {
-    pub fn choose(problem: &Problem<'_>, item: &Item) -> Self {
-        let (rows, options, tables) = (item.queries * problem.group, problem.options, &problem.tables);
-        let all_bf16 = problem.q.dtype() == DType::BF16 && problem.k.dtype == DType::BF16;
-        // Arm's bf16 dot product rounds to odd and has not been timed, so there it is only used on request.
-        let bf16_pays =
-            all_bf16 && !options.keep_denormals && rows >= BF16_PAYS_FROM && cfg!(target_arch = "x86_64");
-        let int16_pays = rows >= INT16_PAYS_FROM && problem.k.width <= INT16_WIDEST;
-        let kernel = match options.compute {
-            Compute::BF16 => Kernel::PrefillBf16,
-            Compute::Auto if bf16_pays && tables.bf16.is_some() => Kernel::PrefillBf16,
-            Compute::Int16 if int16_pays && tables.int16.is_some() => Kernel::PrefillInt16,
-            _ if decode_is_cheaper(rows, problem.lanes()) => Kernel::Decode,
-            _ => Kernel::Prefill,
+    /// For an item of this many queries.
+    pub fn choose(spec: &Spec<'_>, geometry: &Geometry, queries: usize) -> Self {
+        let rows = queries * spec.group;
+        let pays = |product: Product| {
+            geometry.has(product) && rows >= product.pays_from() && spec.k.width <= product.widest()
         };
-        Self { kernel, chunk: if rows <= STRIP { 512 } else { 2048 } }
+        // bf16 products always flush denormals.
+        let bf16_is_exact = is_exact(Product::Bf16, spec) && !spec.variant.keep_denormals;
+        let kernel = match spec.variant.compute {
+            Compute::BF16 => Kernel::Prefill(Product::Bf16),
+            Compute::Auto if bf16_is_exact && geometry.bf16_pays && pays(Product::Bf16) => {
+                Kernel::Prefill(Product::Bf16)
+            }
+            Compute::Int16 if pays(Product::Int16) => Kernel::Prefill(Product::Int16),
+            _ if decode_is_cheaper(rows, geometry.lanes) => Kernel::Decode,
+            _ => Kernel::Prefill(Product::Float),
+        };
+        let strip = match kernel {
+            Kernel::Decode => MAX_STRIP,
+            Kernel::Prefill(product) => geometry.strip(product),
+        };
+        Self { kernel, strip, chunk: if rows <= MAX_STRIP { 512 } else { 2048 } }
     }
+
+    /// Whether the caller's choice lets a product round q or k.
+    pub fn may_round_scores(spec: &Spec<'_>, geometry: &Geometry) -> bool {
+        let product = Product::named_by(spec.variant.compute);
+        geometry.has(product) && !is_exact(product, spec)
+    }
+
+    pub fn product(&self) -> Product {
+        match self.kernel {
+            Kernel::Decode => Product::Float,
+            Kernel::Prefill(product) => product,
+        }
+    }
+
+    /// The most rows in a block, but for a last vector of them.
+    pub(super) fn block_rows(&self, width: usize) -> usize {
+        let fitting = (self.product().block_elements() / width).next_multiple_of(self.strip);
+        fitting.clamp(self.strip, (BLOCK_STRIPS - 1) * self.strip)
+    }
+}
+
+fn is_exact(product: Product, spec: &Spec<'_>) -> bool {
+    product.holds_exactly(spec.q_dtype) && product.holds_exactly(spec.kv_dtype)
 }
 
 /// Decode costs about half as much again for each row, but prefill pays for whole vectors of rows.

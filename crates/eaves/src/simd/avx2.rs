@@ -4,8 +4,8 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Multiply, Pairs, Simd, intrinsics, scalar};
-use crate::DType;
+use super::{Multiply, Pairs, Simd, intrinsics, lanewise};
+use crate::base::DType;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(());
@@ -82,7 +82,7 @@ impl Simd for Avx2 {
                     );
                     _mm256_and_ps(_mm256_castsi256_ps(hidden), self.splat(f32::NEG_INFINITY))
                 }
-                _ => scalar::load_lanes(self, dtype, from),
+                _ => lanewise::load(self, dtype, from),
             }
         }
     }
@@ -106,7 +106,7 @@ impl Simd for Avx2 {
                 DType::F16 => {
                     _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector))
                 }
-                _ => scalar::store_lanes(self, dtype, to, vector),
+                _ => lanewise::store(self, dtype, to, vector),
             }
         }
     }
@@ -176,7 +176,6 @@ pub(crate) struct Int16;
 impl Multiply<Avx2> for Int16 {
     // Leaves a register for the products before they are added.
     const TILE_VECTORS: usize = 2;
-    const STRIP: usize = 48;
 
     #[inline(always)]
     unsafe fn mul_add(_: Avx2, a: __m256, b: __m256, sum: __m256) -> __m256 {

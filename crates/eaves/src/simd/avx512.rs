@@ -4,8 +4,8 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::avx2::{Avx2, e4m3_as_f16, e5m2_as_f16};
-use super::{Multiply, Pairs, Simd, intrinsics, scalar};
-use crate::DType;
+use super::{Multiply, Pairs, Simd, intrinsics, lanewise};
+use crate::base::DType;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512(());
@@ -80,7 +80,7 @@ impl Simd for Avx512 {
                     let hidden = _mm_cmpeq_epi8_mask(_mm_loadu_si128(from.cast()), _mm_setzero_si128());
                     _mm512_maskz_mov_ps(hidden, self.splat(f32::NEG_INFINITY))
                 }
-                _ => scalar::load_lanes(self, dtype, from),
+                _ => lanewise::load(self, dtype, from),
             }
         }
     }
@@ -93,7 +93,7 @@ impl Simd for Avx512 {
                 DType::F16 => {
                     _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector))
                 }
-                _ => scalar::store_lanes(self, dtype, to, vector),
+                _ => lanewise::store(self, dtype, to, vector),
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use super::portable::Portable;
 use super::{Multiply, Pairs};
-use crate::dtype::f32_to_bf16;
+use crate::base::dtype::f32_to_bf16;
 
 pub(crate) struct Model;
 

@@ -1,7 +1,7 @@
 //! Functions built from the vector operations.
 
 use super::Simd;
-use crate::real::{Real, Tanh};
+use crate::base::{Real, Tanh};
 
 /// `c[0] + c[1] x + c[2] x^2 + ...`
 #[inline(always)]

@@ -6,16 +6,15 @@ pub(crate) mod avx2;
 pub(crate) mod avx512;
 #[cfg(test)]
 pub(crate) mod bf16_model;
+mod lanewise;
 pub(crate) mod math;
 #[cfg(target_arch = "aarch64")]
 pub(crate) mod neon;
 pub(crate) mod portable;
-pub(crate) mod scalar;
 
 use std::f64::consts::{LN_2, LOG2_E};
 
-use crate::DType;
-use crate::real::Real;
+use crate::base::{DType, Real, fault};
 
 /// The most lanes that any back end has.
 pub(crate) const MAX_LANES: usize = 16;
@@ -43,8 +42,6 @@ pub(crate) trait Simd: Copy {
     const LANES: usize;
     /// The most vectors across a register tile, up to 4.
     const TILE_VECTORS: usize;
-    /// Lanes in a line of scores, up to 64: whole register tiles. Fewer waste less along a mask's edge.
-    const STRIP: usize = Self::TILE_VECTORS * Self::LANES * if Self::LANES < 8 { 2 } else { 1 };
     /// How many registers a tile may fill with sums, leaving room for its operands.
     const ACCUMULATORS: usize;
     /// Whether `load_as` is quick enough to earn a copy of decode's loops for each stored type.
@@ -108,24 +105,24 @@ pub(crate) trait Simd: Copy {
         unsafe { to.cast::<Self::Vector>().write_unaligned(vector) }
     }
 
-    /// Loads and converts as [`scalar::read`] does. Callers pass a constant `dtype`.
+    /// Loads and converts as [`read`](crate::base::scalar::read) does. Callers pass a constant `dtype`.
     ///
     /// # Safety
     /// `LANES` elements of `dtype` must be readable.
     #[inline(always)]
     unsafe fn load_as(self, dtype: DType, from: *const u8) -> Self::Vector {
         // SAFETY: the caller's promise.
-        unsafe { scalar::load_lanes(self, dtype, from) }
+        unsafe { lanewise::load(self, dtype, from) }
     }
 
-    /// Converts and stores as [`scalar::write`] does. Callers pass a constant `dtype`.
+    /// Converts and stores as [`write`](crate::base::scalar::write) does. Callers pass a constant `dtype`.
     ///
     /// # Safety
     /// `LANES` elements of `dtype` must be writable.
     #[inline(always)]
     unsafe fn store_as(self, dtype: DType, to: *mut u8, vector: Self::Vector) {
         // SAFETY: the caller's promise.
-        unsafe { scalar::store_lanes(self, dtype, to, vector) }
+        unsafe { lanewise::store(self, dtype, to, vector) }
     }
 
     /// Transposes a square of `LANES` lines.
@@ -175,22 +172,18 @@ pub(crate) trait Simd: Copy {
         self.splat(Self::Real::ZERO)
     }
 
-    /// The vector at `data[at..]`. Out of range is a bug, which gives zeros so that loops need no panic.
+    /// The vector at `data[at..]`.
     #[inline(always)]
     fn get(self, data: &[Self::Real], at: usize) -> Self::Vector {
-        debug_assert!(Self::fits(data, at));
         // SAFETY: `fits` is the bounds check.
-        if Self::fits(data, at) { unsafe { self.load(data.as_ptr().add(at)) } } else { self.zero() }
+        if Self::fits(data, at) { unsafe { self.load(data.as_ptr().add(at)) } } else { fault() }
     }
 
-    /// Stores at `data[at..]`. Out of range is a bug, which stores nothing.
+    /// Stores at `data[at..]`.
     #[inline(always)]
     fn set(self, data: &mut [Self::Real], at: usize, vector: Self::Vector) {
-        debug_assert!(Self::fits(data, at));
-        if Self::fits(data, at) {
-            // SAFETY: `fits` is the bounds check.
-            unsafe { self.store(data.as_mut_ptr().add(at), vector) }
-        }
+        // SAFETY: `fits` is the bounds check.
+        if Self::fits(data, at) { unsafe { self.store(data.as_mut_ptr().add(at), vector) } } else { fault() }
     }
 
     /// Whether a whole vector lies at `data[at..]`.
@@ -209,21 +202,22 @@ pub(crate) trait Simd: Copy {
 }
 
 /// A way to multiply and accumulate: plain floats, or two 16-bit products into each 32-bit lane.
-///
-/// # Safety
-/// Each method needs the instructions that its implementation names.
 pub(crate) trait Multiply<S: Simd> {
     /// Whether results may need scaling. Floats are scaled beforehand, which keeps their code short.
     const SCALED: bool = true;
     /// The most vectors across a register tile.
     const TILE_VECTORS: usize = S::TILE_VECTORS;
-    /// A multiple of [`Simd::STRIP`], for falling back on floats, that is whole tiles of this product too.
-    const STRIP: usize = S::STRIP;
 
     /// `a` must be the same in every lane.
+    ///
+    /// # Safety
+    /// The CPU must have the instructions that the implementation names, which may be more than `S` proves.
     unsafe fn mul_add(simd: S, a: S::Vector, b: S::Vector, sum: S::Vector) -> S::Vector;
 
     /// As [`Simd::accumulate`].
+    ///
+    /// # Safety
+    /// As for [`mul_add`](Self::mul_add).
     #[inline(always)]
     unsafe fn accumulate(simd: S, a: S::Vector, b: S::Vector, sum: S::Vector) -> S::Vector {
         // SAFETY: the caller's promise.
@@ -231,6 +225,9 @@ pub(crate) trait Multiply<S: Simd> {
     }
 
     /// An accumulated sum as floats.
+    ///
+    /// # Safety
+    /// As for [`mul_add`](Self::mul_add).
     #[inline(always)]
     unsafe fn total(_simd: S, sum: S::Vector) -> S::Vector {
         sum
@@ -242,7 +239,7 @@ pub(crate) trait Pairs<S: Simd>: Multiply<S> {
     /// Rounds both to nearest even and joins them lane by lane.
     ///
     /// # Safety
-    /// As for [`Multiply`].
+    /// As for [`Multiply::mul_add`].
     unsafe fn pair(simd: S, low: S::Vector, high: S::Vector) -> S::Vector;
 }
 

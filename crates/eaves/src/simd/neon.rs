@@ -7,8 +7,8 @@ use std::arch::aarch64::*;
 use std::arch::asm;
 use std::mem::transmute;
 
-use super::{Multiply, Pairs, Simd, intrinsics, scalar};
-use crate::DType;
+use super::{Multiply, Pairs, Simd, intrinsics, lanewise};
+use crate::base::DType;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Neon(());
@@ -86,7 +86,7 @@ impl Simd for Neon {
                     let hidden = vceqzq_u32(vmovl_u16(vget_low_u16(vmovl_u8(four_bytes(from)))));
                     self.select(hidden, self.splat(f32::NEG_INFINITY), self.zero())
                 }
-                _ => scalar::load_lanes(self, dtype, from),
+                _ => lanewise::load(self, dtype, from),
             }
         }
     }
@@ -97,7 +97,7 @@ impl Simd for Neon {
         unsafe {
             match dtype {
                 DType::F16 => vst1_u16(to.cast(), self.narrow_to_f16(vector)),
-                _ => scalar::store_lanes(self, dtype, to, vector),
+                _ => lanewise::store(self, dtype, to, vector),
             }
         }
     }

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use super::Simd;
-use crate::real::Real;
+use crate::base::Real;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Portable<T>(PhantomData<T>);

@@ -1,0 +1,138 @@
+//! The forward call.
+
+use super::Options;
+use super::call::{Call, Summaries};
+use crate::base::{Real, Result, View, ViewMut};
+use crate::isa::{Isa, with_isa};
+use crate::kernel::{Forward, Inputs, Targets};
+use crate::plan::{Schedule, Task};
+use crate::spec::check_per_row_type;
+
+/// Where [`attention`] writes. A [`ViewMut`] converts into one that takes just the main output.
+#[derive(Debug)]
+#[must_use]
+pub struct Outputs<'a> {
+    out: ViewMut<'a>,
+    lse: Option<ViewMut<'a>>,
+    stats: Option<ViewMut<'a>>,
+}
+
+impl<'a> Outputs<'a> {
+    /// `out` has the shape that [`output_shape`] gives, in f32, bf16, f16 or f64.
+    pub fn new(out: ViewMut<'a>) -> Self {
+        Self { out, lse: None, stats: None }
+    }
+
+    /// Also writes the natural log of each row's sum of exponentials. Its shape is `out`'s without the
+    /// last axis, and its type f32, or f64 for f64 inputs.
+    pub fn lse(self, lse: ViewMut<'a>) -> Self {
+        Self { lse: Some(lse), ..self }
+    }
+
+    /// Also writes what [`backward`](crate::backward) needs: like [`lse`](Self::lse), with a last axis of 2. Each row's
+    /// maximum and sum are kept apart, because a very low bias would swallow the sum in an lse.
+    pub fn stats(self, stats: ViewMut<'a>) -> Self {
+        Self { stats: Some(stats), ..self }
+    }
+}
+
+impl<'a> From<ViewMut<'a>> for Outputs<'a> {
+    fn from(out: ViewMut<'a>) -> Self {
+        Self::new(out)
+    }
+}
+
+/// Checks the arguments, and gives the shape of their output.
+pub fn output_shape(q: &View<'_>, k: &View<'_>, v: &View<'_>, options: &Options<'_>) -> Result<Vec<usize>> {
+    let spec = Call::new(q, k, v, options)?.spec;
+    Ok(spec.shape_per_query(Some(spec.v.width)).to_vec())
+}
+
+/// Computes `softmax(q k' * scale) v` without ever holding the scores.
+///
+/// `q` is `[..., H, L, E]`, `k` is `[..., Hk, S, E]` and `v` is `[..., Hv, S, Ev]`. The leading axes
+/// broadcast, and `Hk` and `Hv` divide `H`: query head `h` uses key head `h / (H / Hk)`. A row that sees
+/// no key gives zeros, and a hidden key has no effect even if it holds NaN.
+///
+/// # Errors
+/// A bad argument is refused before anything is written.
+pub fn attention<'a>(
+    q: &View<'_>,
+    k: &View<'_>,
+    v: &View<'_>,
+    outputs: impl Into<Outputs<'a>>,
+    options: &Options<'_>,
+) -> Result<()> {
+    attend(q, k, v, &outputs.into(), options)
+}
+
+fn attend(
+    q: &View<'_>,
+    k: &View<'_>,
+    v: &View<'_>,
+    outputs: &Outputs<'_>,
+    options: &Options<'_>,
+) -> Result<()> {
+    Call::new(q, k, v, options)?.attend(outputs, None)
+}
+
+impl<'a> Call<'a> {
+    /// Plans the call, unless that has been done, and runs it.
+    pub fn attend(&self, outputs: &'a Outputs<'_>, plan: Option<(&Summaries, &Schedule)>) -> Result<()> {
+        let per_row = |name, view: &'a Option<ViewMut<'_>>, width| {
+            let check = |view: &'a ViewMut<'_>| {
+                check_per_row_type(name, view.dtype(), self.spec.is_double())?;
+                self.per_query_mut(name, view, width)
+            };
+            view.as_ref().map(check).transpose()
+        };
+        let targets = Targets {
+            out: self.per_query_mut("out", &outputs.out, Some(self.spec.v.width))?,
+            lse: per_row("lse", &outputs.lse, None)?,
+            stats: per_row("stats", &outputs.stats, Some(2))?,
+        };
+        let written =
+            [("out", Some(&outputs.out)), ("lse", outputs.lse.as_ref()), ("stats", outputs.stats.as_ref())];
+        let written = written.map(|(name, view)| Some((name, view?.view())));
+        self.check_apart(&written)?;
+        if written.iter().flatten().all(|(_, view)| view.is_empty()) {
+            return Ok(());
+        }
+
+        let (own_summaries, own_schedule);
+        let (summaries, schedule) = match plan {
+            Some(plan) => plan,
+            None => {
+                own_summaries = self.summarise()?;
+                own_schedule = self.schedule(&own_summaries)?;
+                (&own_summaries, &own_schedule)
+            }
+        };
+        with_isa!(self.isa, |isa| self.run(isa, self.inputs(summaries), schedule, &targets))
+    }
+
+    fn run<T: Real>(
+        &self,
+        isa: &'static Isa<T>,
+        inputs: Inputs<'_>,
+        schedule: &Schedule,
+        targets: &Targets<'_>,
+    ) -> Result<()> {
+        let team = self.team.sized_for(schedule.work);
+        let run_tasks = |schedule: &Schedule, long_tasks: &[Task]| {
+            let forward = Forward::new(isa, inputs, schedule, targets, self.options.profile)?;
+            team.for_each(long_tasks.len() + schedule.tasks.len(), &|index, scratch| {
+                let task = long_tasks.get(index).unwrap_or_else(|| &schedule.tasks[index - long_tasks.len()]);
+                // SAFETY: the task is this schedule's, and `for_each` runs each index once.
+                unsafe { forward.run(task, scratch) }
+            })
+        };
+        if !team.is_interruptible() {
+            return run_tasks(schedule, &schedule.long_tasks);
+        }
+        run_tasks(schedule, &[])?;
+        team.in_turn(schedule.long_tasks.len(), &|index| {
+            run_tasks(&schedule.by_chunks(inputs.mask, index)?, &[])
+        })
+    }
+}

@@ -1,0 +1,188 @@
+//! The backward call.
+
+use std::sync::{Mutex, PoisonError};
+
+use super::call::{Call, Summaries};
+use super::copy::fill;
+use super::{Gradients, Options, Outputs, Saved};
+use crate::base::{Real, Result, Tensor, TensorMut, View, ViewMut, check_apart, ensure, error, filled};
+use crate::isa::{Isa, with_isa};
+use crate::kernel::{Backward, GradientBuffers, SavedTensors};
+use crate::plan::{Method, Rounds, Sharing};
+use crate::spec::{Compute, check_like, check_per_row_type};
+
+/// The gradients of [`attention`](crate::attention), given the options of the forward call, its dropout
+/// seed included. Scores are recomputed tile by tile, and the gradients take f32 products, or f64 ones for f64 inputs.
+///
+/// # Errors
+/// A bad argument is refused before anything is written. Paged and fp8 keys have no gradients.
+pub fn backward(saved: &Saved<'_>, mut gradients: Gradients<'_>, options: &Options<'_>) -> Result<()> {
+    Call::new(saved.q, saved.k, saved.v, options)?.backward(saved, &mut gradients, None)
+}
+
+impl<'a> Call<'a> {
+    /// Reads the mask, unless that has been done, and runs the rounds.
+    pub fn backward(
+        &self,
+        saved: &Saved<'a>,
+        gradients: &mut Gradients<'_>,
+        summaries: Option<&Summaries>,
+    ) -> Result<()> {
+        let tensors = self.check_backward(saved, gradients)?;
+        let own_summaries;
+        let summaries = match summaries {
+            Some(summaries) => summaries,
+            None => {
+                own_summaries = self.summarise()?;
+                &own_summaries
+            }
+        };
+        if Method::may_round_scores(&self.spec, self.isa.geometry()) {
+            return self.backward_in_floats(saved, gradients, summaries);
+        }
+        with_isa!(self.isa, |isa| self.accumulate(isa, summaries, &tensors, gradients))
+    }
+
+    /// Results of products that rounded q or k do not fit the exact scores, so the forward call is repeated in f32.
+    fn backward_in_floats(
+        &self,
+        saved: &Saved<'_>,
+        gradients: &mut Gradients<'_>,
+        summaries: &Summaries,
+    ) -> Result<()> {
+        let options = Options { profile: None, ..self.options.clone() }.compute(Compute::F32);
+        let call = Call::new(saved.q, saved.k, saved.v, &options)?;
+        let shapes = [saved.out.shape(), saved.stats.shape()];
+        let [out, stats] = shapes.map(|shape| filled(shape.iter().product(), 0_f32));
+        let (mut out, mut stats) = (out?, stats?);
+        let outputs =
+            Outputs::new(ViewMut::new(&mut out, shapes[0])?).stats(ViewMut::new(&mut stats, shapes[1])?);
+        call.attend(&outputs, Some((summaries, &call.schedule(summaries)?)))?;
+        drop(outputs);
+        let (out, stats) = (View::new(&out, shapes[0])?, View::new(&stats, shapes[1])?);
+        call.backward(&Saved { out: &out, stats: &stats, ..*saved }, gradients, Some(summaries))
+    }
+
+    #[inline(never)]
+    fn check_backward(&self, saved: &Saved<'a>, gradients: &Gradients<'_>) -> Result<SavedTensors<'a>> {
+        let spec = &self.spec;
+        ensure!(
+            self.options.page_table.is_none(),
+            Value,
+            "paged keys have no gradients; pass k and v without page_table"
+        );
+        ensure!(
+            self.format.has_gradients(),
+            Type,
+            "k and v are {}, which has no gradients; use bf16, f16 or f32",
+            spec.kv_dtype
+        );
+        check_per_row_type("stats", saved.stats.dtype(), spec.is_double())?;
+        let tensors = SavedTensors {
+            out: self.per_query("out", saved.out, Some(spec.v.width))?,
+            stats: self.per_query("stats", saved.stats, Some(2))?,
+            d_out: self.per_query("d_out", saved.d_out, Some(spec.v.width))?,
+            d_lse: saved.d_lse.map(|d_lse| self.per_query("d_lse", d_lse, None)).transpose()?,
+        };
+
+        let names = ["the gradient of q", "the gradient of k", "the gradient of v", "the gradient of bias"];
+        let inputs = [Some(saved.q), Some(saved.k), Some(saved.v), self.options.bias];
+        let mut written = [None; 4];
+        for (index, gradient) in gradients.arrays.iter().enumerate() {
+            let Some(gradient) = gradient else { continue };
+            let input = inputs[index]
+                .ok_or_else(|| error!(Value, "{} is wanted, but there is no bias", names[index]))?;
+            check_like(names[index], gradient.view().form(), input.shape())?;
+            written[index] = Some((names[index], gradient.view()));
+        }
+        if let Some(gradient) = &gradients.sinks {
+            let sinks = spec.variant.sinks.map_or(0, <[_]>::len);
+            ensure!(
+                gradient.len() == sinks,
+                Value,
+                "the gradient of sinks has {} values, but there are {sinks} sinks",
+                gradient.len()
+            );
+        }
+        self.check_apart(&written)?;
+        let d_lse = saved.d_lse.map(|d_lse| ("d_lse", d_lse));
+        check_apart(
+            &written,
+            &[Some(("out", saved.out)), Some(("stats", saved.stats)), Some(("d_out", saved.d_out)), d_lse],
+        )?;
+        Ok(tensors)
+    }
+
+    /// Sums each gradient in place where its type and layout allow, and else in a buffer that is rounded once.
+    fn accumulate<T: Real>(
+        &self,
+        isa: &'static Isa<T>,
+        summaries: &Summaries,
+        saved: &SavedTensors<'_>,
+        gradients: &mut Gradients<'_>,
+    ) -> Result<()> {
+        let mut buffers: [Vec<T>; 4] = Default::default();
+        let mut staged: [Option<ViewMut<'_>>; 4] = Default::default();
+        for ((gradient, buffer), staged) in gradients.arrays.iter_mut().zip(&mut buffers).zip(&mut staged) {
+            let Some(gradient) = gradient else { continue };
+            if T::is(gradient.dtype()) && Tensor::whole(gradient.view()).has_dense_rows() {
+                fill(gradient, None, isa, self.team)?;
+            } else {
+                *buffer = filled(gradient.shape().iter().product(), T::ZERO)?;
+                *staged = Some(ViewMut::new(buffer, gradient.shape())?);
+            }
+        }
+        let views = std::array::from_fn(|index| staged[index].as_ref().or(gradients.arrays[index].as_ref()));
+        let (by_blocks, row_bias) = GradientBuffers::new(&self.spec, views);
+        let backward = Backward { isa, inputs: self.inputs(summaries), saved, gradients: &by_blocks };
+        self.run_rounds(&backward, row_bias.as_ref(), gradients.sinks.as_deref_mut())?;
+        drop((by_blocks, row_bias));
+        for (gradient, staged) in gradients.arrays.iter_mut().zip(&staged) {
+            if let (Some(gradient), Some(staged)) = (gradient, staged) {
+                fill(gradient, Some(staged.view()), isa, self.team)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn run_rounds<T: Real>(
+        &self,
+        backward: &Backward<'_, T>,
+        row_bias: Option<&TensorMut<'_>>,
+        sinks: Option<&mut [f64]>,
+    ) -> Result<()> {
+        let (spec, wanted) = (&self.spec, || backward.gradients.layouts());
+        let rounds = Rounds {
+            mask: backward.inputs.mask,
+            geometry: self.isa.geometry(),
+            sharing: Sharing::of(spec, wanted()),
+        };
+        let team = self.team.sized_for(rounds.work());
+        team.in_turn(if wanted().next().is_some() { rounds.count() } else { 0 }, &|round| {
+            let blocks = rounds.blocks(round)?;
+            // SAFETY: these are the blocks of one round, planned for these gradients, and `for_each` runs each once.
+            team.for_each(blocks.len(), &|index, scratch| unsafe { backward.run(&blocks[index], scratch) })
+        })?;
+        if let Some(gradient) = row_bias {
+            team.alone().for_each(spec.busy_items() * spec.heads, &|index, scratch| {
+                // SAFETY: one thread runs these in turn.
+                unsafe {
+                    backward.add_row_bias_gradient(
+                        gradient,
+                        (index / spec.heads, index % spec.heads),
+                        scratch,
+                    )
+                }
+            })?;
+        }
+        if let Some(gradients) = sinks {
+            let (heads, gradients) = (gradients.len(), Mutex::new(gradients));
+            team.for_each(heads, &|head, scratch| {
+                let gradient = backward.sink_gradient(head, scratch)?;
+                gradients.lock().unwrap_or_else(PoisonError::into_inner)[head] = gradient;
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,267 @@
+//! Keys and values that grow in place.
+
+use std::fmt;
+
+use super::call::{Call, KeysAndValues};
+use super::{Options, Outputs};
+use crate::base::{
+    DType, Result, Tensor, View, ViewMut, check_apart, check_room, collected, copied, ensure, error, filled,
+};
+use crate::exec::with_float_state;
+use crate::isa::{AnyIsa, default_backend, with_isa};
+use crate::kv::{Format, PagedRows};
+use crate::spec::{LONGEST, Variant, WIDEST, check_like, check_scales, each};
+
+/// Each item takes memory even while it is empty.
+const MOST_ITEMS: usize = 1 << 24;
+const NAMES: [&str; 2] = ["k", "v"];
+
+/// The keys and values of a batch of sequences, in pages, so that growing copies nothing.
+///
+/// Clones, and items that [`reorder`](Self::reorder) repeats, share pages until one writes to them. A call
+/// that fails, for lack of memory too, leaves the cache as it was.
+#[derive(Clone)]
+pub struct KvCache {
+    lengths: Vec<usize>,
+    /// The keys and the values.
+    halves: [PagedRows; 2],
+}
+
+impl KvCache {
+    /// An empty cache that stores f32, bf16, f16, fp8 or f64.
+    pub fn new(
+        batch: usize,
+        kv_heads: usize,
+        head_dim: usize,
+        value_dim: usize,
+        dtype: DType,
+    ) -> Result<Self> {
+        let format = Format::of(dtype)
+            .ok_or_else(|| error!(Type, "dtype is {dtype}, but must be {}", Format::CHOICES))?;
+        for (name, size) in [("kv_heads", kv_heads), ("head_dim", head_dim), ("value_dim", value_dim)] {
+            ensure!((1..=WIDEST).contains(&size), Value, "{name} is {size}, but must be from 1 to {WIDEST}");
+        }
+        ensure!(batch <= MOST_ITEMS, Value, "batch is {batch}, but the limit is {MOST_ITEMS}");
+        let half = |width| PagedRows::new(format, [batch, kv_heads, width]);
+        Ok(Self { lengths: filled(batch, 0)?, halves: [half(head_dim)?, half(value_dim)?] })
+    }
+
+    /// Stores keys and values divided by these: one scale, or one for each head. fp8 saturates beyond its
+    /// range. The cache must be empty.
+    pub fn with_scales(mut self, k_scale: Option<&[f64]>, v_scale: Option<&[f64]>) -> Result<Self> {
+        ensure!(
+            self.longest() == 0,
+            Value,
+            "the cache holds tokens, but scales can be set only while it is empty"
+        );
+        check_scales("k_scale", k_scale, self.kv_heads(), self.dtype())?;
+        check_scales("v_scale", v_scale, self.kv_heads(), self.dtype())?;
+        for (half, scales) in self.halves.iter_mut().zip([k_scale, v_scale]) {
+            half.scales = scales.map(copied).transpose()?;
+        }
+        Ok(self)
+    }
+
+    /// Like `clone`, but gives an error where that would abort for lack of memory.
+    pub fn try_clone(&self) -> Result<Self> {
+        self.picked(self.lengths.len(), &|item| item)
+    }
+
+    /// A cache of `items` items, each of which is the one of this cache that `source` names.
+    fn picked(&self, items: usize, source: &dyn Fn(usize) -> usize) -> Result<Self> {
+        let lengths = collected((0..items).map(|item| Ok(self.lengths[source(item)])))?;
+        check_room(lengths.iter().map(|length| 2 * PagedRows::reference_bytes(*length)).sum())?;
+        let [k, v] = self.halves.each_ref().map(|half| half.picked(items, source));
+        Ok(Self { lengths, halves: [k?, v?] })
+    }
+
+    /// The tokens of each item.
+    pub fn lengths(&self) -> &[usize] {
+        &self.lengths
+    }
+
+    /// The stored type.
+    pub fn dtype(&self) -> DType {
+        self.halves[0].format.dtype()
+    }
+
+    /// The heads of keys and of values.
+    pub fn kv_heads(&self) -> usize {
+        self.halves[0].heads
+    }
+
+    /// The width of a key.
+    pub fn head_dim(&self) -> usize {
+        self.halves[0].width
+    }
+
+    /// The width of a value.
+    pub fn value_dim(&self) -> usize {
+        self.halves[1].width
+    }
+
+    /// The size of the pages, with a shared one counted for each item that has it.
+    pub fn bytes(&self) -> usize {
+        self.halves[0].bytes().saturating_add(self.halves[1].bytes())
+    }
+
+    fn longest(&self) -> usize {
+        self.lengths.iter().copied().max().unwrap_or(0)
+    }
+
+    /// Checks one count, or one for each item, against each item's limit.
+    fn counts(&self, name: &str, given: &[i64], limit: impl Fn(usize) -> usize) -> Result<Vec<usize>> {
+        let items = self.lengths.len();
+        ensure!(
+            given.len() == 1 || given.len() == items,
+            Value,
+            "{name} has {} values, but needs 1, or one for each of {items} items",
+            given.len()
+        );
+        let check = |item| {
+            let (count, limit) = (each(Some(given), item).unwrap_or(0), limit(item));
+            ensure!(
+                (0..=limit as i64).contains(&count),
+                Value,
+                "{name} is {count} for item {item}, but must be from 0 to {limit}"
+            );
+            Ok(count as usize)
+        };
+        collected((0..items).map(check))
+    }
+
+    /// Adds tokens, `[B, Hkv, n, width]`, after each item's last. With `counts`, only that many of each item's
+    /// are added.
+    pub fn append(&mut self, k: &View<'_>, v: &View<'_>, counts: Option<&[i64]>) -> Result<()> {
+        let tokens = k.shape().get(2).copied().unwrap_or(0);
+        for ((name, half), view) in NAMES.iter().zip(&self.halves).zip([k, v]) {
+            check_like(name, view.form(), &half.dense_shape(tokens))?;
+        }
+        let counts = self.counts("counts", counts.unwrap_or(&[tokens as i64]), |_| tokens)?;
+        let mut new_pages = 0;
+        for (&length, count) in self.lengths.iter().zip(&counts) {
+            let end = length + count;
+            ensure!(
+                end <= LONGEST,
+                Value,
+                "k would make an item {end} tokens long, but the limit is {LONGEST}"
+            );
+            new_pages += PagedRows::pages_for(end) - PagedRows::pages_for(length);
+        }
+        check_room(
+            new_pages.saturating_mul(self.halves[0].page_bytes().saturating_add(self.halves[1].page_bytes())),
+        )?;
+        // Until the lengths change, nothing written here can be seen.
+        let written = self.halves.iter_mut().zip([k, v]).try_for_each(|(half, view)| {
+            converting(half.format, &mut |isa| {
+                with_isa!(isa, |isa| half.write(isa, &Tensor::whole(view), &self.lengths, &counts))
+            })
+        });
+        match written {
+            Ok(()) => self.lengths.iter_mut().zip(counts).for_each(|(length, count)| *length += count),
+            Err(_) => self.free_spare_pages(),
+        }
+        written
+    }
+
+    /// [`attention`](crate::attention) of `q`, `[B, H, L, E]`, over what the cache holds. For a mask or bias,
+    /// S is the longest length. The options may not set lengths, pages, packing or scales.
+    pub fn attend<'a>(
+        &self,
+        q: &View<'_>,
+        outputs: impl Into<Outputs<'a>>,
+        options: &Options<'_>,
+    ) -> Result<()> {
+        self.attend_into(q, &outputs.into(), options)
+    }
+
+    fn attend_into(&self, q: &View<'_>, outputs: &Outputs<'_>, options: &Options<'_>) -> Result<()> {
+        let (items, shape) = (self.lengths.len(), q.shape());
+        ensure!(
+            shape.len() == 4 && shape[0] == items,
+            Value,
+            "q has shape {shape:?}, but the cache needs [{items}, heads, length, width]"
+        );
+        let given = &options.variant;
+        let own = given.kv_lens.is_some()
+            || options.page_table.is_some()
+            || given.varlen.is_some()
+            || given.k_scale.or(given.v_scale).is_some();
+        ensure!(
+            !own,
+            Value,
+            "kv_lens, page_table, cu_seqlens, k_scale and v_scale cannot be given, because the cache has its own"
+        );
+        let lengths = collected(self.lengths.iter().map(|&length| Ok(length as i64)))?;
+        let [k, v] = &self.halves;
+        let variant = Variant {
+            kv_lens: Some(&lengths),
+            k_scale: k.scales.as_deref(),
+            v_scale: v.scales.as_deref(),
+            ..given.clone()
+        };
+        let options = Options { variant, ..*options };
+        Call::over(q, KeysAndValues::Cache(&self.halves, self.longest()), &options)?.attend(outputs, None)
+    }
+
+    /// Shortens the items to these lengths: one, or one for each.
+    pub fn crop(&mut self, lengths: &[i64]) -> Result<()> {
+        self.lengths = self.counts("lengths", lengths, |item| self.lengths[item])?;
+        self.free_spare_pages();
+        Ok(())
+    }
+
+    fn free_spare_pages(&mut self) {
+        self.halves.iter_mut().for_each(|half| half.truncate(&self.lengths));
+    }
+
+    /// Makes item `i` what item `indices[i]` was. Items may be repeated or left out; no token is copied.
+    pub fn reorder(&mut self, indices: &[i64]) -> Result<()> {
+        let items = self.lengths.len();
+        ensure!(
+            indices.len() <= MOST_ITEMS,
+            Value,
+            "indices has {} values, but the limit is {MOST_ITEMS}",
+            indices.len()
+        );
+        for &index in indices {
+            ensure!(
+                (0..items as i64).contains(&index),
+                Value,
+                "indices holds {index}, but the cache has {items} items"
+            );
+        }
+        *self = self.picked(indices.len(), &|item| indices[item] as usize)?;
+        Ok(())
+    }
+
+    /// Copies the real keys and values out, as `[B, Hkv, longest, width]` with zeros past each length.
+    pub fn read(&self, k: ViewMut<'_>, v: ViewMut<'_>) -> Result<()> {
+        for ((name, half), view) in NAMES.iter().zip(&self.halves).zip([&k, &v]) {
+            check_like(name, view.view().form(), &half.dense_shape(self.longest()))?;
+        }
+        check_apart(&[Some(("k", k.view())), Some(("v", v.view()))], &[])?;
+        for (half, mut view) in self.halves.iter().zip([k, v]) {
+            converting(half.format, &mut |isa| {
+                with_isa!(isa, |isa| half.read(isa, &mut view, &self.lengths))
+            })?;
+        }
+        Ok(())
+    }
+}
+
+/// Runs `body` with the microkernels for a format, keeping denormals whatever the caller's state.
+fn converting(format: Format, body: &mut dyn FnMut(AnyIsa) -> Result<()>) -> Result<()> {
+    let (isa, mut result) = (AnyIsa::new(default_backend()?, format.dtype() == DType::F64)?, Ok(()));
+    with_float_state(false, &mut || result = body(isa));
+    result
+}
+
+impl fmt::Debug for KvCache {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("KvCache")
+            .field("dtype", &self.dtype())
+            .field("lengths", &self.lengths)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,55 @@
+//! Merging results over disjoint sets of keys.
+
+use super::Options;
+use crate::base::{DType, Layout, Result, Tensor, TensorMut, View, ViewMut, check_apart, collected, ensure};
+use crate::isa::with_isa;
+use crate::kernel::{Merge, Targets};
+use crate::spec::{check_like, check_merge, check_per_row_type};
+
+/// Joins the outputs `[..., H, L, Ev]` and lses `[..., H, L]` of calls that shared their queries and had no
+/// key in common. Sinks are set in these options, and not in those of the parts. Beside them, only the
+/// back end, the threads, the executor, the interrupt check and the flushing of denormals apply.
+///
+/// A row whose every bias is near the lowest float has lost its weights in its lse, so its parts count
+/// equally.
+pub fn merge(
+    outs: &[View<'_>],
+    lses: &[View<'_>],
+    out: ViewMut<'_>,
+    lse: ViewMut<'_>,
+    options: &Options<'_>,
+) -> Result<()> {
+    let sinks = options.variant.sinks;
+    ensure!(
+        !outs.is_empty() && outs.len() == lses.len(),
+        Value,
+        "there are {} outs and {} lses, but merge needs equally many, and at least one",
+        outs.len(),
+        lses.len()
+    );
+    let (shape, double) = (outs[0].shape(), lses[0].dtype() == DType::F64);
+    let (batch, [heads, rows, width]) = check_merge(shape, sinks)?;
+    let tensor = |name: &str, view, columns: bool| {
+        check_like(name, View::form(view), &shape[..shape.len() - usize::from(!columns)])?;
+        if !columns {
+            check_per_row_type(name, view.dtype(), double)?;
+        }
+        Ok(Tensor::new(view, batch, [heads, rows, if columns { width } else { 1 }], Layout::Batched, columns))
+    };
+    let parts = outs
+        .iter()
+        .zip(lses)
+        .map(|(out, lse)| Ok((tensor("one of outs", out, true)?, tensor("one of lses", lse, false)?)));
+    let (parts, team) = (collected(parts)?, options.team()?);
+    let targets = Targets {
+        out: TensorMut::new(&out, tensor("out", out.view(), true)?),
+        lse: Some(TensorMut::new(&lse, tensor("lse", lse.view(), false)?)),
+        stats: None,
+    };
+    for (part, part_lse) in outs.iter().zip(lses) {
+        let inputs = [Some(("one of outs", part)), Some(("one of lses", part_lse))];
+        check_apart(&[Some(("out", out.view())), Some(("lse", lse.view()))], &inputs)?;
+    }
+    let merge = Merge { parts, sinks, targets };
+    with_isa!(options.isa(double)?, |isa| merge.run(isa, team))
+}

@@ -1,0 +1,23 @@
+//! The entry points. Each checks its arguments into a [`Call`](call::Call), plans it unless it was
+//! [`Prepared`], and runs the plan.
+
+mod attention;
+mod backward;
+mod cache;
+mod call;
+mod copy;
+mod explain;
+mod gradients;
+mod merge;
+mod options;
+mod prepared;
+pub mod probe;
+
+pub use attention::{Outputs, attention, output_shape};
+pub use backward::backward;
+pub use cache::KvCache;
+pub use explain::{Plan, Step, explain};
+pub use gradients::{Gradients, Saved};
+pub use merge::merge;
+pub use options::Options;
+pub use prepared::Prepared;

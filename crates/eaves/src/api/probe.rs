@@ -1,0 +1,67 @@
+//! The parts of a roofline: timers for a call's loops, and loads that show the machine's ceilings, for a
+//! caller to time. The loads honour the options' back end, threads and executor.
+
+use std::sync::{Mutex, PoisonError};
+
+use super::Options;
+use crate::base::{Error, Result, Rows, Tensor, View, ensure, error};
+use crate::isa::Product;
+pub use crate::kernel::{LoopTotal, Profile};
+
+/// Runs `rounds` rounds of independent multiply-adds on each thread, in the options' compute type, and
+/// returns how many operations that was: two for each product.
+pub fn multiply_burst(rounds: u64, options: &Options<'_>) -> Result<f64> {
+    let (backend, compute) = (options.chosen_backend()?, options.variant.compute);
+    let (isa, product) = (backend.isa()?, Product::named_by(compute));
+    ensure!(
+        isa.geometry.has(product),
+        Unsupported,
+        "the {backend} back end has no {compute} products on this CPU"
+    );
+    on_each_thread(options, &|| isa.gemm(product).burst(rounds) * (2 * product.per_lane()) as f64)
+}
+
+/// [`multiply_burst`] on single f32 numbers.
+pub fn scalar_burst(rounds: u64, options: &Options<'_>) -> Result<f64> {
+    let routines = options.chosen_backend()?.isa()?.routines;
+    on_each_thread(options, &|| routines.scalar_burst(rounds) * 2.0)
+}
+
+fn on_each_thread(options: &Options<'_>, load: &(dyn Fn() -> f64 + Sync)) -> Result<f64> {
+    let (team, total) = (options.team()?, Mutex::new(0.0));
+    team.for_each(team.threads, &|_, _| {
+        let operations = load();
+        *total.lock().unwrap_or_else(PoisonError::into_inner) += operations;
+        Ok(())
+    })?;
+    Ok(total.into_inner().unwrap_or_else(PoisonError::into_inner))
+}
+
+/// Splits two dense arrays of the same size evenly among the threads, each of which reads its share `passes`
+/// times. A share's last bytes, up to 256, are left out.
+pub fn read(a: &View<'_>, b: &View<'_>, passes: u64, options: &Options<'_>) -> Result<()> {
+    let routines = options.chosen_backend()?.isa()?.routines;
+    let (a, b) = (a.flattened().ok_or_else(not_dense)?, b.flattened().ok_or_else(not_dense)?);
+    ensure!(
+        a.bytes().len() == b.bytes().len(),
+        Value,
+        "the arrays have {} and {} bytes, but must match",
+        a.bytes().len(),
+        b.bytes().len()
+    );
+    let (arrays, team) = ([&a, &b].map(Tensor::whole), options.team()?);
+    team.for_each(team.threads, &|part, _| {
+        let mut lists = [Rows::new(), Rows::new()];
+        for (list, array) in lists.iter_mut().zip(&arrays) {
+            let share = array.width() / team.threads / 64 * 64;
+            let end = if part + 1 == team.threads { array.width() } else { (part + 1) * share };
+            list.run(&array.item(0).slice_columns(part * share..end), 0, 0..1);
+        }
+        std::hint::black_box(routines.read_through(&lists[0], &lists[1], passes));
+        Ok(())
+    })
+}
+
+fn not_dense() -> Error {
+    error!(Value, "the arrays to read must be dense and row-major")
+}

@@ -1,0 +1,77 @@
+//! The strided operand of a GEMM.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use super::Plane;
+use crate::base::Real;
+
+/// A two-dimensional array of `T` with any strides, all of whose elements are readable.
+#[derive(Clone, Copy)]
+pub(crate) struct Matrix<'a, T> {
+    origin: *const T,
+    shape: [usize; 2],
+    strides: [isize; 2],
+    borrow: PhantomData<&'a [T]>,
+}
+
+impl<'a, T> Matrix<'a, T> {
+    #[inline]
+    pub fn new(data: &'a [T], rows: usize, columns: usize, stride: usize) -> Self {
+        assert!(rows == 0 || (rows - 1) * stride + columns <= data.len());
+        Self {
+            origin: data.as_ptr(),
+            shape: [rows, columns],
+            strides: [stride as isize, 1],
+            borrow: PhantomData,
+        }
+    }
+
+    #[inline]
+    pub fn slice_rows(mut self, rows: Range<usize>) -> Self {
+        assert!(rows.start <= rows.end && rows.end <= self.shape[0]);
+        self.origin = self.origin.wrapping_offset((rows.start as isize).wrapping_mul(self.strides[0]));
+        self.shape[0] = rows.len();
+        self
+    }
+
+    #[inline]
+    pub fn slice_columns(self, columns: Range<usize>) -> Self {
+        self.transposed().slice_rows(columns).transposed()
+    }
+
+    #[inline]
+    pub fn transposed(mut self) -> Self {
+        self.shape.reverse();
+        self.strides.reverse();
+        self
+    }
+
+    #[inline(always)]
+    pub fn origin(&self) -> *const T {
+        self.origin
+    }
+
+    #[inline(always)]
+    pub fn shape(&self) -> [usize; 2] {
+        self.shape
+    }
+
+    #[inline(always)]
+    pub fn strides(&self) -> [isize; 2] {
+        self.strides
+    }
+}
+
+impl<'a> Plane<'a> {
+    /// Some rows where they lie, if they are dense rows of `T`.
+    pub fn matrix<T: Real>(&self, head: usize, rows: Range<usize>) -> Option<Matrix<'a, T>> {
+        let part = self.slice_rows(rows);
+        (T::is(self.dtype) && self.has_dense_rows()).then(|| Matrix {
+            origin: part.origin.wrapping_offset(self.heads.offset(head)).cast(),
+            shape: [part.rows.size, self.columns.size],
+            strides: [self.rows.stride / size_of::<T>() as isize, 1],
+            borrow: PhantomData,
+        })
+    }
+}

@@ -1,0 +1,127 @@
+//! Lists of rows, which is how the innermost loops see any layout.
+
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+use super::{Axis, Plane};
+use crate::base::DType;
+
+/// The most rows in a list: a block of backward's keys.
+pub(crate) const MOST_ROWS: usize = 256;
+
+/// A list of readable rows of one type and width, from any heads or pages.
+pub(crate) struct Rows<'a> {
+    starts: [MaybeUninit<*const u8>; MOST_ROWS],
+    /// How many of `starts` are initialised.
+    count: usize,
+    dtype: DType,
+    columns: Axis,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+impl<'a> Rows<'a> {
+    #[inline]
+    pub fn new() -> Self {
+        let columns = Axis { size: 0, stride: 0 };
+        Self {
+            starts: [const { MaybeUninit::uninit() }; MOST_ROWS],
+            count: 0,
+            dtype: DType::F32,
+            columns,
+            borrow: PhantomData,
+        }
+    }
+
+    #[inline]
+    pub fn clear(&mut self) -> &mut Self {
+        self.count = 0;
+        self
+    }
+
+    #[inline]
+    fn adopt(&mut self, plane: &Plane<'a>) {
+        if self.count == 0 {
+            (self.dtype, self.columns) = (plane.dtype, plane.columns);
+        }
+        assert!(
+            self.dtype == plane.dtype
+                && self.width() == plane.columns.size
+                && self.step() == plane.columns.stride
+        );
+    }
+
+    /// Appends consecutive rows of one head.
+    #[inline]
+    pub fn run(&mut self, plane: &Plane<'a>, head: usize, rows: Range<usize>) -> &mut Self {
+        self.interleave(plane, head..head + 1, rows)
+    }
+
+    /// Appends a part of the list that has each head's first row, then each head's second, and so on.
+    pub fn interleave(&mut self, plane: &Plane<'a>, heads: Range<usize>, part: Range<usize>) -> &mut Self {
+        self.adopt(plane);
+        let (known, group) = (self.count, heads.len());
+        if part.is_empty() {
+            return self;
+        }
+        assert!(heads.end <= plane.heads.size && part.end <= plane.rows.size.saturating_mul(group));
+        let spare = &mut self.starts[known..known + part.len()];
+        let (mut member, row) =
+            if group == 1 { (0, part.start) } else { (part.start % group, part.start / group) };
+        let mut first = plane.row(heads.start, row);
+        if group == 1 {
+            // Unlike the general loop, this one vectorises.
+            for start in spare {
+                start.write(first);
+                first = first.wrapping_offset(plane.rows.stride);
+            }
+        } else {
+            for start in spare {
+                start.write(first.wrapping_offset(member as isize * plane.heads.stride));
+                member += 1;
+                if member == group {
+                    (member, first) = (0, first.wrapping_offset(plane.rows.stride));
+                }
+            }
+        }
+        self.count += part.len();
+        self
+    }
+
+    #[inline(always)]
+    pub fn starts(&self) -> &[*const u8] {
+        // SAFETY: the first `count` are initialised.
+        unsafe { std::slice::from_raw_parts(self.starts.as_ptr().cast(), self.count) }
+    }
+
+    #[inline(always)]
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    #[inline(always)]
+    pub fn width(&self) -> usize {
+        self.columns.size
+    }
+
+    /// Bytes from one element of a row to the next.
+    #[inline(always)]
+    pub fn step(&self) -> isize {
+        self.columns.stride
+    }
+
+    #[inline(always)]
+    pub fn is_dense(&self) -> bool {
+        self.step() == self.dtype.size() as isize
+    }
+}
+
+/// [`Rows`] that may be written.
+pub(crate) struct RowsMut<'a>(pub(super) &'a Rows<'a>);
+
+impl RowsMut<'_> {
+    #[inline(always)]
+    pub fn rows(&self) -> &Rows<'_> {
+        self.0
+    }
+}

@@ -1,0 +1,132 @@
+//! Compiles the microkernels for each instruction set.
+
+use super::table::{GemmKernel, Routines, with_routines};
+use super::{Geometry, Product};
+use crate::base::{Rows, RowsMut};
+use crate::micro::{self, *};
+use crate::simd::{self, Floats, Multiply, Simd};
+
+/// Defines `$table`, the [`GemmKernel`] of one product. `$features` is the attribute that enables it.
+macro_rules! compile_gemm {
+    (#[$features:meta] $table:ident: $product:ident = $multiply:ty, $pack_pairs:expr) => {
+        /// # Safety
+        /// The CPU must have the features.
+        #[$features]
+        unsafe fn multiply(gemm: &mut Gemm<'_, T>, ahead: &mut Lookahead<'_>) {
+            // SAFETY: the caller's promise.
+            unsafe { gemm::multiply::<S, $multiply>(S::new(), gemm, ahead) }
+        }
+
+        /// # Safety
+        /// The CPU must have the features.
+        #[$features]
+        unsafe fn burst(rounds: u64) -> f64 {
+            // SAFETY: the caller's promise.
+            unsafe { probe::burst::<S, $multiply>(S::new(), rounds) }
+        }
+
+        pub static $table: GemmKernel<T> = GemmKernel { multiply, burst, pack_pairs: $pack_pairs };
+
+        const _: () = {
+            let strip = GEOMETRY.strip(Product::$product);
+            assert!(strip % (<$multiply as Multiply<S>>::TILE_VECTORS * S::LANES) == 0);
+            assert!(strip % GEOMETRY.strip(Product::Float) == 0 && strip <= MAX_STRIP);
+        };
+    };
+}
+
+/// Defines a module with the table `GEMM`, for a product that holds two numbers in a lane.
+#[allow(unused_macros, reason = "not every CPU has paired products")]
+macro_rules! compile_pairs {
+    (#[$features:meta] mod $name:ident: $product:ident = $pairs:ty) => {
+        pub mod $name {
+            use super::*;
+
+            compile_gemm!(#[$features] GEMM: $product = $pairs, Some(pack_pairs));
+
+            /// # Safety
+            /// The CPU must have the features.
+            #[$features]
+            unsafe fn pack_pairs(pairing: &Pairing<'_, T>, to: &mut [T], width: usize) {
+                // SAFETY: the caller's promise.
+                unsafe { pairs::pack_pairs::<S, $pairs>(S::new(), pairing, to, width) }
+            }
+        }
+    };
+}
+
+/// Defines the tables `ROUTINES` and `FLOATS`.
+macro_rules! compile_routines {
+    (#[$features:meta] $simd:ty, $geometry:expr; $($module:ident::$name:ident($($argument:ident: $kind:ty),*) $(-> $result:ty)?;)*) => {
+        type S = $simd;
+        type T = <S as Simd>::Real;
+
+        pub const GEOMETRY: Geometry = $geometry;
+        const _: () = assert!(GEOMETRY.lanes == S::LANES);
+
+        compile_gemm!(#[$features] FLOATS: Float = Floats, None);
+
+        $(
+            /// # Safety
+            /// The CPU must have the features.
+            #[$features]
+            unsafe fn $name($($argument: $kind),*) $(-> $result)? {
+                // SAFETY: the caller's promise.
+                micro::$module::$name(unsafe { S::new() }, $($argument),*)
+            }
+        )*
+
+        pub static ROUTINES: Routines<T> = Routines { converts_on_load: S::CONVERTS_ON_LOAD, $($name),* };
+    };
+}
+
+#[cfg(target_arch = "x86_64")]
+pub(super) mod avx512 {
+    use super::*;
+
+    with_routines!(compile_routines! {
+        #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl,bmi1,lzcnt,popcnt")]
+        simd::avx512::Avx512, Geometry::AVX512
+    });
+    compile_pairs! {
+        #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl,avx512vnni")]
+        mod int16: Int16 = simd::avx512::Int16
+    }
+    compile_pairs! {
+        #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl,avx512bf16")]
+        mod bf16: Bf16 = simd::avx512::Bf16
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+pub(super) mod avx2 {
+    use super::*;
+
+    with_routines!(compile_routines! {
+        #[target_feature(enable = "avx2,fma,f16c,bmi1,lzcnt,popcnt")]
+        simd::avx2::Avx2, Geometry::AVX2
+    });
+    compile_pairs! { #[target_feature(enable = "avx2,fma,f16c")] mod int16: Int16 = simd::avx2::Int16 }
+}
+
+#[cfg(target_arch = "aarch64")]
+pub(super) mod neon {
+    use super::*;
+
+    with_routines!(compile_routines! { #[target_feature(enable = "neon")] simd::neon::Neon, Geometry::NEON });
+    compile_pairs! { #[target_feature(enable = "neon,bf16")] mod bf16: Bf16 = simd::neon::Bf16 }
+}
+
+pub(super) mod portable {
+    use super::*;
+
+    with_routines!(compile_routines! { #[inline(never)] simd::portable::Portable<f32>, Geometry::PORTABLE });
+    #[cfg(test)]
+    compile_pairs! { #[inline(never)] mod bf16: Bf16 = simd::bf16_model::Model }
+}
+
+pub(super) mod double {
+    use super::*;
+
+    with_routines!(compile_routines! { #[inline(never)] simd::portable::Portable<f64>, Geometry::DOUBLE });
+}

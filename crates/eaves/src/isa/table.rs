@@ -1,0 +1,93 @@
+//! The table through which kernels reach the microkernels of one instruction set.
+
+use crate::base::{Rows, RowsMut};
+use crate::micro::{
+    DropoutPattern, Gemm, Lanes, Lookahead, OnlineSoftmax, Pairing, Ramp, RowStats, RowSummary, Stream,
+};
+
+/// Hands the list of loops, with `T` for the real type, to another macro.
+macro_rules! with_routines {
+    ($receiver:ident! { $($context:tt)* }) => {
+        $receiver! {
+            $($context)*;
+            convert::widen(rows: &Rows<'_>, factor: T, to: &mut [T], stride: usize);
+            convert::fp8_to_f16(rows: &Rows<'_>, to: &mut [T]) -> T;
+            convert::narrow(from: &[T], stride: usize, factors: &[T], to: &RowsMut<'_>);
+            convert::transpose(from: &[T], lines: usize, width: usize, to: &mut [T]);
+            convert::axpby(sum: &mut [T], rescale: T, part: &[T], weight: T);
+            convert::dot_rows(a: &[T], b: &[T], stride: usize, dots: &mut [T]);
+            convert::all_finite(data: &[T]) -> bool;
+            decode::gemv_qk(keys: &Stream<'_, T>, queries: usize, q: &[T], scores: &mut [T], ahead: &mut Lookahead<'_>);
+            decode::gemv_pv(values: &Stream<'_, T>, weights: &[T], rescale: &[T], out: &mut [T], ahead: &mut Lookahead<'_>);
+            pairs::quantise_rows(rows: &mut [T], stride: usize, for_dot: bool, steps: &mut [T]);
+            pairs::weight_scales(weights: &[T], width: usize, value_steps: &[T], factors: &mut [Lanes<T>; 2]);
+            probe::read_through(a: &Rows<'_>, b: &Rows<'_>, passes: u64) -> T;
+            probe::scalar_burst(rounds: u64) -> f64;
+            scan::summarise(rows: &Rows<'_>, granule: usize, summaries: &mut [RowSummary]);
+            score::hide_outside(scores: &mut [T], width: usize, first: &Lanes<i32>, end: &Lanes<i32>);
+            score::add_bias(scores: &mut [T], bias: &[T]);
+            score::softcap(scores: &mut [T], cap: T);
+            score::alibi(scores: &mut [T], width: usize, slopes: &Lanes<T>, distance: &Ramp<T>);
+            score::dropout(weights: &mut [T], width: usize, pattern: &DropoutPattern);
+            score::softcap_backward(gradient: &mut [T], capped: &[T], cap: T);
+            softmax::column_max(scores: &[T], width: usize, max: &mut Lanes<T>);
+            softmax::exponentiate(scores: &mut [T], width: usize, state: &mut OnlineSoftmax<T>, max_then_rescale: &mut Lanes<T>);
+            softmax::exponentiate_rows(scores: &mut [T], keys: usize, state: &mut OnlineSoftmax<T>, rescale: &mut Lanes<T>);
+            softmax::softmax_backward(scores: &mut [T], gradient: &mut [T], width: usize, rows: &RowStats<T>);
+        }
+    };
+}
+pub(super) use with_routines;
+
+macro_rules! declare_table {
+    (; $($module:ident::$name:ident($($argument:ident: $kind:ty),*) $(-> $result:ty)?;)*) => {
+        /// The loops of one instruction set. `detect` hands a table out only if the CPU can run it.
+        pub(crate) struct Routines<T> {
+            /// Whether decode's loops read every stored type, and not only `T`.
+            pub converts_on_load: bool,
+            $(pub(super) $name: unsafe fn($($kind),*) $(-> $result)?,)*
+        }
+
+        impl<T> Routines<T> {$(
+            #[inline(always)]
+            pub fn $name(&self, $($argument: $kind),*) $(-> $result)? {
+                // SAFETY: the loop is a safe function but for its instructions, which `detect` found.
+                unsafe { (self.$name)($($argument),*) }
+            }
+        )*}
+    };
+}
+
+with_routines!(declare_table! {});
+
+/// See [`micro::pairs::pack_pairs`](crate::micro::pairs::pack_pairs).
+type PackPairs<T> = unsafe fn(&Pairing<'_, T>, &mut [T], usize);
+
+/// The microkernels of one [`Product`](super::Product). `detect` hands them out only if the CPU can run them.
+pub(crate) struct GemmKernel<T> {
+    pub(super) multiply: unsafe fn(&mut Gemm<'_, T>, &mut Lookahead<'_>),
+    pub(super) burst: unsafe fn(u64) -> f64,
+    /// For products that hold two numbers in a lane.
+    pub(super) pack_pairs: Option<PackPairs<T>>,
+}
+
+impl<T> GemmKernel<T> {
+    #[inline(always)]
+    pub fn multiply(&self, gemm: &mut Gemm<'_, T>, ahead: &mut Lookahead<'_>) {
+        // SAFETY: `detect` found the instructions.
+        unsafe { (self.multiply)(gemm, ahead) }
+    }
+
+    /// See [`micro::probe::burst`](crate::micro::probe::burst).
+    pub fn burst(&self, rounds: u64) -> f64 {
+        // SAFETY: `detect` found the instructions.
+        unsafe { (self.burst)(rounds) }
+    }
+
+    #[inline(always)]
+    pub fn pack_pairs(&self, pairing: &Pairing<'_, T>, to: &mut [T], width: usize) {
+        let pack_pairs = self.pack_pairs.expect("a paired product");
+        // SAFETY: `detect` found the instructions.
+        unsafe { pack_pairs(pairing, to, width) }
+    }
+}

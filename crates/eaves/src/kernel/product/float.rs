@@ -1,0 +1,144 @@
+//! Products of floats. Keys and values are used where they lie, if they are dense rows of the type computed in.
+
+use std::ops::Range;
+
+use super::{PackedStrip, Packer, Panel, Pv, Qk, ScoreTile};
+use crate::base::{Matrix, Real, Rows};
+use crate::isa::Product;
+use crate::kernel::{Context, Filter};
+use crate::kv::Sequence;
+use crate::micro::{Gemm, Lanes, Lookahead, MAX_STRIP};
+
+/// Rows further apart than this many times their width crowd into few cache sets, and are copied.
+const SPARSE_ROWS: usize = 2;
+/// The most elements of a key that are summed in one run. A longer run loses too much to rounding.
+const DEPTH: usize = 256;
+
+pub(crate) struct Floats;
+
+impl<T: Real> Qk<T> for Floats {
+    fn packing_len(&self, k_stride: usize, _: usize) -> usize {
+        MAX_STRIP * k_stride
+    }
+
+    fn pack_queries(
+        &self,
+        packer: &mut Packer<'_, T>,
+        from: &Rows<'_>,
+        factor: T,
+        to: &mut PackedStrip<'_, T>,
+    ) {
+        let context = packer.context;
+        let (width, stride) = (context.padded(to.rows), context.padded(from.width()));
+        let by_row = &mut packer.buffer[..width * stride];
+        context.routines.widen(from, factor, by_row, stride);
+        by_row[to.rows * stride..].fill(T::ZERO);
+        context.routines.transpose(by_row, width, stride, to.data);
+    }
+
+    fn pack_keys<'s>(
+        &self,
+        packer: &mut Packer<'_, T>,
+        from: &Sequence<'s>,
+        keys: Range<usize>,
+        to: &mut Panel<'s, T>,
+    ) {
+        self.pack_values(packer, from, keys, Filter::All, to);
+    }
+
+    fn qk(
+        &self,
+        packer: &mut Packer<'_, T>,
+        k: &Panel<'_, T>,
+        q: &PackedStrip<'_, T>,
+        scores: &mut ScoreTile<'_, T>,
+        max: Option<&mut Lanes<T>>,
+        ahead: &mut Lookahead<'_>,
+    ) {
+        let (kernel, k, width) =
+            (packer.context.isa.gemm(Product::Float), k.lines(k.own(&scores.keys)), scores.width);
+        let mut run = |columns: Range<usize>, rescale: Option<&Lanes<T>>, max: Option<&mut Lanes<T>>| {
+            let mut gemm = Gemm::new(
+                k.slice_columns(columns.clone()),
+                &q.data[columns.start * width..],
+                scores.lines(),
+                width,
+            );
+            (gemm.rescale, gemm.max) = (rescale, max.map(|max| &mut *max));
+            kernel.multiply(&mut gemm, ahead);
+        };
+        let depth = k.shape()[1];
+        if depth <= DEPTH {
+            return run(0..depth, None, max);
+        }
+        let (ones, step) = ([T::ONE; MAX_STRIP], depth.div_ceil(depth.div_ceil(DEPTH)));
+        let last = (depth - 1) / step * step;
+        (0..last)
+            .step_by(step)
+            .for_each(|first| run(first..first + step, (first > 0).then_some(&ones), None));
+        run(last..depth, Some(&ones), max);
+    }
+}
+
+impl<T: Real> Pv<T> for Floats {
+    fn largest(&self) -> T {
+        T::INFINITY
+    }
+
+    fn smallest(&self) -> Option<T> {
+        None
+    }
+
+    #[inline(never)]
+    fn pack_values<'s>(
+        &self,
+        packer: &mut Packer<'_, T>,
+        from: &Sequence<'s>,
+        keys: Range<usize>,
+        filter: Filter<T>,
+        to: &mut Panel<'s, T>,
+    ) {
+        let (width, stride) = (from.source.width, packer.context.padded(from.source.width));
+        let will_do = |matrix: &Matrix<'_, T>| {
+            filter == Filter::All && (!to.reused || matrix.strides()[0].unsigned_abs() <= SPARSE_ROWS * width)
+        };
+        let in_place = from.matrix(keys.clone()).filter(will_do);
+        to.reset(keys.start, [keys.len(), width, stride]);
+        (to.in_place, to.unread) = (in_place, in_place.is_some());
+        if in_place.is_none() {
+            packer.context.stage(from.list(keys, &mut Rows::new()), filter, to.data, stride);
+        }
+    }
+
+    fn pv(
+        &self,
+        packer: &mut Packer<'_, T>,
+        v: &Panel<'_, T>,
+        weights: &mut ScoreTile<'_, T>,
+        rescale: Option<&Lanes<T>>,
+        sums: &mut [T],
+        ahead: &mut Lookahead<'_>,
+    ) {
+        let (v, width) = (v.lines(v.own(&weights.keys)).transposed(), weights.width);
+        let mut gemm = Gemm::new(v, weights.lines(), sums, width);
+        gemm.rescale = rescale;
+        packer.context.isa.gemm(Product::Float).multiply(&mut gemm, ahead);
+    }
+}
+
+impl Floats {
+    /// `sums[key][element] += tile rows`, the form of backward's `P dO` and `dS Q`. `rows` and `sums` have lines
+    /// of `stride`.
+    pub(in crate::kernel) fn add_to_keys<T: Real>(
+        context: &Context<'_, T>,
+        tile: &mut ScoreTile<'_, T>,
+        (rows, count): (&[T], usize),
+        sums: &mut [T],
+        stride: usize,
+    ) {
+        let (keys, width, ones) = (tile.keys.len(), tile.width, [T::ONE; MAX_STRIP]);
+        let mut gemm = Gemm::new(Matrix::new(tile.lines(), keys, count, width), rows, sums, stride);
+        gemm.rescale = Some(&ones);
+        context.isa.gemm(Product::Float).multiply(&mut gemm, &mut Lookahead::none());
+    }
+}

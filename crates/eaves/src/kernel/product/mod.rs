@@ -1,0 +1,109 @@
+//! The two GEMMs of attention, in each [`Product`], with the packing of Q, K, V and P that it needs.
+//!
+//! Prefill and backward know a product only through [`Qk`] and [`Pv`]. Backward uses them for more than their
+//! names say: `V dO` has the form of `K Q`, and `K' dS` that of `V' P`.
+
+mod float;
+mod gemv;
+mod operands;
+mod paired;
+
+use std::ops::Range;
+
+pub(super) use float::Floats;
+pub(super) use operands::{PackedStrip, Panel, ScoreTile};
+
+use super::{Context, Filter};
+use crate::base::{DType, Real, Rows};
+use crate::isa::Product;
+use crate::kv::Sequence;
+use crate::micro::{Lanes, Lookahead};
+use crate::plan::Kernel;
+
+/// A task's context, and a buffer of [`Qk::packing_len`] for a product's own use.
+pub(super) struct Packer<'p, T: 'static> {
+    pub context: &'p Context<'p, T>,
+    pub buffer: &'p mut [T],
+}
+
+/// `scores[key][query] = K Q`
+pub(super) trait Qk<T: Real> {
+    /// What its [`Packer`] needs, for keys and values of these padded widths. A product that falls back on
+    /// floats needs at least what they do.
+    fn packing_len(&self, k_stride: usize, v_stride: usize) -> usize;
+
+    /// Packs a strip of queries, whose scores are to be multiplied by `factor`.
+    fn pack_queries(
+        &self,
+        packer: &mut Packer<'_, T>,
+        from: &Rows<'_>,
+        factor: T,
+        to: &mut PackedStrip<'_, T>,
+    );
+
+    fn pack_keys<'s>(
+        &self,
+        packer: &mut Packer<'_, T>,
+        from: &Sequence<'s>,
+        keys: Range<usize>,
+        to: &mut Panel<'s, T>,
+    );
+
+    /// Fills the tile. `max`, which starts at -inf, gets the largest score of each lane.
+    fn qk(
+        &self,
+        packer: &mut Packer<'_, T>,
+        k: &Panel<'_, T>,
+        q: &PackedStrip<'_, T>,
+        scores: &mut ScoreTile<'_, T>,
+        max: Option<&mut Lanes<T>>,
+        ahead: &mut Lookahead<'_>,
+    );
+}
+
+/// `sums[element][query] = sums * rescale + V' P`
+pub(super) trait Pv<T: Real>: Qk<T> {
+    /// A value must be of a smaller magnitude to stay finite when it is packed.
+    fn largest(&self) -> T;
+
+    /// For a quantised product: a row whose sums are all smaller than this, or not finite, must take floats.
+    fn smallest(&self) -> Option<T>;
+
+    fn pack_values<'s>(
+        &self,
+        packer: &mut Packer<'_, T>,
+        from: &Sequence<'s>,
+        keys: Range<usize>,
+        filter: Filter<T>,
+        to: &mut Panel<'s, T>,
+    );
+
+    /// Without `rescale`, what `sums` held is dropped.
+    fn pv(
+        &self,
+        packer: &mut Packer<'_, T>,
+        v: &Panel<'_, T>,
+        weights: &mut ScoreTile<'_, T>,
+        rescale: Option<&Lanes<T>>,
+        sums: &mut [T],
+        ahead: &mut Lookahead<'_>,
+    );
+}
+
+#[inline]
+pub(super) fn of<T: Real>(product: Product) -> &'static dyn Pv<T> {
+    // f64 has only floats, and saying so keeps a second copy of the others out of the binary.
+    match if T::is(DType::F64) { Product::Float } else { product } {
+        Product::Float => &Floats,
+        Product::Bf16 => &paired::Bf16,
+        Product::Int16 => &paired::Int16,
+    }
+}
+
+/// The product that gives this kernel's scores, bit for bit.
+pub(super) fn scores_of<T: Real>(kernel: Kernel) -> &'static dyn Qk<T> {
+    match kernel {
+        Kernel::Decode => &gemv::Gemv,
+        Kernel::Prefill(product) => of::<T>(product),
+    }
+}

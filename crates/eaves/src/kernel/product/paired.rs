@@ -1,0 +1,223 @@
+//! Products of two 16-bit numbers in each lane: bf16, and quantised int16.
+//!
+//! For `K Q` a pair is two elements half a row apart, and for `V' P` two neighbouring keys, so that every operand is
+//! paired by the same lane-wise step.
+//!
+//! For int16, each row of Q, K and V has its own scale. V's goes into the weights, which get one scale for each
+//! query and tile; so no key affects a query that does not see it.
+
+use std::ops::Range;
+
+use super::{PackedStrip, Packer, Panel, Pv, Qk, ScoreTile};
+use crate::base::{Real, Rows, cut};
+use crate::isa::{KEY_TILE, Product, Routines};
+use crate::kernel::Filter;
+use crate::kv::Sequence;
+use crate::micro::{Gemm, Lanes, Lookahead, MAX_STRIP, Pairing};
+
+/// Keys that are converted, quantised and paired together, few enough to stay in L1 meanwhile.
+const PAIRING_KEYS: usize = 16;
+
+/// What sets one 16-bit type apart from another.
+pub(super) trait Paired {
+    const PRODUCT: Product;
+    /// See [`Pv::largest`] and [`Pv::smallest`].
+    const LARGEST: f64;
+    const SMALLEST: Option<f64>;
+
+    /// Brings each row into the type's range, and records the size of one step of it. `for_dot` is set for Q and K.
+    fn quantise<T: Real>(
+        routines: &Routines<T>,
+        rows: &mut [T],
+        stride: usize,
+        for_dot: bool,
+        scales: &mut [T],
+    );
+
+    /// These scales, if the type has any.
+    fn scales<T>(scales: &[T]) -> Option<&[T]>;
+}
+
+pub(super) struct Bf16;
+
+impl Paired for Bf16 {
+    const PRODUCT: Product = Product::Bf16;
+    /// Halfway from the largest bf16 to infinity.
+    const LARGEST: f64 = f32::from_bits(0x7f7f_8000) as f64;
+    const SMALLEST: Option<f64> = None;
+
+    fn quantise<T: Real>(_: &Routines<T>, _: &mut [T], _: usize, _: bool, _: &mut [T]) {}
+
+    fn scales<T>(_: &[T]) -> Option<&[T]> {
+        None
+    }
+}
+
+pub(super) struct Int16;
+
+impl Paired for Int16 {
+    const PRODUCT: Product = Product::Int16;
+    /// Small enough that its inverse is a normal number.
+    const LARGEST: f64 = 1e37;
+    /// Below this, the scales run into the bottom of f32's range.
+    const SMALLEST: Option<f64> = Some(1e-20);
+
+    fn quantise<T: Real>(
+        routines: &Routines<T>,
+        rows: &mut [T],
+        stride: usize,
+        for_dot: bool,
+        scales: &mut [T],
+    ) {
+        routines.quantise_rows(rows, stride, for_dot, scales);
+    }
+
+    fn scales<T>(scales: &[T]) -> Option<&[T]> {
+        Some(scales)
+    }
+}
+
+impl<T: Real, P: Paired> Qk<T> for P {
+    fn packing_len(&self, k_stride: usize, v_stride: usize) -> usize {
+        (KEY_TILE + 1) * k_stride.max(v_stride).max(MAX_STRIP)
+    }
+
+    fn pack_queries(
+        &self,
+        packer: &mut Packer<'_, T>,
+        from: &Rows<'_>,
+        factor: T,
+        to: &mut PackedStrip<'_, T>,
+    ) {
+        let (context, routines, half) = (packer.context, packer.context.routines, from.width().div_ceil(2));
+        let (width, stride) = (context.padded(to.rows), context.padded(from.width()));
+        let (by_row, by_element) = packer.buffer.split_at_mut(width * stride);
+        routines.widen(from, T::ONE, by_row, stride);
+        by_row[to.rows * stride..].fill(T::ZERO);
+        // The factor is applied after the product, so that bf16 queries are not rounded again.
+        let scales = &mut to.scales[..width];
+        scales.fill(T::ONE);
+        P::quantise(routines, by_row, stride, true, &mut scales[..to.rows]);
+        scales.iter_mut().for_each(|scale| *scale = *scale * factor);
+        routines.transpose(by_row, width, stride, by_element);
+        let pairing = Pairing { from: by_element, stride: width, apart: half * width, scales: None };
+        context.isa.gemm(P::PRODUCT).pack_pairs(&pairing, &mut to.data[..half * width], width);
+    }
+
+    fn pack_keys<'s>(
+        &self,
+        packer: &mut Packer<'_, T>,
+        from: &Sequence<'s>,
+        keys: Range<usize>,
+        to: &mut Panel<'s, T>,
+    ) {
+        let (context, elements, mut list) = (packer.context, from.source.width, Rows::new());
+        let (stride, half) = (context.padded(elements), elements.div_ceil(2));
+        let words = context.padded(half);
+        to.reset(keys.start, [keys.len(), half, words]);
+        for part in cut(keys, PAIRING_KEYS) {
+            let lines = to.own(&part);
+            context.stage(from.list(part, &mut list), Filter::All, packer.buffer, stride);
+            P::quantise(context.routines, packer.buffer, stride, true, &mut to.scales[lines.clone()]);
+            let pairing = Pairing { from: packer.buffer, stride, apart: half, scales: None };
+            context.isa.gemm(P::PRODUCT).pack_pairs(
+                &pairing,
+                &mut to.data[lines.start * words..lines.end * words],
+                words,
+            );
+            context.packed(lines.len(), elements, 0);
+        }
+    }
+
+    fn qk(
+        &self,
+        packer: &mut Packer<'_, T>,
+        k: &Panel<'_, T>,
+        q: &PackedStrip<'_, T>,
+        scores: &mut ScoreTile<'_, T>,
+        max: Option<&mut Lanes<T>>,
+        ahead: &mut Lookahead<'_>,
+    ) {
+        let (lines, width) = (k.own(&scores.keys), scores.width);
+        let mut gemm = Gemm::new(k.lines(lines.clone()), q.data, scores.lines(), width);
+        gemm.max = max.map(|max| &mut *max);
+        gemm.lane_scale = Some(q.scales.first_chunk().expect("room for a strip's scales"));
+        gemm.row_scale = P::scales(&k.scales[lines]);
+        packer.context.isa.gemm(P::PRODUCT).multiply(&mut gemm, ahead);
+    }
+}
+
+impl<T: Real, P: Paired> Pv<T> for P {
+    fn largest(&self) -> T {
+        T::of(P::LARGEST)
+    }
+
+    fn smallest(&self) -> Option<T> {
+        P::SMALLEST.map(T::of)
+    }
+
+    /// Pairs start at even keys, and a key outside the run counts as zeros.
+    fn pack_values<'s>(
+        &self,
+        packer: &mut Packer<'_, T>,
+        from: &Sequence<'s>,
+        keys: Range<usize>,
+        filter: Filter<T>,
+        to: &mut Panel<'s, T>,
+    ) {
+        let (context, rows, width) = (packer.context, &mut *packer.buffer, from.source.width);
+        let (stride, first, mut list) = (context.padded(width), keys.start & !1, Rows::new());
+        to.reset(first, [(keys.end - first).div_ceil(2), width, stride]);
+        for part in cut(keys, PAIRING_KEYS) {
+            let (lead, lines) = (part.start & 1, (part.start - first) / 2..(part.end - first).div_ceil(2));
+            rows[..lead * stride].fill(T::ZERO);
+            context.stage(from.list(part.clone(), &mut list), filter, &mut rows[lead * stride..], stride);
+            rows[(lead + part.len()) * stride..2 * lines.len() * stride].fill(T::ZERO);
+            P::quantise(
+                context.routines,
+                rows,
+                stride,
+                false,
+                &mut to.scales[2 * lines.start..2 * lines.end],
+            );
+            let pairing = Pairing { from: rows, stride: 2 * stride, apart: stride, scales: None };
+            context.isa.gemm(P::PRODUCT).pack_pairs(
+                &pairing,
+                &mut to.data[lines.start * stride..lines.end * stride],
+                stride,
+            );
+            context.packed(part.len(), width, 0);
+        }
+    }
+
+    fn pv(
+        &self,
+        packer: &mut Packer<'_, T>,
+        v: &Panel<'_, T>,
+        weights: &mut ScoreTile<'_, T>,
+        rescale: Option<&Lanes<T>>,
+        sums: &mut [T],
+        ahead: &mut Lookahead<'_>,
+    ) {
+        let (context, keys, width) = (packer.context, v.own(&weights.keys), weights.width);
+        let (kernel, lines) = (context.isa.gemm(P::PRODUCT), keys.start / 2..keys.end.div_ceil(2));
+        weights.padded[..width].fill(T::ZERO);
+        weights.padded[(1 + keys.len()) * width..].fill(T::ZERO);
+        let weights = &weights.padded[(1 - keys.start % 2) * width..];
+        let (steps, mut factors) =
+            (P::scales(&v.scales[2 * lines.start..2 * lines.end]), [[T::ZERO; MAX_STRIP]; 2]);
+        if let Some(steps) = steps {
+            context.routines.weight_scales(weights, width, steps, &mut factors);
+        }
+        let pairing = Pairing {
+            from: weights,
+            stride: 2 * width,
+            apart: width,
+            scales: steps.map(|steps| (steps, &factors[0])),
+        };
+        kernel.pack_pairs(&pairing, &mut packer.buffer[..lines.len() * width], width);
+        let mut gemm = Gemm::new(v.lines(lines).transposed(), packer.buffer, sums, width);
+        (gemm.rescale, gemm.lane_scale) = (rescale, steps.map(|_| &factors[1]));
+        kernel.multiply(&mut gemm, ahead);
+    }
+}

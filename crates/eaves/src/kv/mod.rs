@@ -1,0 +1,10 @@
+//! Keys and values: the formats that store them, and the places where they lie.
+
+mod format;
+mod page;
+mod paged;
+mod source;
+
+pub(crate) use format::{Format, Streaming};
+pub(crate) use paged::PagedRows;
+pub(crate) use source::{Sequence, Source, check_pages};

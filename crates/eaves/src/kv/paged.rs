@@ -1,0 +1,150 @@
+//! A cache's keys, or its values, in pages that are separate allocations.
+
+use super::page::Page;
+use super::{Format, Source};
+use crate::base::{
+    Plane, PlaneMut, Real, Result, Rows, Tensor, TensorMut, ViewMut, collected, copied, cut, filled, push,
+};
+use crate::isa::{Isa, KEY_TILE};
+use crate::micro::MAX_STRIP;
+use crate::spec::each;
+
+/// Tokens in a page: one prefill tile, so that f32 pages are multiplied where they lie.
+const PAGE: usize = KEY_TILE;
+
+/// The rows of each item and head. Their owner keeps the lengths.
+#[derive(Clone)]
+pub(crate) struct PagedRows {
+    pub format: Format,
+    pub heads: usize,
+    pub width: usize,
+    /// Rows are stored divided by these: one, or one for each head.
+    pub scales: Option<Vec<f64>>,
+    /// For each item.
+    pages: Vec<Vec<Page>>,
+}
+
+impl PagedRows {
+    pub fn new(format: Format, [items, heads, width]: [usize; 3]) -> Result<Self> {
+        Ok(Self { format, heads, width, scales: None, pages: filled(items, Vec::new())? })
+    }
+
+    /// The pages that hold this many tokens.
+    pub fn pages_for(tokens: usize) -> usize {
+        tokens.div_ceil(PAGE)
+    }
+
+    /// What an item of this many tokens takes to refer to pages that it shares.
+    pub fn reference_bytes(tokens: usize) -> usize {
+        size_of::<Page>() * Self::pages_for(tokens)
+    }
+
+    pub fn page_bytes(&self) -> usize {
+        self.format.row_bytes(self.width).saturating_mul(self.heads * PAGE)
+    }
+
+    /// The size of the pages, with a shared one counted for each item that has it.
+    pub fn bytes(&self) -> usize {
+        self.pages.iter().flatten().fold(0, |bytes, page| bytes.saturating_add(size_of_val(page.lines())))
+    }
+
+    /// `[B, heads, tokens, width]`
+    pub fn dense_shape(&self, tokens: usize) -> [usize; 4] {
+        [self.pages.len(), self.heads, tokens, self.width]
+    }
+
+    /// `items` items, each of which shares the pages of the one here that `source` names.
+    pub fn picked(&self, items: usize, source: &dyn Fn(usize) -> usize) -> Result<Self> {
+        let pages = collected((0..items).map(|item| copied(&self.pages[source(item)])))?;
+        Ok(Self { pages, scales: self.scales.as_deref().map(copied).transpose()?, ..*self })
+    }
+
+    /// Frees the pages past these lengths.
+    pub fn truncate(&mut self, lengths: &[usize]) {
+        self.pages
+            .iter_mut()
+            .zip(lengths)
+            .for_each(|(pages, &length)| pages.truncate(Self::pages_for(length)));
+    }
+
+    /// The page that holds a token, and the token's row in it.
+    pub(super) fn locate(&self, item: usize, token: usize) -> (Plane<'_>, usize) {
+        let lines = self.pages[item][token / PAGE].lines();
+        (Plane::dense(lines, self.format.dtype(), [self.heads, PAGE, self.width]), token % PAGE)
+    }
+
+    fn scale(&self, head: usize) -> f64 {
+        each(self.scales.as_deref(), head).unwrap_or(1.0)
+    }
+
+    /// A page that no other item shares: the one there is, a copy of it, or the next.
+    fn own_page(&mut self, item: usize, index: usize) -> Result<PlaneMut<'_>> {
+        let (bytes, pages) = (self.page_bytes(), &mut self.pages[item]);
+        match pages.get_mut(index) {
+            Some(page) => page.unshare()?,
+            None => push(pages, Page::zeroed(bytes)?)?,
+        }
+        let lines = pages[index].lines_mut().expect("a page that was just made or unshared");
+        Ok(PlaneMut::dense(lines, self.format.dtype(), [self.heads, PAGE, self.width]))
+    }
+
+    /// Stores the first `counts` rows of each item after its first `lengths`.
+    pub fn write<T: Real>(
+        &mut self,
+        isa: &Isa<T>,
+        from: &Tensor<'_>,
+        lengths: &[usize],
+        counts: &[usize],
+    ) -> Result<()> {
+        let (routines, stride) = (isa.routines, isa.geometry.padded(self.width));
+        let (mut buffer, mut list) = (filled(from.rows().min(MAX_STRIP) * stride, T::ZERO)?, Rows::new());
+        for (item, (&length, count)) in lengths.iter().zip(counts).enumerate() {
+            for tokens in cut(length..length + count, MAX_STRIP) {
+                let (given, first) = (tokens.start - length..tokens.end - length, tokens.start % PAGE);
+                for head in 0..self.heads {
+                    routines.widen(
+                        list.clear().run(&from.item(item), head, given.clone()),
+                        T::ONE,
+                        &mut buffer,
+                        stride,
+                    );
+                    let factors = [T::of(1.0 / self.scale(head)); MAX_STRIP];
+                    let (mut page, mut rows) = (self.own_page(item, tokens.start / PAGE)?, Rows::new());
+                    routines.narrow(
+                        &buffer,
+                        stride,
+                        &factors,
+                        &page.list(&mut rows, head..head + 1, first..first + tokens.len()),
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Copies the real rows out, with zeros past each length.
+    pub fn read<T: Real>(&self, isa: &Isa<T>, to: &mut ViewMut<'_>, lengths: &[usize]) -> Result<()> {
+        let (routines, stride) = (isa.routines, isa.geometry.padded(self.width));
+        let (to, source) = (TensorMut::new(to, Tensor::whole(to.view())), Source::cached(self));
+        let (mut buffer, mut list) = (filled(MAX_STRIP * stride, T::ZERO)?, Rows::new());
+        for (item, &length) in lengths.iter().enumerate() {
+            // SAFETY: the view is borrowed mutably, and this is its only claim.
+            let mut plane = unsafe { to.claim(item) };
+            for tokens in cut(0..to.layout().rows(), MAX_STRIP) {
+                let held = tokens.start..tokens.end.min(length);
+                buffer[held.len() * stride..].fill(T::ZERO);
+                for head in 0..self.heads {
+                    let rows = source.head(item, head).list(held.clone(), &mut list);
+                    routines.widen(rows, T::of(self.scale(head)), &mut buffer, stride);
+                    routines.narrow(
+                        &buffer,
+                        stride,
+                        &[T::ONE; MAX_STRIP],
+                        &plane.list(&mut list, head..head + 1, tokens.clone()),
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+}

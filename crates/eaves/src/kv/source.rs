@@ -1,0 +1,107 @@
+//! Where keys or values lie: in one array, in an engine's pages, or in a cache's.
+
+use std::ops::Range;
+
+use super::{Format, PagedRows};
+use crate::base::{Matrix, Plane, Real, Result, Rows, Tensor, ensure};
+use crate::spec::{Spec, each};
+
+enum Place<'a> {
+    Array(Tensor<'a>),
+    Pages { pages: Tensor<'a>, table: Plane<'a> },
+    Cache(&'a PagedRows),
+}
+
+/// The keys, or the values, of every item.
+pub(crate) struct Source<'a> {
+    place: Place<'a>,
+    pub format: Format,
+    pub width: usize,
+}
+
+impl<'a> Source<'a> {
+    /// With a table, `[item, page]`, the array's items are pages.
+    pub fn new(array: Tensor<'a>, format: Format, table: Option<Plane<'a>>) -> Self {
+        let width = array.width();
+        let place = match table {
+            Some(table) => Place::Pages { pages: array, table },
+            None => Place::Array(array),
+        };
+        Self { place, format, width }
+    }
+
+    pub fn cached(rows: &'a PagedRows) -> Self {
+        Self { place: Place::Cache(rows), format: rows.format, width: rows.width }
+    }
+
+    /// The keys of one item and head.
+    pub fn head(&self, item: usize, head: usize) -> Sequence<'_> {
+        let whole = if let Place::Array(array) = &self.place { Some(array.item(item)) } else { None };
+        Sequence { source: self, whole, item, head }
+    }
+}
+
+/// The keys or values of one item and head.
+#[derive(Clone, Copy)]
+pub(crate) struct Sequence<'a> {
+    pub source: &'a Source<'a>,
+    whole: Option<Plane<'a>>,
+    item: usize,
+    head: usize,
+}
+
+impl<'a> Sequence<'a> {
+    /// The array that holds a key, and the key's row in it.
+    fn locate(&self, key: usize) -> (Plane<'a>, usize) {
+        match &self.source.place {
+            Place::Array(array) => (self.whole.unwrap_or_else(|| array.item(self.item)), key),
+            Place::Pages { pages, table } => {
+                let page = table.get::<f64>(0, self.item, key / pages.rows());
+                (pages.item(page as usize), key % pages.rows())
+            }
+            Place::Cache(rows) => rows.locate(self.item, key),
+        }
+    }
+
+    /// Fills `list` with these keys' rows.
+    pub fn list<'r>(&self, keys: Range<usize>, list: &'r mut Rows<'a>) -> &'r Rows<'a> {
+        list.clear();
+        if let Some(whole) = self.whole.as_ref().filter(|_| !keys.is_empty()) {
+            return list.run(whole, self.head, keys);
+        }
+        let mut key = keys.start;
+        while key < keys.end {
+            let (plane, row) = self.locate(key);
+            let count = (keys.end - key).min(plane.rows() - row).max(1);
+            list.run(&plane, self.head, row..row + count);
+            key += count;
+        }
+        list
+    }
+
+    /// These keys where they lie, if that is in one run of dense rows of `T`.
+    pub fn matrix<T: Real>(&self, keys: Range<usize>) -> Option<Matrix<'a, T>> {
+        let (plane, row) = self.locate(keys.start);
+        if row + keys.len() <= plane.rows() { plane.matrix(self.head, row..row + keys.len()) } else { None }
+    }
+}
+
+/// Checks that each entry of a page table that is in use names one of `pages` pages.
+pub(crate) fn check_pages(spec: &Spec<'_>, table: &Tensor<'_>, [pages, page_size]: [usize; 2]) -> Result<()> {
+    // An entry that is broadcast is checked once, however often it repeats.
+    let (lengths, entries) = (spec.variant.kv_lens, table.item(0));
+    let one_length = lengths.is_some_and(|lengths| lengths.len() == 1);
+    for item in 0..if one_length { table.distinct().rows() } else { spec.items } {
+        let used = (each(lengths, item).unwrap_or(0) as usize).div_ceil(page_size.max(1));
+        for index in 0..if table.repeats_along_rows() { used.min(1) } else { used } {
+            let page: f64 = entries.get(0, item, index);
+            ensure!(
+                (0.0..pages as f64).contains(&page),
+                Value,
+                "page_table[{item}, {index}] is {}, but k and v have {pages} pages",
+                page as i64
+            );
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,124 @@
+//! What the queries of one item see.
+
+use std::ops::Range;
+
+use super::strip::Granules;
+use super::summary::ItemSummary;
+use super::{Band, Queries, StripMask, Tile};
+use crate::base::{Plane, cut, hull, overlap};
+
+pub(crate) struct ItemMask<'a> {
+    pub band: Band,
+    /// The dense mask and the bias.
+    pub(super) dense: [Option<(Plane<'a>, ItemSummary<'a>)>; 2],
+}
+
+impl<'a> ItemMask<'a> {
+    /// The query sees no key outside this.
+    #[inline]
+    pub fn span(&self, head: usize, query: usize) -> Range<usize> {
+        self.summaries().fold(self.band.span(query), |span, summary| {
+            let row = summary.at(head, query, 0);
+            overlap(&span, &(row.first..row.end))
+        })
+    }
+
+    /// The mask and the bias, where this tile needs them.
+    pub fn terms(&self, tile: &Tile) -> impl Iterator<Item = Plane<'a>> {
+        let needed =
+            self.dense.iter().zip(tile.dense).filter_map(|(dense, needed)| dense.as_ref().filter(|_| needed));
+        needed.map(|(plane, _)| plane.slice_columns(tile.keys.clone()))
+    }
+
+    /// The mask of these queries, over the segment that has `key`. Segments are whole chunks and blocks of keys.
+    #[inline]
+    pub fn strip(&self, queries: &Queries, key: usize) -> StripMask<'a> {
+        self.sample(queries, key, 1)
+    }
+
+    /// [`strip`](Self::strip), from only every `step`th row of a dense array.
+    fn sample(&self, queries: &Queries, key: usize, step: usize) -> StripMask<'a> {
+        let indices = queries.indices();
+        let (first, last) = (self.band.span(indices.start), self.band.span(indices.end - 1));
+        let mut strip =
+            StripMask { keys: first.start..last.end, common: last.start..first.end, dense: [None, None] };
+        for (dense, granules) in self.dense.iter().zip(&mut strip.dense) {
+            let Some((_, summary)) = dense else { continue };
+            let [heads, rows] = summary.distinct(queries.heads(), indices.clone());
+            let (mut keys, mut visible, mut mixed) = (0..0, 0, 0);
+            for head in heads {
+                for row in rows.clone().step_by(step).map(|query| summary.at(head, query, key)) {
+                    (visible, mixed) = (visible | row.visible, mixed | row.mixed);
+                    keys = hull(&keys, &(row.first..row.end));
+                    strip.common = overlap(&strip.common, &(row.first..row.end));
+                }
+            }
+            strip.keys = overlap(&strip.keys, &keys);
+            *granules = Some(Granules { grid: summary.grid, visible, mixed });
+        }
+        strip
+    }
+
+    /// Cuts `keys` at the multiples of `chunk`, and gives the parts that any of these queries may see, each with
+    /// its [count](StripMask::count). What is hidden takes next to no time.
+    pub fn chunks<'s>(
+        &'s self,
+        queries: &'s Queries,
+        keys: Range<usize>,
+        chunk: usize,
+    ) -> impl Iterator<Item = (Range<usize>, usize)> + 's {
+        cut(keys, self.segment_keys()).flat_map(move |segment| {
+            let strip = self.strip(queries, segment.start);
+            let chunks = cut(strip.narrow(&segment).unwrap_or_default(), chunk);
+            chunks
+                .map(move |keys| (strip.count(&keys), keys))
+                .filter(|(count, _)| *count > 0)
+                .map(|(count, keys)| (keys, count))
+        })
+    }
+
+    /// How many keys lie in tiles that any of these queries may see.
+    pub fn count(&self, queries: &Queries) -> usize {
+        self.count_sample(queries, 1)
+    }
+
+    /// [`count`](Self::count), judged by the first and last query alone.
+    #[inline]
+    pub fn estimate(&self, queries: &Queries) -> usize {
+        self.count_sample(queries, (queries.indices().len() - 1).max(1))
+    }
+
+    #[inline]
+    fn count_sample(&self, queries: &Queries, step: usize) -> usize {
+        let reach = self.band.reach(queries.indices());
+        if self.summaries().next().is_none() {
+            return reach.len();
+        }
+        cut(reach, self.segment_keys()).map(|keys| self.sample(queries, keys.start, step).count(&keys)).sum()
+    }
+
+    /// False only if none of these heads' queries sees any of the keys. It stops at the first row that may.
+    pub fn may_see(&self, heads: Range<usize>, queries: Range<usize>, keys: &Range<usize>) -> bool {
+        let keys = overlap(&self.band.reach(queries.clone()), keys);
+        !keys.is_empty()
+            && self.summaries().all(|summary| {
+                let [mut heads, rows] = summary.distinct(heads.clone(), queries.clone());
+                let shows = |head, query| {
+                    let row = summary.at(head, query, 0);
+                    cut(overlap(&keys, &(row.first..row.end)), summary.grid.segment_keys()).any(|keys| {
+                        summary.at(head, query, keys.start).visible & summary.grid.granules(keys) != 0
+                    })
+                };
+                heads.any(|head| rows.clone().any(|query| shows(head, query)))
+            })
+    }
+
+    fn summaries(&self) -> impl Iterator<Item = &ItemSummary<'a>> {
+        self.dense.iter().flatten().map(|(_, summary)| summary)
+    }
+
+    /// The keys over which one [`StripMask`] holds: a power of two.
+    fn segment_keys(&self) -> usize {
+        self.summaries().map(|summary| summary.grid.segment_keys()).fold(1 << (usize::BITS - 2), usize::min)
+    }
+}

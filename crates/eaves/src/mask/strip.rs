@@ -1,0 +1,70 @@
+//! What a strip of queries sees of each tile of keys: nothing, all of it or a part.
+
+use std::ops::Range;
+
+use super::summary::Grid;
+use crate::base::overlap;
+use crate::micro::GRANULES;
+
+/// The mask of some queries, over the keys of one segment.
+pub(crate) struct StripMask<'a> {
+    /// No query sees a key outside these, in any segment.
+    pub keys: Range<usize>,
+    /// These are within every query's span.
+    pub(super) common: Range<usize>,
+    /// Of the mask and of the bias.
+    pub(super) dense: [Option<Granules<'a>>; 2],
+}
+
+/// The bits of a strip's rows together.
+pub(super) struct Granules<'a> {
+    pub grid: &'a Grid,
+    pub visible: u128,
+    pub mixed: u128,
+}
+
+/// The keys of a tile that a strip sees any of, and what must be applied to their scores.
+pub(crate) struct Tile {
+    pub keys: Range<usize>,
+    /// Whether some query's span ends within the keys.
+    pub ragged: bool,
+    /// Whether the mask, and the bias, must be read.
+    pub dense: [bool; 2],
+}
+
+impl StripMask<'_> {
+    /// The part of `keys` from the first that a query may see to the last, if there is one.
+    #[inline]
+    pub fn narrow(&self, keys: &Range<usize>) -> Option<Range<usize>> {
+        let keys = overlap(keys, &self.keys);
+        let shows = |dense: &Granules<'_>| dense.visible & dense.grid.granules(keys.clone()) != 0;
+        (!keys.is_empty() && self.dense.iter().flatten().all(shows)).then_some(keys)
+    }
+
+    /// How many of `keys` lie in tiles that are computed, or a little more.
+    #[inline]
+    pub fn count(&self, keys: &Range<usize>) -> usize {
+        let keys = overlap(keys, &self.keys);
+        let shown = self.dense.iter().flatten().map(|dense| {
+            ((dense.visible & dense.grid.granules(keys.clone())).count_ones() as usize) << dense.grid.shift
+        });
+        shown.fold(keys.len(), usize::min)
+    }
+
+    /// `keys` must lie within one [`KEY_TILE`](crate::isa::KEY_TILE).
+    #[inline]
+    pub fn tile(&self, keys: &Range<usize>) -> Option<Tile> {
+        let keys = overlap(keys, &self.keys);
+        let ragged = keys.start < self.common.start || keys.end > self.common.end;
+        let mut dense = [false; 2];
+        for (granules, is_read) in self.dense.iter().zip(&mut dense) {
+            let Some(Granules { grid, visible, mixed }) = granules else { continue };
+            let bit = 1 << ((keys.start >> grid.shift) % GRANULES);
+            if visible & bit == 0 {
+                return None;
+            }
+            *is_read = mixed & bit != 0;
+        }
+        (!keys.is_empty()).then_some(Tile { keys, ragged, dense })
+    }
+}

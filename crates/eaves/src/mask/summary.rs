@@ -1,0 +1,163 @@
+//! A dense mask or bias, read once and kept as a few words for each distinct row.
+//!
+//! A row's keys are grouped into granules of whole tiles, with two bits each, and [`GRANULES`] granules make a
+//! segment. A granule is one tile where that takes no more segments than an item has rows or tiles, as for a mask of
+//! keys alone. Else granules are larger, so that the summary never grows with L x S.
+
+use std::ops::Range;
+
+use crate::base::{Result, Rows, Tensor, cut, filled, hull};
+use crate::isa::{AnyIsa, KEY_TILE, with_isa};
+use crate::micro::{GRANULES, RowSummary};
+
+pub(crate) struct Summary {
+    /// `[item][head][row][segment]`. Each segment has its whole row's first and last visible key.
+    segments: Vec<RowSummary>,
+    grid: Grid,
+}
+
+/// How a [`Summary`] covers its array.
+#[derive(Clone, Copy)]
+pub(crate) struct Grid {
+    /// The distinct heads and rows of an item.
+    heads: usize,
+    rows: usize,
+    pub segments_per_row: usize,
+    /// The log of the keys in a granule.
+    pub(super) shift: u32,
+}
+
+/// The summary of one item's rows.
+#[derive(Clone, Copy)]
+pub(super) struct ItemSummary<'a> {
+    segments: &'a [RowSummary],
+    pub grid: &'a Grid,
+}
+
+impl Summary {
+    /// One that has yet to be [read](Grid::read). `distinct` is the array without its broadcast items, heads and rows.
+    pub fn blank(distinct: &Tensor<'_>) -> Result<Self> {
+        let (heads, rows, keys) = (distinct.heads(), distinct.rows(), distinct.width());
+        let most = if distinct.repeats_along_rows() { 1 } else { (keys / KEY_TILE / rows.max(1)).max(1) };
+        let granule = keys.div_ceil(most).div_ceil(GRANULES).next_power_of_two().max(KEY_TILE);
+        let segments_per_row = keys.div_ceil(granule * GRANULES).max(1);
+        let count = (distinct.items() * heads * rows).saturating_mul(segments_per_row);
+        let grid = Grid { heads, rows, segments_per_row, shift: granule.trailing_zeros() };
+        Ok(Self { segments: filled(count, RowSummary::default())?, grid })
+    }
+
+    /// For reading, which threads may share by rows.
+    pub fn parts_mut(&mut self) -> (Grid, &mut [RowSummary]) {
+        (self.grid, &mut self.segments)
+    }
+
+    /// `item` counts the distinct ones.
+    pub(super) fn item(&self, item: usize) -> ItemSummary<'_> {
+        let Grid { heads, rows, segments_per_row, .. } = self.grid;
+        ItemSummary { segments: &self.segments[item * heads * rows * segments_per_row..], grid: &self.grid }
+    }
+
+    pub(super) fn differs_by_head(&self) -> bool {
+        self.grid.heads > 1
+    }
+
+    pub(super) fn differs_by_item(&self) -> bool {
+        self.segments.len() > self.grid.heads * self.grid.rows * self.grid.segments_per_row
+    }
+
+    pub fn bytes(&self) -> usize {
+        size_of_val(self.segments.as_slice())
+    }
+}
+
+impl Grid {
+    pub(super) fn segment_keys(&self) -> usize {
+        GRANULES << self.shift
+    }
+
+    /// Fills `part` with the summaries of the distinct rows from `first` on, counted over items and heads.
+    pub fn read(&self, isa: AnyIsa, distinct: &Tensor<'_>, mut first: usize, mut part: &mut [RowSummary]) {
+        let (keys, mut list) = (distinct.width(), Rows::new());
+        // An f64 bias may hold values that are zero or infinite only once narrowed, so the type computed in matters.
+        let summarise = |rows: &Rows<'_>, to: &mut [RowSummary]| {
+            with_isa!(isa, |isa| isa.routines.summarise(rows, 1 << self.shift, to))
+        };
+        while !part.is_empty() {
+            let (plane, row) = (first / self.rows, first % self.rows);
+            let (item, head) = (distinct.item(plane / self.heads), plane % self.heads);
+            let count =
+                if self.segments_per_row > 1 { 1 } else { part.len().min(self.rows - row).min(KEY_TILE) };
+            let (now, later) = part.split_at_mut(count * self.segments_per_row);
+            let mut read = |keys: Range<usize>, to: &mut [RowSummary]| {
+                summarise(list.clear().run(&item.slice_columns(keys), head, row..row + count), to);
+            };
+            if distinct.repeats_along_rows() && keys > 1 {
+                read(0..1, now);
+                for summary in now.iter_mut().filter(|summary| summary.end > 0) {
+                    let mixed = if summary.mixed == 0 { 0 } else { !0 };
+                    *summary = RowSummary { first: 0, end: keys, visible: !0, mixed };
+                }
+            } else if self.segments_per_row == 1 {
+                read(0..keys, now);
+            } else {
+                cut(0..keys, self.segment_keys())
+                    .zip(now.chunks_mut(1))
+                    .for_each(|(keys, to)| read(keys, to));
+                self.join(now);
+            }
+            (first, part) = (first + count, later);
+        }
+    }
+
+    /// Makes one row of segments that were each read as a row of their own.
+    fn join(&self, segments: &mut [RowSummary]) {
+        let size = self.segment_keys();
+        let seen = segments.iter().zip((0..).step_by(size)).map(|(own, at)| at + own.first..at + own.end);
+        let row = seen.fold(0..0, |row, own| hull(&row, &own));
+        for (segment, at) in segments.iter_mut().zip((0..).step_by(size)) {
+            // What a segment hides at its ends is a hole, if the row goes on beyond it.
+            let (before, after) = (row.start < at, row.end > at + size);
+            let holes = match segment.end {
+                0 => {
+                    if before && after {
+                        !0
+                    } else {
+                        0
+                    }
+                }
+                end => {
+                    let (leading, trailing) = (self.granules(0..segment.first), self.granules(end..size));
+                    (if before { leading } else { 0 }) | if after { trailing } else { 0 }
+                }
+            };
+            *segment =
+                RowSummary { first: row.start, end: row.end, mixed: segment.mixed | holes, ..*segment };
+        }
+    }
+
+    /// The bits of the granules that these keys touch, which must lie in one segment.
+    #[inline]
+    pub(super) fn granules(&self, keys: Range<usize>) -> u128 {
+        if keys.is_empty() {
+            return 0;
+        }
+        let [first, last] = [keys.start, keys.end - 1].map(|key| (key >> self.shift) % GRANULES);
+        !0 << first & !0 >> (GRANULES - 1 - last)
+    }
+}
+
+impl<'a> ItemSummary<'a> {
+    /// The segment that has `key`, of one head's and query's row.
+    #[inline]
+    pub fn at(&self, head: usize, query: usize, key: usize) -> &'a RowSummary {
+        let Grid { heads, rows, segments_per_row, shift } = *self.grid;
+        let row = head.min(heads - 1) * rows + query.min(rows - 1);
+        &self.segments[row * segments_per_row + ((key >> shift) / GRANULES).min(segments_per_row - 1)]
+    }
+
+    /// Those of these heads and queries that have distinct rows.
+    #[inline]
+    pub fn distinct(&self, heads: Range<usize>, queries: Range<usize>) -> [Range<usize>; 2] {
+        [if self.grid.heads > 1 { heads } else { 0..1 }, if self.grid.rows > 1 { queries } else { 0..1 }]
+    }
+}

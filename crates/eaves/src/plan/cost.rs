@@ -1,0 +1,125 @@
+//! What work costs, in multiply-adds, counting only the keys that the mask leaves.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use crate::base::{Result, out_of_memory};
+use crate::isa::Geometry;
+use crate::mask::{ItemMask, Queries};
+use crate::spec::Spec;
+
+/// Fetching a key from memory takes as long as multiplying it with this many rows.
+pub(super) const FETCH_ROWS: usize = 8;
+/// However narrow the heads, a score costs about this much.
+const SOFTMAX_WORK: usize = 64;
+/// What a unit costs however small it is.
+const UNIT_WORK: f64 = 15_000.0;
+/// Below this, a finer cut costs more than its better balance gains.
+const SMALL_TASK_WORK: f64 = (1 << 18) as f64;
+/// The most points at which a unit's cost is sampled.
+const SAMPLES: usize = 4096;
+
+/// What a pair of a query and a key costs, where its products have this depth in all.
+pub(super) fn pair_work(spec: &Spec<'_>, depth: usize) -> f64 {
+    (depth.max(SOFTMAX_WORK) + spec.variant.cost()) as f64
+}
+
+/// The most work in one task, so that an interrupt is seen soon: about a tenth of a second.
+pub(super) fn task_limit(spec: &Spec<'_>, geometry: &Geometry) -> f64 {
+    let lanes = if spec.is_double() { 2 } else { geometry.lanes.min(8) };
+    lanes as f64 * f64::from(1 << 29)
+}
+
+/// A call's work, as it is handed out.
+#[derive(Clone, Copy)]
+pub(super) struct Budget {
+    pub threads: usize,
+    /// See [`pair_work`] and [`task_limit`].
+    pub pair: f64,
+    pub limit: f64,
+    pub total: f64,
+    pub left: f64,
+}
+
+impl Budget {
+    /// What the next task should cost, for balance.
+    pub fn fair(&self) -> f64 {
+        if self.threads == 1 {
+            return f64::INFINITY;
+        }
+        (self.left / (2 * self.threads) as f64).max(SMALL_TASK_WORK.min(self.share()))
+    }
+
+    /// Each thread's part of the whole call.
+    pub fn share(&self) -> f64 {
+        self.total / self.threads as f64
+    }
+
+    /// What rows cost if each meets each of these keys.
+    pub fn full_cost(&self, rows: usize, keys: usize) -> f64 {
+        (rows + FETCH_ROWS) as f64 * keys as f64 * self.pair
+    }
+}
+
+/// The cost of any range of a unit's rows.
+#[derive(Default)]
+pub(super) struct RowCosts {
+    /// Rows from one sample to the next.
+    step: usize,
+    /// For each step: the cost of all rows before it, and of each of its own.
+    samples: SmallVec<[(f64, f64); 8]>,
+}
+
+impl RowCosts {
+    /// `strip` and `block` are the rows that share a tile of scores, and a fetch of the keys.
+    pub fn measure(
+        &mut self,
+        mask: &ItemMask<'_>,
+        unit: &Queries,
+        [strip, block]: [usize; 2],
+        pair: f64,
+    ) -> Result<()> {
+        let rows = unit.len();
+        self.step = strip * rows.div_ceil(strip * SAMPLES);
+        self.samples.clear();
+        let count = rows.div_ceil(self.step);
+        self.samples.try_reserve(count).map_err(|_| out_of_memory(count * size_of::<(f64, f64)>()))?;
+        let per_key = pair * (1.0 + FETCH_ROWS as f64 / rows.min(block) as f64);
+        let (fixed, mut before) = (UNIT_WORK / rows as f64, 0.0);
+        for first in (0..count).map(|index| index * self.step) {
+            let keys = mask.estimate(&Queries { rows: first..rows.min(first + strip), ..*unit });
+            let each = (keys as f64 + 1.0) * per_key + fixed;
+            self.samples.push((before, each));
+            before += each * self.step as f64;
+        }
+        Ok(())
+    }
+
+    /// Of the dearest row.
+    pub fn heaviest(&self) -> f64 {
+        self.samples.iter().fold(0.0, |most, &(_, each)| each.max(most))
+    }
+
+    /// `rows` must not be empty.
+    pub fn of(&self, rows: Range<usize>) -> f64 {
+        let up_to = |end: usize| {
+            let index = end.saturating_sub(1) / self.step;
+            let (before, each) = self.samples[index];
+            before + each * (end - index * self.step) as f64
+        };
+        up_to(rows.end) - up_to(rows.start)
+    }
+
+    /// About the most rows before `end` that cost no more than `budget`: at least one, and at most `most`.
+    pub fn rows_within(&self, end: usize, budget: f64, most: usize) -> usize {
+        let mut rows = most.min(end);
+        loop {
+            let fitting = (rows as f64 * budget / self.of(end - rows..end)).round() as usize;
+            if fitting >= rows || rows == 1 {
+                return rows;
+            }
+            rows = fitting.max(1);
+        }
+    }
+}

@@ -1,0 +1,314 @@
+//! Cutting a forward call into tasks.
+//!
+//! A unit is one item's group of heads that share keys and values. A task is a block of a unit's rows against
+//! the keys that they reach, as in FlashAttention-2 (Dao, 2023). Where a block would cost more than a thread's
+//! fair share, its keys are split too, as in Flash-Decoding (Dao et al., 2023), into runs of chunks. Neither cut
+//! changes a bit of the result, so both may follow the thread count.
+//!
+//! A fair share is a part of the work that is left, as in guided self-scheduling (Polychronopoulos and Kuck,
+//! 1987): tasks shrink towards the end, and threads end together.
+
+use std::ops::Range;
+
+use super::cost::{Budget, RowCosts, pair_work, task_limit};
+use super::{Kernel, Method};
+use crate::base::{Result, cut, push, reserve};
+use crate::exec::threads_worth_waking;
+use crate::isa::{Geometry, KEY_TILE};
+use crate::kv::Format;
+use crate::mask::{ItemMask, Mask, Queries};
+use crate::micro::MAX_STRIP;
+
+/// The least L2 that a core of today has.
+const L2_BYTES: usize = 1 << 19;
+/// For each thread, a bound on the elements of the softmax states that wait to be merged.
+const SPLIT_ELEMENTS: usize = 1 << 20;
+/// With more strips than this for each thread, one strip more or less hardly matters.
+const FEW_TURNS: usize = 4;
+
+#[derive(Clone)]
+pub(crate) struct Task {
+    pub item: usize,
+    pub queries: Queries,
+    pub keys: Range<usize>,
+    pub method: Method,
+    pub split: Option<Split>,
+}
+
+/// For a task that has only some of its block's keys: where it and its siblings leave their results.
+#[derive(Clone)]
+pub(crate) struct Split {
+    /// A slot for each, in the order of their keys.
+    pub siblings: Range<usize>,
+    pub own: usize,
+}
+
+/// The tasks of a call.
+#[derive(Default)]
+pub(crate) struct Schedule {
+    pub tasks: Vec<Task>,
+    /// Tasks that would keep an interrupt waiting. Where there may be one, they run one at a time and
+    /// [`by_chunks`](Self::by_chunks), so that only one's softmax states are ever held.
+    pub long_tasks: Vec<Task>,
+    /// The multiply-adds of all of them.
+    pub work: f64,
+    /// One for each task that has a [`Split`].
+    pub slots: usize,
+    /// Whether the arrays are too large to be in L2 already, where prefetching would only cost time.
+    pub prefetches: bool,
+}
+
+impl Schedule {
+    /// For at most this many threads.
+    pub fn new(mask: Mask<'_>, format: Format, geometry: &Geometry, threads: usize) -> Result<Self> {
+        let spec = mask.spec;
+        let (width, bias) = ((spec.k.width + spec.v.width).max(geometry.lanes), &mask.arrays[1]);
+        let pair = pair_work(spec, width);
+        // Room for the fewest tasks there can be, so that a batch too large to plan is refused before it is counted.
+        let mut schedule = Self::default();
+        let alike = if spec.variant.varlen.is_some() { 1 } else { spec.busy_items() };
+        let largest = Method::choose(spec, geometry, spec.queries).block_rows(width) + geometry.lanes;
+        reserve(&mut schedule.tasks, alike * spec.groups() * (spec.queries * spec.group).div_ceil(largest))?;
+
+        // Over a single tile of keys, a dense mask has too little to hide to repay a look at it.
+        let units =
+            Units { mask: if spec.keys > KEY_TILE { mask } else { mask.band_only() }, geometry, width, pair };
+        let (mut work, mut bytes) = (0.0, 0.0);
+        units.visit(&mut |unit, items, groups| {
+            let (count, rows, keys) =
+                ((items.len() * groups.len()) as f64, unit.rows as f64, unit.keys.len() as f64);
+            let terms = bias.as_ref().map_or(0.0, |bias| rows * keys * bias.dtype().size() as f64);
+            work += count * unit.work;
+            bytes += count * ((rows + keys) * format.row_bytes(width) as f64 + terms);
+            Ok(())
+        })?;
+        let threads = threads.min(threads_worth_waking(work));
+        (schedule.work, schedule.prefetches) = (work, bytes > (threads * L2_BYTES) as f64);
+
+        let mut cutter = Cutter {
+            schedule,
+            budget: Budget { threads, pair, limit: task_limit(spec, geometry), total: work, left: work },
+            lanes: geometry.lanes,
+            state_elements: spec.v.width + 2,
+            split_room: SPLIT_ELEMENTS * threads,
+        };
+        units.visit(&mut |unit, items, groups| {
+            for item in items {
+                for first_head in groups.clone().map(|group| group * spec.group) {
+                    let queries = Queries { first_head, group: spec.group, rows: 0..unit.rows };
+                    cutter.cut(
+                        unit,
+                        Task { item, queries, keys: unit.keys.clone(), method: unit.method, split: None },
+                    )?;
+                }
+            }
+            Ok(())
+        })?;
+        Ok(cutter.schedule)
+    }
+
+    /// One of the long tasks, as a task for each of its chunks.
+    pub fn by_chunks(&self, mask: Mask<'_>, index: usize) -> Result<Self> {
+        let whole = &self.long_tasks[index];
+        let mut part = Self { work: self.work, prefetches: true, ..Self::default() };
+        part.push_runs(&mask.item(whole.item), whole, &mut |_| false)?;
+        Ok(part)
+    }
+
+    /// Splits a task into runs of its visible chunks. `extends` is told each chunk's visible keys in turn, and says
+    /// whether the chunk joins the run before it. Within a run, keys are prefetched without a break.
+    #[inline(never)]
+    fn push_runs(
+        &mut self,
+        mask: &ItemMask<'_>,
+        whole: &Task,
+        extends: &mut dyn FnMut(usize) -> bool,
+    ) -> Result<()> {
+        let first = self.tasks.len();
+        for (keys, count) in mask.chunks(&whole.queries, whole.keys.clone(), whole.method.chunk) {
+            match (extends(count), self.tasks[first..].last_mut()) {
+                (true, Some(run)) => run.keys.end = keys.end,
+                _ => push(&mut self.tasks, Task { keys, ..whole.clone() })?,
+            }
+        }
+        match &mut self.tasks[first..] {
+            // Rows that see nothing must still be written.
+            [] => push(&mut self.tasks, whole.clone())?,
+            [_] => {}
+            runs => {
+                let siblings = self.slots..self.slots + runs.len();
+                self.slots = siblings.end;
+                for (run, own) in runs.iter_mut().zip(siblings.clone()) {
+                    run.split = Some(Split { siblings: siblings.clone(), own });
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// One unit, which stands for all that have its shape and mask.
+struct Unit<'u> {
+    mask: &'u ItemMask<'u>,
+    method: Method,
+    rows: usize,
+    /// What its band reaches.
+    keys: Range<usize>,
+    /// The most rows in a block.
+    largest: usize,
+    costs: &'u RowCosts,
+    work: f64,
+}
+
+/// The units of a call.
+struct Units<'a> {
+    mask: Mask<'a>,
+    geometry: &'a Geometry,
+    /// Of a key and a value together.
+    width: usize,
+    pair: f64,
+}
+
+/// Takes a unit, and the items and groups of heads that it stands for.
+type Visitor<'v> = dyn FnMut(&Unit<'_>, Range<usize>, Range<usize>) -> Result<()> + 'v;
+
+impl Units<'_> {
+    fn visit(&self, visitor: &mut Visitor<'_>) -> Result<()> {
+        let (spec, by_head) = (self.mask.spec, self.mask.differs_by_head());
+        let alike = |count: usize, differ: bool| cut(0..count, if differ { 1 } else { count.max(1) });
+        let mut costs = RowCosts::default();
+        for items in alike(spec.busy_items(), by_head || self.mask.differs_by_item()) {
+            let mask = &self.mask.item(items.start);
+            let (queries, rows) = (mask.band.queries, mask.band.queries * spec.group);
+            if queries == 0 {
+                continue;
+            }
+            let method = Method::choose(spec, self.geometry, queries);
+            let (keys, largest) = (mask.band.reach(0..queries), method.block_rows(self.width));
+            for groups in alike(spec.groups(), by_head) {
+                let all = Queries { first_head: groups.start * spec.group, group: spec.group, rows: 0..rows };
+                costs.measure(mask, &all, [method.strip, largest], self.pair)?;
+                let (keys, work) = (keys.clone(), costs.of(0..rows));
+                visitor(
+                    &Unit { mask, method, rows, keys, largest, costs: &costs, work },
+                    items.clone(),
+                    groups,
+                )?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Adds each unit's tasks to a schedule.
+struct Cutter {
+    schedule: Schedule,
+    budget: Budget,
+    lanes: usize,
+    /// Of one row's softmax state.
+    state_elements: usize,
+    split_room: usize,
+}
+
+impl Cutter {
+    #[inline]
+    fn cut(&mut self, unit: &Unit<'_>, whole: Task) -> Result<()> {
+        let is_short = self.budget.full_cost(unit.rows, unit.keys.len()) <= self.budget.limit;
+        if is_short && unit.rows <= unit.largest && unit.work <= self.budget.fair() {
+            self.budget.left -= unit.work;
+            return push(&mut self.schedule.tasks, whole);
+        }
+        // From the last rows to the first, which under a causal mask leaves the light ones for the end.
+        let (mut end, least) = (unit.rows, self.least_rows(unit));
+        while end > 0 {
+            end = self.cut_block(unit, &whole, end, least)?;
+        }
+        Ok(())
+    }
+
+    /// Adds the tasks of one block of the rows before `end`, and returns where it starts.
+    #[inline(never)]
+    fn cut_block(&mut self, unit: &Unit<'_>, whole: &Task, end: usize, least: usize) -> Result<usize> {
+        let (strip, chunk, fair) = (unit.method.strip, unit.method.chunk, self.budget.fair());
+        let spare = if least == strip { self.lanes } else { 0 };
+        let block = |rows: usize| {
+            let start = match unit.method.kernel {
+                Kernel::Decode => 0,
+                Kernel::Prefill(_) => block_start(end, rows.max(least), least, spare),
+            };
+            let queries = Queries { rows: start..end, ..whole.queries };
+            Task { keys: unit.mask.band.reach(queries.indices()), queries, ..whole.clone() }
+        };
+        let widest = block(unit.largest);
+
+        // Few rows do not repay fetching their keys, so there the keys are split before the rows are.
+        if unit.costs.of(end.saturating_sub(MAX_STRIP.min(unit.largest))..end) > fair {
+            let count_chunks = |task: &Task| {
+                let spanned = cut(task.keys.clone(), chunk).size_hint().0;
+                spanned.min(unit.mask.count(&task.queries).div_ceil(KEY_TILE))
+            };
+            let for_each_chunk = fair.min(self.budget.limit);
+            let task = block(unit.costs.rows_within(
+                end,
+                for_each_chunk * count_chunks(&widest) as f64,
+                unit.largest,
+            ));
+            let chunks = count_chunks(&task);
+            let states = chunks.saturating_mul(task.queries.len() * self.state_elements);
+            if chunks > 1 && states <= self.split_room {
+                self.split_room -= states;
+                self.split(unit, &task)?;
+                return Ok(task.queries.rows.start);
+            }
+        }
+
+        // An estimate will do for balance, but the wait for an interrupt needs a bound.
+        let visible = |task: &Task| match self.budget.full_cost(task.queries.len(), task.keys.len()) {
+            cost if cost <= self.budget.limit => task.keys.len(),
+            _ => unit.mask.count(&task.queries),
+        };
+        let prompt_rows = (self.budget.limit / self.budget.pair / visible(&widest).max(1) as f64) as usize;
+        let fair_rows = unit.costs.rows_within(end, fair, unit.largest) + least / 2;
+        let task = block(fair_rows.min(unit.largest).min(prompt_rows.max(strip)));
+        let (rows, is_long) = (
+            task.queries.rows.clone(),
+            self.budget.full_cost(task.queries.len(), visible(&task)) > 2.0 * self.budget.limit,
+        );
+        self.budget.left -= unit.costs.of(rows.clone());
+        push(if is_long { &mut self.schedule.long_tasks } else { &mut self.schedule.tasks }, task)?;
+        Ok(rows.start)
+    }
+
+    /// The smallest block: a strip, or less where whole strips would not go round the threads evenly.
+    fn least_rows(&self, unit: &Unit<'_>) -> usize {
+        let (strip, share) =
+            (unit.method.strip, ((self.budget.share() / unit.costs.heaviest()).round() as usize).max(1));
+        match share.div_ceil(strip) {
+            turns @ ..=FEW_TURNS if self.budget.threads > 1 => {
+                share.div_ceil(turns).next_multiple_of(self.lanes)
+            }
+            _ => strip,
+        }
+    }
+
+    /// Adds a block as runs of chunks, each of a fair cost.
+    fn split(&mut self, unit: &Unit<'_>, block: &Task) -> Result<()> {
+        let (mut budget, mut room) = (self.budget, 0.0);
+        self.budget.left -= unit.costs.of(block.queries.rows.clone());
+        self.schedule.push_runs(unit.mask, block, &mut |keys| {
+            let cost = budget.full_cost(block.queries.len(), keys);
+            let fits = cost <= room;
+            room = if fits { room } else { budget.fair().min(budget.limit) } - cost;
+            budget.left -= cost;
+            fits
+        })
+    }
+}
+
+/// Where the last of several even blocks of about `most` rows starts: at a multiple of `step`. Up to `spare`
+/// rows beyond a multiple get no block of their own.
+fn block_start(end: usize, most: usize, step: usize, spare: usize) -> usize {
+    let steps = end.saturating_sub(spare.min(step / 2)).div_ceil(step).max(1);
+    let blocks = steps.div_ceil(most / step);
+    (steps - steps.div_ceil(blocks)) * step
+}

@@ -1,0 +1,108 @@
+//! Many threads stay busy, and no task is longer than it need be.
+
+use super::*;
+use crate::plan::cost::task_limit;
+
+/// The sum of the costs, and when the last ends if each goes to the thread that is free first.
+fn simulate(costs: impl Iterator<Item = usize>) -> (usize, usize) {
+    let mut clocks = [0; THREADS];
+    costs.for_each(|cost| *clocks.iter_mut().min().unwrap() += cost);
+    (clocks.iter().sum(), clocks.into_iter().max().unwrap())
+}
+
+#[track_caller]
+fn assert_busy(setup: &Setup<'_>, (work, end): (usize, usize), least: f64) {
+    let busy = work as f64 / (end * THREADS) as f64;
+    assert!(busy >= least, "{}: threads are busy {busy:.2} of the time", setup.name);
+}
+
+fn assert_forward_busy(sizes: Sizes, variant: &Variant<'_>, dense: Option<&View<'_>>) {
+    on_each_geometry(sizes, variant, dense, |setup| {
+        assert_busy(setup, simulate(setup.tasks(THREADS).iter().map(|task| setup.task_cost(task))), 0.85);
+    });
+}
+
+fn assert_backward_busy(sizes: Sizes, is_causal: bool, least: f64) {
+    on_each_geometry(sizes, &causal(is_causal), None, |setup| {
+        let rounds = setup.rounds(Sharing::default());
+        let each = rounds.iter().map(|blocks| simulate(blocks.iter().map(|block| setup.block_cost(block))));
+        assert_busy(setup, each.fold((0, 0), |sum, round| (sum.0 + round.0, sum.1 + round.1)), least);
+    });
+}
+
+#[test]
+fn prefill_keeps_threads_busy_even_with_one_head() {
+    let one_head = [4096, 5000, 8192, 20_000, 32_768].map(|length| [1, 1, 1, length, length]);
+    for sizes in
+        [&one_head[..], &[[1, 12, 12, 1024, 1024], [1, 32, 8, 2048, 2048], [65, 1, 1, 512, 512]]].concat()
+    {
+        assert_forward_busy(sizes, &causal(false), None);
+        assert_forward_busy(sizes, &causal(true), None);
+    }
+}
+
+#[test]
+fn any_number_of_queries_over_many_keys_keeps_threads_busy() {
+    for [heads, queries] in [[1, 1], [8, 1], [32, 1], [8, 4], [1, 100], [1, 256], [1, 700], [1, 4200]] {
+        for keys in [1 << 17, 1 << 20] {
+            assert_forward_busy([1, heads, 1, queries, keys], &causal(true), None);
+        }
+    }
+    for batch in [1, 3, 65, 200] {
+        assert_forward_busy([batch, 8, 1, 1, 32_768], &causal(true), None);
+    }
+}
+
+#[test]
+fn one_long_item_among_short_ones_is_shared_whether_lengths_or_a_mask_say_so() {
+    const KEYS: usize = 1 << 17;
+    for (long, queries) in [(0, 1), (20, 1), (39, 1), (0, 300), (39, 300)] {
+        let lengths: Vec<i64> = (0..40).map(|item| if item == long { KEYS as i64 } else { 300 }).collect();
+        let sizes = [40, 4, 1, queries, KEYS];
+        assert_forward_busy(sizes, &Variant { kv_lens: Some(&lengths), ..causal(false) }, None);
+        let shown: Vec<bool> =
+            lengths.iter().flat_map(|&length| (0..KEYS as i64).map(move |key| key < length)).collect();
+        assert_forward_busy(sizes, &causal(false), Some(&View::new(&shown, &[40, 1, 1, KEYS]).unwrap()));
+    }
+}
+
+#[test]
+fn a_dense_mask_whose_first_rows_are_the_heavy_ones_keeps_threads_busy() {
+    const TOKENS: usize = 4096;
+    let shown: Vec<bool> = (0..TOKENS * TOKENS).map(|at| at / TOKENS < 512 || at % TOKENS < 128).collect();
+    let mask = View::new(&shown, &[TOKENS, TOKENS]).unwrap();
+    assert_forward_busy([1, 8, 8, TOKENS, TOKENS], &causal(false), Some(&mask));
+}
+
+#[test]
+fn backward_keeps_threads_busy_even_with_one_head() {
+    for sizes in
+        [[1, 1, 1, 8192, 8192], [1, 1, 1, 32_768, 32_768], [1, 8, 1, 8192, 8192], [4, 12, 12, 1024, 1024]]
+    {
+        assert_backward_busy(sizes, false, 0.85);
+        // The blocks of a round are a diagonal, on average half hidden, and no block can move to another round.
+        assert_backward_busy(sizes, true, 0.45);
+    }
+    assert_backward_busy([8, 16, 16, 2048, 2048], true, 0.85);
+}
+
+#[test]
+fn no_task_keeps_an_interrupt_waiting() {
+    for (queries, threads) in [(1, 1), (100, 1), (5000, 1), (1, THREADS), (100, THREADS), (5000, THREADS)] {
+        on_each_geometry([1, 1, 1, queries, 1 << 27], &causal(false), None, |setup| {
+            let (schedule, limit) = (setup.schedule(threads), task_limit(setup.mask.spec, &setup.geometry));
+            let first = schedule.long_tasks.first().map(|_| schedule.by_chunks(setup.mask, 0).unwrap().tasks);
+            for task in schedule.tasks.iter().chain(first.iter().flatten()) {
+                assert!((setup.task_cost(task) * 2 * WIDTH) as f64 <= 2.0 * limit, "{}", setup.name);
+            }
+        });
+    }
+    on_each_geometry([10_000, 1, 1, 256, 256], &causal(false), None, |setup| {
+        let blocks = setup.rounds(Sharing { items: true, groups: false }).into_iter().flatten();
+        let pairs: Vec<_> =
+            blocks.map(|block| block.items.len() * block.rows.len() * block.keys.len()).collect();
+        let limit = task_limit(setup.mask.spec, &setup.geometry);
+        assert!(pairs.iter().all(|pairs| (pairs * 5 * WIDTH) as f64 <= limit));
+        assert_eq!(pairs.iter().sum::<usize>(), 10_000 * 256 * 256);
+    });
+}

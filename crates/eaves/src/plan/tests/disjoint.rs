@@ -1,0 +1,110 @@
+//! Tasks that may run at the same time write disjoint memory, which the kernels' `unsafe` relies on.
+
+use std::collections::HashMap;
+
+use super::*;
+use crate::kernel::GradientBuffers;
+use crate::{Compute, ViewMut};
+
+#[test]
+fn each_row_is_written_by_one_task_or_one_set_of_siblings_that_has_each_key_once() {
+    let lengths = [9000, 0, 4500];
+    let variants = [
+        causal(false),
+        causal(true),
+        Variant { window: (Some(2500), Some(7)), kv_lens: Some(&lengths), ..causal(false) },
+        Variant { compute: Compute::Int16, q_offset: Some(&[-40]), ..causal(true) },
+    ];
+    for variant in &variants {
+        for [heads, key_heads, queries] in [[1, 1, 1], [6, 2, 1], [5, 1, 13], [2, 2, 65], [3, 1, 700]] {
+            on_each_geometry([3, heads, key_heads, queries, 9000], variant, None, |setup| {
+                for threads in [1, 2, 5, THREADS] {
+                    let mut rows = HashMap::<_, Vec<&Task>>::new();
+                    let tasks = setup.tasks(threads);
+                    for task in &tasks {
+                        task.queries
+                            .iter()
+                            .for_each(|row| rows.entry((task.item, row)).or_default().push(task));
+                    }
+                    assert_eq!(rows.len(), 3 * heads * queries, "{}", setup.name);
+                    for ((item, (_, query)), tasks) in rows {
+                        let span = setup.mask.item(item).band.span(query);
+                        let seen: usize = tasks.iter().map(|task| overlap(&task.keys, &span).len()).sum();
+                        assert!(seen == span.len() && tasks.is_sorted_by(|a, b| a.keys.end <= b.keys.start));
+                        let slots: Vec<_> =
+                            tasks.iter().filter_map(|task| Some(task.split.as_ref()?.own)).collect();
+                        match &tasks[0].split {
+                            Some(split) => {
+                                assert!(slots.len() == tasks.len() && split.siblings.clone().eq(slots))
+                            }
+                            None => assert_eq!(tasks.len(), 1, "{}", setup.name),
+                        }
+                    }
+                }
+            });
+        }
+    }
+}
+
+/// The address of each run of elements that a block adds to. Runs that meet start at the same address.
+fn written(spec: &Spec<'_>, gradients: &GradientBuffers<'_>, block: &Block) -> Vec<*const u8> {
+    let mut addresses = Vec::new();
+    for (item, group) in
+        block.items.clone().flat_map(|item| block.groups.clone().map(move |group| (item, group)))
+    {
+        let queries = Queries { first_head: group * spec.group, group: spec.group, rows: block.rows.clone() };
+        let mut list = crate::base::Rows::new();
+        for (gradient, first) in [(&gradients.q, 0), (&gradients.bias, block.keys.start)] {
+            let Some(gradient) = gradient.as_ref().map(|gradient| gradient.layout()) else { continue };
+            let column = first.min(gradient.width() - 1);
+            addresses.extend(
+                queries.list(&gradient.item(item).slice_columns(column..column + 1), &mut list).starts(),
+            );
+        }
+        for (gradient, kv) in [(&gradients.k, spec.k), (&gradients.v, spec.v)] {
+            let (plane, head) =
+                (gradient.as_ref().unwrap().layout().item(item), spec.kv_head(kv, queries.first_head));
+            addresses.extend(list.clear().run(&plane, head, block.keys.clone()).starts());
+        }
+    }
+    addresses
+}
+
+#[test]
+fn the_blocks_of_a_round_add_to_different_elements_however_the_inputs_are_broadcast() {
+    let (queries, keys) = (150, 300);
+    for [heads, k_heads, v_heads] in [[5, 1, 1], [4, 4, 4], [6, 2, 3]] {
+        // One bit for each axis that may be broadcast.
+        for spans in 0..1 << 6 {
+            let size = |bit: usize, size: usize| if spans >> bit & 1 == 1 { size } else { 1 };
+            let shapes = [
+                [size(0, 2), heads, queries, 1],
+                [size(1, 2), k_heads, keys, 1],
+                [2, v_heads, keys, 1],
+                [size(2, 2), size(3, heads), size(4, queries), size(5, keys)],
+            ];
+            let [q, k, v, bias] = shapes.each_ref().map(|shape| Form { shape, dtype: DType::F32 });
+            let (forms, variant) =
+                (Forms { q, k, v, mask: None, bias: Some(bias), page_table: None }, causal(false));
+            let spec = &Spec::new(&forms, &variant).unwrap();
+            let mut data = shapes.map(|shape| vec![0_f32; shape.iter().product()]);
+            let views: Vec<_> = data
+                .iter_mut()
+                .zip(&shapes)
+                .map(|(data, shape)| ViewMut::new(data, shape).unwrap())
+                .collect();
+            let (gradients, _) = GradientBuffers::new(spec, std::array::from_fn(|index| Some(&views[index])));
+
+            let mask = Mask { spec, arrays: &[None, None], summaries: &[None, None] };
+            let setup = Setup { name: format!("{shapes:?}"), mask, geometry: every_geometry()[0].1 };
+            for blocks in setup.rounds(Sharing::of(spec, gradients.layouts())) {
+                let mut writers = HashMap::new();
+                for (index, block) in blocks.iter().enumerate() {
+                    for address in written(spec, &gradients, block) {
+                        assert_eq!(*writers.entry(address).or_insert(index), index, "{}", setup.name);
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Tests of plans on counted work, for every back end's geometry, whatever CPU runs them.
+
+mod balance;
+mod disjoint;
+mod hidden;
+
+use std::ops::Range;
+
+use super::cost::FETCH_ROWS;
+use super::{Block, Rounds, Schedule, Sharing, Task, summarise};
+use crate::base::{DType, Form, Layout, Tensor, View, cut, overlap};
+use crate::exec::{Team, Threading};
+use crate::isa::{AnyIsa, Backend, Geometry, KEY_TILE, Product, every_geometry};
+use crate::kv::Format;
+use crate::mask::{Mask, Queries};
+use crate::spec::{Forms, Spec, Variant};
+
+const THREADS: usize = 64;
+const WIDTH: usize = 64;
+
+/// `[batch, heads, key heads, queries, keys]`
+type Sizes = [usize; 5];
+
+/// A call on one geometry.
+struct Setup<'a> {
+    name: String,
+    mask: Mask<'a>,
+    geometry: Geometry,
+}
+
+fn on_each_geometry(
+    sizes: Sizes,
+    variant: &Variant<'_>,
+    dense: Option<&View<'_>>,
+    test: impl Fn(&Setup<'_>),
+) {
+    let [batch, heads, key_heads, queries, keys] = sizes;
+    let shapes = [[batch, heads, queries, WIDTH], [batch, key_heads, keys, WIDTH]];
+    let [q, k] = shapes.each_ref().map(|shape| Form { shape, dtype: DType::F32 });
+    let forms = Forms { q, k, v: k, mask: dense.map(View::form), bias: None, page_table: None };
+    let spec = &Spec::new(&forms, variant).unwrap();
+    let (isa, team) =
+        (AnyIsa::new(Backend::Portable, false).unwrap(), Team::new(Threading::default(), true).unwrap());
+    let array = dense.map(|view| Tensor::new(view, &[batch], [heads, queries, keys], Layout::Batched, true));
+    let summaries = &[array.as_ref().map(|array| summarise(array, isa, team).unwrap()), None];
+    let mask = Mask { spec, arrays: &[array, None], summaries };
+    for (name, geometry) in every_geometry() {
+        test(&Setup { name: format!("{sizes:?} on {name}, causal: {}", variant.causal), mask, geometry });
+    }
+}
+
+fn causal(causal: bool) -> Variant<'static> {
+    Variant { causal, ..Variant::default() }
+}
+
+impl Setup<'_> {
+    fn schedule(&self, threads: usize) -> Schedule {
+        Schedule::new(self.mask, Format::F32, &self.geometry, threads).unwrap()
+    }
+
+    /// In the order that threads take them.
+    fn tasks(&self, threads: usize) -> Vec<Task> {
+        let Schedule { long_tasks, tasks, .. } = self.schedule(threads);
+        [long_tasks, tasks].concat()
+    }
+
+    fn rounds(&self, sharing: Sharing) -> Vec<Vec<Block>> {
+        let rounds = Rounds { mask: self.mask, geometry: &self.geometry, sharing };
+        (0..rounds.count()).map(|round| rounds.blocks(round).unwrap()).collect()
+    }
+
+    /// The scores that the kernels compute for some rows, and the keys that they fetch, counted tile by tile.
+    fn cost(&self, item: usize, queries: &Queries, keys: &Range<usize>, strip: usize) -> usize {
+        let mask = self.mask.item(item);
+        let seen = |queries: &Queries| match self.mask.is_dense() {
+            true => cut(keys.clone(), KEY_TILE)
+                .filter_map(|keys| mask.strip(queries, keys.start).tile(&keys))
+                .map(|tile| tile.keys.len())
+                .sum(),
+            false => overlap(&mask.band.reach(queries.indices()), keys).len(),
+        };
+        queries.parts(strip).map(|strip| strip.len() * seen(&strip)).sum::<usize>()
+            + FETCH_ROWS * seen(queries)
+    }
+
+    fn task_cost(&self, task: &Task) -> usize {
+        self.cost(task.item, &task.queries, &task.keys, task.method.strip)
+    }
+
+    fn block_cost(&self, block: &Block) -> usize {
+        let group = self.mask.spec.group;
+        let queries = Queries { first_head: block.groups.start * group, group, rows: block.rows.clone() };
+        self.cost(block.items.start, &queries, &block.keys, self.geometry.strip(Product::Float))
+    }
+}

@@ -1,0 +1,51 @@
+//! The caller's choice of products.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::base::{Error, error};
+
+/// The type of the multiplications. Softmax and sums are f32, or f64 for f64 inputs, in any case.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Compute {
+    /// bf16 where q, k and v are all bf16, denormals are flushed and it is faster; else f32.
+    #[default]
+    Auto,
+    /// f32 products.
+    F32,
+    /// The CPU's own bf16 products. An error where it has none.
+    BF16,
+    /// Permits scaled 16-bit integer products where they pay, which is in prefill.
+    Int16,
+}
+
+impl Compute {
+    pub(crate) const ALL: [Self; 4] = [Self::Auto, Self::F32, Self::BF16, Self::Int16];
+
+    /// The name that [`FromStr`] reads.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::F32 => "f32",
+            Self::BF16 => "bf16",
+            Self::Int16 => "int16",
+        }
+    }
+}
+
+impl fmt::Display for Compute {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl FromStr for Compute {
+    type Err = Error;
+
+    #[inline(never)]
+    fn from_str(name: &str) -> Result<Self, Error> {
+        let known = Self::ALL.into_iter().find(|compute| compute.name() == name);
+        known.ok_or_else(|| error!(Value, "compute is {name:?}; the choices are auto, f32, bf16 and int16"))
+    }
+}

@@ -1,0 +1,60 @@
+//! The operations that options apply to scores, before bias and masks.
+//!
+//! This file declares each with its check and its cost. `kernel/score.rs` has its forward and its derivative.
+//! Every match on them is exhaustive, so a forgotten case does not compile.
+
+use super::Spec;
+use super::variant::{check_per_head, check_positive};
+use crate::base::{Result, ensure};
+
+/// The parameters of the operations that a call asks for.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct ScoreOps<'a> {
+    pub softcap: Option<f64>,
+    pub alibi_slopes: Option<&'a [f64]>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum ScoreOp<'a> {
+    /// `cap * tanh(score / cap)`
+    Softcap(f64),
+    /// `score - slopes[head] * |key - position|` (Press et al., 2022)
+    Alibi(&'a [f64]),
+}
+
+impl<'a> ScoreOps<'a> {
+    /// In the order that they apply.
+    #[inline]
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = ScoreOp<'a>> + use<'a> {
+        let Self { softcap, alibi_slopes } = *self;
+        [softcap.map(ScoreOp::Softcap), alibi_slopes.map(ScoreOp::Alibi)].into_iter().flatten()
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.iter().next().is_none()
+    }
+}
+
+impl ScoreOp<'_> {
+    pub(super) fn check(self, spec: &Spec<'_>) -> Result<()> {
+        match self {
+            Self::Softcap(cap) => check_positive("softcap", cap, spec.q_dtype),
+            Self::Alibi(slopes) => {
+                check_per_head("alibi_slopes", slopes, spec.heads)?;
+                for &slope in slopes {
+                    ensure!(slope.is_finite(), Value, "alibi_slopes holds {slope}, but must be finite");
+                }
+                Ok(())
+            }
+        }
+    }
+
+    /// Arithmetic operations for each score.
+    pub fn cost(self) -> usize {
+        match self {
+            Self::Softcap(_) => 23,
+            Self::Alibi(_) => 5,
+        }
+    }
+}
