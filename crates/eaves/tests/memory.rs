@@ -5,7 +5,8 @@ use std::cell::Cell;
 
 use eaves::probe::Profile;
 use eaves::{
-    DType, ErrorKind, Executor, Gradients, KvCache, Options, Outputs, Result, Saved, View, ViewMut, bf16,
+    DType, ErrorKind, Executor, Gradients, KvCache, Options, Outputs, Prepared, Result, Saved, View, ViewMut,
+    bf16,
 };
 
 thread_local! {
@@ -95,6 +96,10 @@ fn any_allocation_of_a_call_may_fail() {
             eaves::attention(&q, &k, &k, outputs, &o)
         });
         assert!(out.iter().all(|value| (value - 1.0).abs() < 1e-5));
+
+        starve(&mut || {
+            Prepared::new(&q, &k, &k, &o)?.attention(&q, &k, &k, ViewMut::new(&mut out, &shape)?, &o)
+        });
 
         let (stats, mut d_v, mut d_sinks) =
             (View::new(&stats, &rows).unwrap(), vec![bf16::NAN; 32 * keys], [0.0; 2]);
@@ -198,6 +203,10 @@ fn ten_times_the_job_costs_ten_times_as_much() {
     assert_linear(20_000, &|tokens, o| {
         let (x, mut out) = (ones(&[tokens, 8]), vec![0_f32; tokens * 8]);
         eaves::attention(&x, &x, &x, ViewMut::new(&mut out, x.shape())?, &o.window(Some(16), Some(0)))
+    });
+    assert_linear(20_000, &|tokens, o| {
+        let shown: Vec<bool> = (0..tokens).map(|key| key < 32 || key >= tokens - 32).collect();
+        train(&[tokens, 8], &[tokens, 8], &o.mask(&View::new(&shown, &[tokens])?))
     });
     assert_linear(1024, &|appends, _| {
         let (mut cache, token) = (KvCache::new(2, 1, 8, 8, DType::F32)?, ones(&[2, 1, 1, 8]));

@@ -3,58 +3,70 @@
 use std::hint::black_box;
 use std::sync::atomic::AtomicU8;
 
-mod error {
-    pub struct Error(pub String);
-
-    impl Error {
+macro_rules! checks {
+    ($($name:ident refuses $value:literal),*) => {$(
         #[inline(never)]
-        pub fn new(value: f64) -> Self {
-            Self(format!("{value} is refused"))
+        pub fn $name(value: f64) -> Option<crate::base::error::Error> {
+            (value == $value).then(|| crate::base::error::Error::new(value))
         }
+    )*};
+}
+
+mod base {
+    pub mod error {
+        pub struct Error(pub String);
+
+        impl Error {
+            #[inline(never)]
+            pub fn new(value: f64) -> Self {
+                Self(format!("{value} is refused"))
+            }
+        }
+
+        #[cold]
+        #[inline(never)]
+        pub fn fault() -> ! {
+            panic!()
+        }
+    }
+
+    pub mod overlap {
+        checks!(check_apart refuses 2.0);
     }
 }
 
-mod problem {
-    macro_rules! checks {
-        ($($name:ident refuses $value:literal),*) => {$(
-            #[inline(never)]
-            pub fn $name(value: f64) -> Option<crate::error::Error> {
-                (value == $value).then(|| crate::error::Error::new(value))
-            }
-        )*};
+mod spec {
+    pub mod results {
+        checks!(check_like refuses 1.0);
     }
 
-    pub mod outputs {
-        checks!(check_like refuses 1.0, check_apart refuses 2.0);
-    }
-
-    pub mod options {
+    pub mod variant {
         checks!(check refuses 3.0, check_positive refuses 4.0);
 
         #[cfg_attr(inlined_check, inline(always))]
         #[cfg_attr(not(inlined_check), inline(never))]
-        pub fn check_scales(scale: impl Into<f64>) -> Option<crate::error::Error> {
+        pub fn check_scales(scale: impl Into<f64>) -> Option<crate::base::error::Error> {
             let (scale, enabled) = (scale.into(), cfg!(debug_assertions) || !cfg!(debug_only_check));
-            (enabled && scale <= 0.0).then(|| crate::error::Error::new(scale))
+            (enabled && scale <= 0.0).then(|| crate::base::error::Error::new(scale))
         }
     }
 }
 
 mod kernel {
     #[inline(never)]
-    pub fn prefill(scale: f64) -> Option<crate::error::Error> {
-        (cfg!(check_in_kernel) && scale.is_nan()).then(|| crate::error::Error::new(scale))
+    pub fn prefill(scale: f64) -> Option<crate::base::error::Error> {
+        (cfg!(check_in_kernel) && scale.is_nan()).then(|| crate::base::error::Error::new(scale))
     }
 }
 
-mod micro {
+mod isa {
     pub mod compiled {
         macro_rules! backends {
             ($($name:ident = $index:literal),*) => {$(
                 pub mod $name {
                     #[inline(never)]
                     pub fn scores(x: &[f32]) -> f32 {
-                        let value = if cfg!(panics) { x[$index] } else { *x.get($index).unwrap_or(&0.0) };
+                        let value = if cfg!(panics) { x[$index] } else { *x.get($index).unwrap_or_else(|| crate::base::error::fault()) };
                         if cfg!(allocates) {
                             std::hint::black_box(x.to_vec());
                         }
@@ -69,9 +81,10 @@ mod micro {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn entry(x: f64) {
-    use micro::compiled::{avx2, avx512, neon, portable};
-    use problem::options::{check, check_positive, check_scales};
-    use problem::outputs::{check_apart, check_like};
+    use base::overlap::check_apart;
+    use isa::compiled::{avx2, avx512, neon, portable};
+    use spec::results::check_like;
+    use spec::variant::{check, check_positive, check_scales};
     black_box([
         check(x),
         check_positive(x),
@@ -88,7 +101,7 @@ pub extern "C" fn entry(x: f64) {
         black_box(check_scales(x as f32));
     }
     if cfg!(large) {
-        static TABLE: [u8; 1 << 20] = [1; _];
+        static TABLE: [u8; 3 << 19] = [1; _];
         black_box(&TABLE);
     }
     if cfg!(writable_table) {

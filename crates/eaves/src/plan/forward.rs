@@ -25,6 +25,8 @@ const L2_BYTES: usize = 1 << 19;
 const SPLIT_ELEMENTS: usize = 1 << 20;
 /// With more strips than this for each thread, one strip more or less hardly matters.
 const FEW_TURNS: usize = 4;
+/// With more tasks than this for each thread, their order hardly matters.
+const FEW_TASKS: usize = 8;
 
 #[derive(Clone)]
 pub(crate) struct Task {
@@ -33,6 +35,8 @@ pub(crate) struct Task {
     pub keys: Range<usize>,
     pub method: Method,
     pub split: Option<Split>,
+    /// An estimate of its multiply-adds.
+    work: f64,
 }
 
 /// For a task that has only some of its block's keys: where it and its siblings leave their results.
@@ -98,37 +102,49 @@ impl Schedule {
                     let queries = Queries { first_head, group: spec.group, rows: 0..unit.rows };
                     cutter.cut(
                         unit,
-                        Task { item, queries, keys: unit.keys.clone(), method: unit.method, split: None },
+                        Task {
+                            item,
+                            queries,
+                            keys: unit.keys.clone(),
+                            method: unit.method,
+                            split: None,
+                            work: unit.work,
+                        },
                     )?;
                 }
             }
             Ok(())
         })?;
-        Ok(cutter.schedule)
+        let mut schedule = cutter.schedule;
+        // Where a light task may come before a heavy one and they are few, the heaviest go first.
+        if threads > 1 && schedule.tasks.len() <= FEW_TASKS * threads {
+            schedule.tasks.sort_unstable_by(|a, b| b.work.total_cmp(&a.work));
+        }
+        Ok(schedule)
     }
 
     /// One of the long tasks, as a task for each of its chunks.
     pub fn by_chunks(&self, mask: Mask<'_>, index: usize) -> Result<Self> {
         let whole = &self.long_tasks[index];
         let mut part = Self { work: self.work, prefetches: true, ..Self::default() };
-        part.push_runs(&mask.item(whole.item), whole, &mut |_| false)?;
+        part.push_runs(&mask.item(whole.item), whole, &mut |_| (false, 0.0))?;
         Ok(part)
     }
 
     /// Splits a task into runs of its visible chunks. `extends` is told each chunk's visible keys in turn, and says
-    /// whether the chunk joins the run before it. Within a run, keys are prefetched without a break.
+    /// whether the chunk joins the run before it, and its cost. Within a run, keys are prefetched without a break.
     #[inline(never)]
     fn push_runs(
         &mut self,
         mask: &ItemMask<'_>,
         whole: &Task,
-        extends: &mut dyn FnMut(usize) -> bool,
+        extends: &mut dyn FnMut(usize) -> (bool, f64),
     ) -> Result<()> {
         let first = self.tasks.len();
         for (keys, count) in mask.chunks(&whole.queries, whole.keys.clone(), whole.method.chunk) {
             match (extends(count), self.tasks[first..].last_mut()) {
-                (true, Some(run)) => run.keys.end = keys.end,
-                _ => push(&mut self.tasks, Task { keys, ..whole.clone() })?,
+                ((true, work), Some(run)) => (run.keys.end, run.work) = (keys.end, run.work + work),
+                ((_, work), _) => push(&mut self.tasks, Task { keys, work, ..whole.clone() })?,
             }
         }
         match &mut self.tasks[first..] {
@@ -237,7 +253,12 @@ impl Cutter {
                 Kernel::Prefill(_) => block_start(end, rows.max(least), least, spare),
             };
             let queries = Queries { rows: start..end, ..whole.queries };
-            Task { keys: unit.mask.band.reach(queries.indices()), queries, ..whole.clone() }
+            Task {
+                keys: unit.mask.band.reach(queries.indices()),
+                work: unit.costs.of(start..end),
+                queries,
+                ..whole.clone()
+            }
         };
         let widest = block(unit.largest);
 
@@ -255,7 +276,9 @@ impl Cutter {
             ));
             let chunks = count_chunks(&task);
             let states = chunks.saturating_mul(task.queries.len() * self.state_elements);
-            if chunks > 1 && states <= self.split_room {
+            // The last blocks need the room most, so one takes it only if all like it that are left could too.
+            if chunks > 1 && states as f64 * (self.budget.left / task.work).max(1.0) <= self.split_room as f64
+            {
                 self.split_room -= states;
                 self.split(unit, &task)?;
                 return Ok(task.queries.rows.start);
@@ -274,7 +297,7 @@ impl Cutter {
             task.queries.rows.clone(),
             self.budget.full_cost(task.queries.len(), visible(&task)) > 2.0 * self.budget.limit,
         );
-        self.budget.left -= unit.costs.of(rows.clone());
+        self.budget.left -= task.work;
         push(if is_long { &mut self.schedule.long_tasks } else { &mut self.schedule.tasks }, task)?;
         Ok(rows.start)
     }
@@ -294,13 +317,13 @@ impl Cutter {
     /// Adds a block as runs of chunks, each of a fair cost.
     fn split(&mut self, unit: &Unit<'_>, block: &Task) -> Result<()> {
         let (mut budget, mut room) = (self.budget, 0.0);
-        self.budget.left -= unit.costs.of(block.queries.rows.clone());
+        self.budget.left -= block.work;
         self.schedule.push_runs(unit.mask, block, &mut |keys| {
             let cost = budget.full_cost(block.queries.len(), keys);
             let fits = cost <= room;
             room = if fits { room } else { budget.fair().min(budget.limit) } - cost;
             budget.left -= cost;
-            fits
+            (fits, cost)
         })
     }
 }

@@ -21,31 +21,3 @@ impl Pairs<Portable<f32>> for Model {
         std::array::from_fn(|i| f32::from_bits(bits(high[i]) << 16 | bits(low[i])))
     }
 }
-
-#[test]
-fn the_paired_kernel_differs_from_f64_by_the_rounding_of_its_weights() {
-    use crate::{Backend, Compute, Options, View, ViewMut, attention, bf16};
-
-    // Odd widths, and a window that starts tiles at both keys of a pair.
-    for (queries, keys, width, left) in [(1, 1, 1, 0), (37, 141, 7, 20), (20, 270, 18, 133)] {
-        let numbers = |rows: usize, seed: usize| -> Vec<f64> {
-            (0..rows * width).map(|i| bf16::from_f64(((i * i * 31 + seed) as f64).sin()).to_f64()).collect()
-        };
-        let wide = [numbers(queries, 1), numbers(keys, 2), numbers(keys, 3)];
-        let narrow = wide.each_ref().map(|all| all.iter().map(|&x| bf16::from_f64(x)).collect::<Vec<_>>());
-        let run = |[q, k, v]: [View<'_>; 3], compute| {
-            let mut out = vec![f64::NAN; queries * width];
-            let options =
-                Options::new().window(Some(left), Some(0)).backend(Backend::Portable).compute(compute);
-            attention(&q, &k, &v, ViewMut::new(&mut out, &[queries, width]).unwrap(), &options).unwrap();
-            out
-        };
-        let exact =
-            run(wide.each_ref().map(|x| View::new(x, &[x.len() / width, width]).unwrap()), Compute::Auto);
-        let paired =
-            run(narrow.each_ref().map(|x| View::new(x, &[x.len() / width, width]).unwrap()), Compute::BF16);
-        let errors = exact.iter().zip(paired).map(|(exact, paired)| (exact - paired).abs());
-        assert!(errors.clone().all(|error| error < 1.0 / 256.0));
-        assert!(keys == 1 || errors.clone().any(|error| error > 1e-5), "the products were not bf16");
-    }
-}

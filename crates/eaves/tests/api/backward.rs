@@ -2,7 +2,7 @@
 
 use eaves::{DType, Gradients, Options, Saved};
 
-use crate::case::{Case, Inputs, label, tolerance};
+use crate::case::{Case, Inputs, label};
 use crate::reference;
 use crate::strategy::{self, cases, for_all};
 use crate::tensor::{Random, Tensor};
@@ -17,7 +17,7 @@ pub fn trainable(mut case: Case) -> Case {
 }
 
 /// The gradients of out and of lse.
-fn upstream(case: &Case) -> [Tensor; 2] {
+pub fn upstream(case: &Case) -> [Tensor; 2] {
     let (like, random) = (case.empty_outputs(), &mut Random(!case.seed));
     [like.out, like.lse].map(|like| Tensor::random(like.dtype, &like.shape, case.layouts[0], random))
 }
@@ -42,26 +42,30 @@ pub fn gradients(inputs: &Inputs, path: &Options<'_>) -> [Option<Tensor>; 5] {
     [Some(d_q), Some(d_k), Some(d_v), d_bias, d_sinks]
 }
 
-/// Compares every path with the reference, with NaN and infinity in each key that no query sees.
 pub fn check_backward(case: Case) {
-    let mut inputs = trainable(case).inputs();
+    check_gradients(trainable(case).inputs());
+}
+
+/// Compares every path with the reference, with NaN and infinity in each key that no query sees.
+pub fn check_gradients(mut inputs: Inputs) {
     let [d_out, d_lse] = upstream(&inputs.case).map(|tensor| tensor.values());
     let expected = reference::attention(&inputs, Some((&d_out, &d_lse)));
     inputs.overwrite_keys([f64::NAN, f64::INFINITY], |key| !expected.seen[key]);
-    let largest =
-        |values: &[f64]| values.iter().filter(|x| x.is_finite()).fold(1.0, |max, x| x.abs().max(max));
     let wants = [&expected.d_q, &expected.d_k, &expected.d_v, &expected.d_bias, &expected.d_sinks];
-    let n = inputs.case.sizes;
-    // A gradient sums one term, itself a sum over the value's width, for each query row that it serves.
-    let terms = ((n.batch * n.heads * n.queries * n.value_width) as f64).sqrt();
+    let logit = expected.lse.iter().filter(|x| x.is_finite()).fold(0.0, |max, x| x.abs().max(max));
     for path in inputs.case.paths() {
-        let plan = inputs.plan(&path);
-        let unit = tolerance(&plan, largest(&expected.lse));
-        for ((name, got), want) in
-            ["q", "k", "v", "bias", "sinks"].iter().zip(gradients(&inputs, &path)).zip(wants)
-        {
-            let allowed = unit * (largest(want) + terms / 8.0);
-            got.inspect(|got| got.assert_close(&format!("d_{name} of {}", label(&plan)), want, |_| allowed));
+        let (plan, types) = (inputs.plan(&path), inputs.case.types);
+        // Gradients take floats. Only where bf16 products on bf16 inputs rounded the weights does `out` pass that on.
+        let tolerance = match plan.compute {
+            "f64" => 1e-14 + 1e-15 * logit,
+            "bf16" if [types.q, types.kv] == [DType::BF16; 2] => 4e-3,
+            _ => 2e-6 + 2e-7 * logit,
+        };
+        let names = ["q", "k", "v", "bias", "sinks"].iter().zip(gradients(&inputs, &path));
+        for ((name, got), (want, scale)) in names.zip(wants.iter().zip(&expected.term_sizes)) {
+            got.inspect(|got| {
+                got.assert_rms_close(&format!("d_{name} of {}", label(&plan)), want, scale, tolerance)
+            });
         }
     }
 }

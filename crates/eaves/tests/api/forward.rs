@@ -5,6 +5,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 
+use crate::backward::check_gradients;
 use crate::case::{Answer, Case, Inputs, Sizes, Variant};
 use crate::reference::{self, Expected};
 use crate::strategy::{self, cases, for_all};
@@ -45,6 +46,67 @@ fn a_nan_key_reaches_exactly_the_rows_that_see_it() {
         inputs.overwrite_keys([f64::NAN; 2], |row| row % keys == key % keys);
         inputs.check_forward();
     });
+}
+
+#[test]
+fn a_hidden_value_has_no_effect_however_large() {
+    for_all(
+        60,
+        (cases(strategy::tile_edges()), select(&[1e36, 2e37, 3.39e38, f32::MAX as f64][..])),
+        |(mut case, huge)| {
+            (case.variant.causal, case.variant.kv_lens, case.types.kv) = (true, true, case.types.wide());
+            let mut inputs = case.inputs();
+            let expected = reference::attention(&inputs, None);
+            inputs.overwrite_keys([huge, -huge], |key| !expected.seen[key]);
+            for path in case.paths() {
+                inputs.run(&path).assert_matches(&expected, &inputs.plan(&path));
+            }
+        },
+    );
+}
+
+#[test]
+fn an_infinite_value_reaches_exactly_the_elements_that_it_is_summed_into() {
+    for_all(100, cases(prop_oneof![4 => strategy::tile_edges(), 1 => strategy::wide_heads()]), |mut case| {
+        (case.variant.dropout, case.variant.alibi, case.types.kv) = (false, false, case.types.q);
+        let (mut inputs, mut random) = (case.inputs(), Random(case.seed));
+        let (old, odd) = (inputs.v.values(), [f64::INFINITY, f64::NEG_INFINITY, f64::NAN]);
+        let rarity = 3 * case.sizes.keys;
+        let value = |at| *odd.get(random.below(rarity)).unwrap_or(&old[at]);
+        inputs.v = Tensor::from_fn(inputs.v.dtype, &inputs.v.shape, case.layouts[1], value);
+        inputs.check_forward();
+    });
+}
+
+/// Past 16,384 keys, a row of a mask is summarised in segments.
+#[test]
+fn masks_with_long_gaps_over_many_keys() {
+    let islands = || {
+        vec(
+            (select(&[0, 16_383, 16_384, 20_000, 32_767, 49_152, 49_999][..]), 0..200_usize, 0..200_usize),
+            0..4,
+        )
+    };
+    for_all(
+        12,
+        (vec(islands(), 1..3), vec(islands(), 0..2), select(&[1, 20][..])),
+        |(masks, biases, group)| {
+            let dense = |rows: &[Vec<(usize, usize, usize)>], dtype, hidden: f64| {
+                Tensor::from_fn(dtype, &[1, 1, rows.len(), 50_000], Layout::RowMajor, |at| {
+                    let (row, key) = (&rows[at / 50_000], at % 50_000);
+                    let shown = row
+                        .iter()
+                        .any(|&(middle, before, after)| key + before >= middle && key < middle + after);
+                    if shown { f64::from(dtype == DType::Bool) } else { hidden }
+                })
+            };
+            let case = Case::plain([1, group, 1, masks.len(), 50_000, 2, 2]);
+            let mut inputs = Inputs { mask: Some(dense(&masks, DType::Bool, 0.0)), ..case.inputs() };
+            inputs.bias = (!biases.is_empty()).then(|| dense(&biases, DType::F32, f64::NEG_INFINITY));
+            inputs.clone().check_forward();
+            check_gradients(inputs);
+        },
+    );
 }
 
 #[test]

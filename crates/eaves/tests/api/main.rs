@@ -8,6 +8,7 @@ mod reference;
 mod strategy;
 mod tensor;
 
+mod accuracy;
 mod backward;
 mod cache;
 mod emulated;
@@ -15,5 +16,6 @@ mod errors;
 mod forward;
 mod known_answers;
 mod limits;
+mod prepared;
 mod threads;
 mod wild;

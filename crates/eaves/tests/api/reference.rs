@@ -17,6 +17,9 @@ pub struct Expected {
     pub d_v: Vec<f64>,
     pub d_bias: Vec<f64>,
     pub d_sinks: Vec<f64>,
+    /// For each gradient in that order, the root of the summed squares of each element's terms before any of them
+    /// cancel: the size that rounding errors are relative to.
+    pub term_sizes: [Vec<f64>; 5],
 }
 
 struct VisibleKey {
@@ -25,6 +28,8 @@ struct VisibleKey {
     logit: f64,
     /// The derivative of the logit by the product of the stored query and key.
     slope: f64,
+    /// The most that it could be.
+    steepest: f64,
     bias_at: Option<usize>,
     dropout_factor: f64,
 }
@@ -35,6 +40,10 @@ fn dot(a: &[f64], b: &[f64]) -> f64 {
 
 fn add_scaled(sum: &mut [f64], factor: f64, terms: &[f64]) {
     sum.iter_mut().zip(terms).for_each(|(sum, term)| *sum += factor * term);
+}
+
+fn add_squares(sum: &mut [f64], factor: f64, terms: &[f64]) {
+    sum.iter_mut().zip(terms).for_each(|(sum, term)| *sum += (factor * term).powi(2));
 }
 
 fn broadcast_index(tensor: &Tensor, index: [usize; 4]) -> usize {
@@ -53,6 +62,7 @@ pub fn attention(inputs: &Inputs, upstream: Option<(&[f64], &[f64])>) -> Expecte
     let dropout = variant.dropout.then(|| inputs.dropout_factors(&Options::new()));
     let [d_q, d_k, d_v, d_bias] = [&q, &k, &v, &bias].map(|input| vec![0.0; input.len()]);
     let (seen, d_sinks) = (vec![false; n.batch * n.kv_heads * n.keys], vec![0.0; n.heads]);
+    let mut squares = [&d_q, &d_k, &d_v, &d_bias, &d_sinks].map(Vec::clone);
     let mut result = Expected { seen, d_q, d_k, d_v, d_bias, d_sinks, ..Expected::default() };
     let of_key = |row: usize| row * n.width..(row + 1) * n.width;
     let of_value = |row: usize| row * n.value_width..(row + 1) * n.value_width;
@@ -84,6 +94,7 @@ pub fn attention(inputs: &Inputs, upstream: Option<(&[f64], &[f64])>) -> Expecte
                     row: key_row,
                     logit: capped - alibi + bias,
                     slope: scale * variant.softcap.map_or(1.0, |cap| 1.0 - (capped / cap).powi(2)),
+                    steepest: scale,
                     bias_at,
                     dropout_factor: entry(&dropout, row * n.keys + key).unwrap_or(1.0),
                 }
@@ -108,16 +119,25 @@ pub fn attention(inputs: &Inputs, upstream: Option<(&[f64], &[f64])>) -> Expecte
         let d_out = &d_out[of_value(row)];
         let shared = d_lse[row] - dot(d_out, &out);
         result.d_sinks[head] += sink.map_or(0.0, |sink| weight(sink) * shared);
+        let row_size =
+            (d_lse[row].powi(2) + d_out.iter().zip(&out).map(|(a, b)| (a * b).powi(2)).sum::<f64>()).sqrt();
+        squares[4][head] += sink.map_or(0.0, |sink| (weight(sink) * row_size).powi(2));
         for key in &visible {
             let (weight, factor) = (weight(key.logit), key.dropout_factor * v_scale);
             let d_logit = weight * (factor * dot(d_out, &v[of_value(key.row)]) + shared);
             add_scaled(&mut result.d_v[of_value(key.row)], weight * factor, d_out);
             add_scaled(&mut result.d_q[of_key(row)], d_logit * key.slope, &k[of_key(key.row)]);
             add_scaled(&mut result.d_k[of_key(key.row)], d_logit * key.slope, &q[of_key(row)]);
+            let size = d_logit.abs() + weight * row_size;
+            add_squares(&mut squares[0][of_key(row)], size * key.steepest, &k[of_key(key.row)]);
+            add_squares(&mut squares[1][of_key(key.row)], size * key.steepest, &q[of_key(row)]);
+            add_squares(&mut squares[2][of_value(key.row)], weight * factor, d_out);
             if let Some(at) = key.bias_at {
                 result.d_bias[at] += d_logit;
+                squares[3][at] += size * size;
             }
         }
     }
+    result.term_sizes = squares.map(|squares| squares.into_iter().map(f64::sqrt).collect());
     result
 }

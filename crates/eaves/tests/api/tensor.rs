@@ -171,16 +171,31 @@ impl Tensor {
         self.values().into_iter().map(|x| if x.is_nan() { u64::MAX } else { x.to_bits() }).collect()
     }
 
-    /// Checks each element to `tolerance(index)` plus its own rounding. NaN and infinities must match.
-    #[track_caller]
-    pub fn assert_close(&self, what: &str, want: &[f64], tolerance: impl Fn(usize) -> f64) {
-        let rounding = match self.dtype {
+    fn rounding(&self) -> f64 {
+        match self.dtype {
             DType::BF16 => 1.0 / 256.0,
             DType::F16 => 1.0 / 2048.0,
             DType::F32 => f64::from(f32::EPSILON) / 2.0,
             _ => 0.0,
-        };
-        let got = self.values();
+        }
+    }
+
+    /// Checks the RMS error against that of `scale`, times `tolerance`, plus the elements' own rounding. NaN and
+    /// infinities must match.
+    #[track_caller]
+    pub fn assert_rms_close(&self, what: &str, want: &[f64], scale: &[f64], tolerance: f64) {
+        self.assert_close(what, want, |_| f64::MAX);
+        let errors: Vec<_> = self.values().iter().zip(want).map(|(got, want)| got - want).collect();
+        // f16's steps stop shrinking at 2^-24.
+        let floor = if self.dtype == DType::F16 { 3e-8 } else { 0.0 };
+        let (error, allowed) = (rms(&errors), tolerance * rms(scale) + self.rounding() * rms(want) + floor);
+        assert!(error <= allowed, "{what}: the RMS error is {error:e}, but may be {allowed:e}");
+    }
+
+    /// Checks each element to `tolerance(index)` plus its own rounding. NaN and infinities must match.
+    #[track_caller]
+    pub fn assert_close(&self, what: &str, want: &[f64], tolerance: impl Fn(usize) -> f64) {
+        let (got, rounding) = (self.values(), self.rounding());
         assert_eq!(got.len(), want.len(), "{what}");
         for (index, (&got, &want)) in got.iter().zip(want).enumerate() {
             let allowed = tolerance(index) + rounding * want.abs() + rounding * 1e-3;
@@ -189,6 +204,12 @@ impl Tensor {
             assert!(close || same, "{what}: element {index} of {:?} is {got}, not {want}", self.shape);
         }
     }
+}
+
+/// Of the finite ones.
+pub fn rms(values: &[f64]) -> f64 {
+    let squares = values.iter().filter(|value| value.is_finite()).map(|value| value * value);
+    (squares.sum::<f64>() / values.len().max(1) as f64).sqrt()
 }
 
 fn places(shape: &[usize], strides: &[isize], offset: usize) -> Vec<usize> {

@@ -7,8 +7,8 @@ use std::thread;
 use eaves::{DType, ErrorKind, Executor, Options, View, ViewMut};
 use proptest::prelude::*;
 
-use crate::backward::{gradients, trainable};
-use crate::case::{Case, Inputs, label};
+use crate::backward::{check_backward, gradients, trainable};
+use crate::case::{Case, Inputs, Pattern, label};
 use crate::strategy::{self, cases, for_all};
 use crate::tensor::Tensor;
 
@@ -73,6 +73,19 @@ fn backward_bits_do_not_depend_on_the_threads() {
             gradients(&inputs, path).iter().flatten().flat_map(Tensor::bits).collect()
         });
     });
+}
+
+#[test]
+fn the_gradient_of_a_bias_for_each_query_has_the_bits_of_one_thread() {
+    // Five heads make blocks of rows end in the middle of a query, so two blocks have a part of its gradient.
+    for sinks in [false, true] {
+        let mut case = Case::plain([1, 5, 1, 128, 256, 64, 64]);
+        case.variant.bias = Some((Pattern { spans: [false, false, true, false], run: 7 }, DType::F32));
+        case.variant.sinks = sinks;
+        let inputs = case.inputs();
+        assert_same_on_any_threads(&inputs, |path| gradients(&inputs, path)[3].as_ref().unwrap().bits());
+        check_backward(case);
+    }
 }
 
 #[test]

@@ -7,6 +7,8 @@ mod float;
 mod gemv;
 mod operands;
 mod paired;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 

@@ -20,7 +20,8 @@ fn each_row_is_written_by_one_task_or_one_set_of_siblings_that_has_each_key_once
             on_each_geometry([3, heads, key_heads, queries, 9000], variant, None, |setup| {
                 for threads in [1, 2, 5, THREADS] {
                     let mut rows = HashMap::<_, Vec<&Task>>::new();
-                    let tasks = setup.tasks(threads);
+                    let mut tasks = setup.tasks(threads);
+                    tasks.sort_by_key(|task| task.keys.start);
                     for task in &tasks {
                         task.queries
                             .iter()
