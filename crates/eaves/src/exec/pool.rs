@@ -10,24 +10,28 @@
 //! A caller only ever waits for a worker that is inside its job, so one that is busy, slow to wake
 //! or never started costs parallelism and nothing else. Concurrent callers share the same workers.
 
+#[cfg(all(test, loom))]
+mod loom_sync;
+#[cfg(all(test, loom))]
+mod loom_tests;
+#[cfg(not(all(test, loom)))]
+mod sync;
+
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicPtr, AtomicUsize};
-use std::sync::{Condvar, Mutex, PoisonError};
-use std::time::{Duration, Instant};
-use std::{hint, iter, ptr, thread};
+use std::sync::{PoisonError, atomic};
+use std::{iter, ptr, thread};
 
-/// Long enough to bridge the gap between a model's operators, short enough to leave a core to others.
-const SPIN: Duration = Duration::from_micros(50);
-const STACK_BYTES: usize = 2 << 20;
+#[cfg(all(test, loom))]
+use loom_sync as sync;
+use sync::{AtomicPtr, AtomicUsize, Condvar, FIRST_WORKER, Mutex, WORKER_COUNT, spawn, spin_until};
+
 /// Set in a slot's pointer while the worker is inside the job.
 const RUNNING: usize = 1;
 
-static FIRST_WORKER: AtomicPtr<Worker> = AtomicPtr::new(ptr::null_mut());
-static WORKER_COUNT: AtomicUsize = AtomicUsize::new(0);
 /// Zero until first asked for.
-static AVAILABLE: AtomicUsize = AtomicUsize::new(0);
+static AVAILABLE: atomic::AtomicUsize = atomic::AtomicUsize::new(0);
 
 /// How many threads can run at once, given the process's affinity and cgroup quota.
 pub(crate) fn available_threads() -> usize {
@@ -138,21 +142,6 @@ impl Worker {
     }
 }
 
-fn spin_until(ready: impl Fn() -> bool) -> bool {
-    let mut start = None;
-    loop {
-        for _ in 0..64 {
-            if ready() {
-                return true;
-            }
-            hint::spin_loop();
-        }
-        if start.get_or_insert_with(Instant::now).elapsed() > SPIN {
-            return false;
-        }
-    }
-}
-
 fn all_workers() -> impl Iterator<Item = &'static Worker> {
     // SAFETY: every link is null or points to a worker that `start_worker` leaked.
     let follow = |link: &AtomicPtr<Worker>| unsafe { link.load(Acquire).as_ref() };
@@ -174,14 +163,13 @@ fn start_worker() -> bool {
     let worker: *mut Worker = Box::into_raw(Box::default());
     // SAFETY: the box is freed below only if the thread, the one other holder, never started.
     let shared: &'static Worker = unsafe { &*worker };
-    let thread = thread::Builder::new().name("eaves".into()).stack_size(STACK_BYTES);
-    if thread.spawn(|| shared.serve()).is_err() {
+    if spawn(|| shared.serve()).is_err() {
         // SAFETY: `spawn` has dropped the closure, and the worker is in no list.
         drop(unsafe { Box::from_raw(worker) });
         return false;
     }
     // Appending keeps the workers that small calls use, and keep warm, at the front.
-    let mut link = &FIRST_WORKER;
+    let mut link: &AtomicPtr<Worker> = &FIRST_WORKER;
     while let Err(next) = link.compare_exchange(ptr::null_mut(), worker, Release, Acquire) {
         // SAFETY: a link that is not null points to a leaked worker.
         link = unsafe { &(*next).next };
@@ -202,7 +190,7 @@ fn reset_after_fork() {
         AVAILABLE.store(0, Relaxed);
     }
     // Not a `Once`, which a child could inherit half-run. Registering twice is harmless.
-    static REGISTERED: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
+    static REGISTERED: atomic::AtomicBool = atomic::AtomicBool::new(false);
     if !REGISTERED.load(Acquire) && pthread_atfork(None, None, Some(reset)) == 0 {
         REGISTERED.store(true, Release);
     }
@@ -211,8 +199,10 @@ fn reset_after_fork() {
 #[cfg(not(unix))]
 fn reset_after_fork() {}
 
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests {
+    use std::time::{Duration, Instant};
+
     use super::*;
 
     /// Repeats a job until all its workers were inside at once; other tests may be using them.
