@@ -2,6 +2,7 @@
 
 mod audit;
 mod header;
+mod layers;
 
 use std::path::Path;
 
@@ -10,7 +11,8 @@ use anyhow::{Result, bail};
 const USAGE: &str = "usage:
   cargo xtask audit                 build the C library and the Python extension, and audit both
   cargo xtask audit c|python FILE   audit a library that is already built
-  cargo xtask header [--check]      write the C header, or check that it is current";
+  cargo xtask header [--check]      write the C header, or check that it is current
+  cargo xtask layers [SRC]          check that imports point down the list of modules in lib.rs";
 
 fn main() -> Result<()> {
     let root = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
@@ -21,6 +23,8 @@ fn main() -> Result<()> {
         ["audit", "python", file] => audit::audit(&audit::PYTHON_EXTENSION, Path::new(file)),
         ["header"] => header::write(root),
         ["header", "--check"] => header::check(root),
+        ["layers"] => layers::check(&root.canonicalize()?.join("crates/eaves/src")),
+        ["layers", src] => layers::check(Path::new(src)),
         _ => bail!(USAGE),
     }
 }
