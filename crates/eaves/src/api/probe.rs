@@ -1,14 +1,17 @@
 //! The parts of a roofline: timers for a call's loops, and loads that show the machine's ceilings, for a
-//! caller to time. The loads honour the options' back end, threads and executor.
+//! caller to time, as it may the microkernels. The ceilings' loads honour the options' back end, threads and executor.
 
 use std::sync::{Mutex, PoisonError};
 
 use super::Options;
 use crate::base::{Error, Result, Rows, Tensor, View, ensure, error};
 use crate::isa::Product;
+pub use crate::isa::{Load, microkernels};
 pub use crate::kernel::{LoopTotal, Profile};
 
-/// Runs `rounds` rounds of independent multiply-adds on each thread, in the options' compute type, and
+const PARTS: u64 = 64;
+
+/// Runs `rounds` rounds of independent multiply-adds for each thread, in the options' compute type, and
 /// returns how many operations that was: two for each product.
 pub fn multiply_burst(rounds: u64, options: &Options<'_>) -> Result<f64> {
     let (backend, compute) = (options.chosen_backend()?, options.variant.compute);
@@ -18,19 +21,22 @@ pub fn multiply_burst(rounds: u64, options: &Options<'_>) -> Result<f64> {
         Unsupported,
         "the {backend} back end has no {compute} products on this CPU"
     );
-    on_each_thread(options, &|| isa.gemm(product).burst(rounds) * (2 * product.per_lane()) as f64)
+    on_each_thread(options, rounds, &|rounds| {
+        isa.gemm(product).burst(rounds) * (2 * product.per_lane()) as f64
+    })
 }
 
 /// [`multiply_burst`] on single f32 numbers.
 pub fn scalar_burst(rounds: u64, options: &Options<'_>) -> Result<f64> {
     let routines = options.chosen_backend()?.isa()?.routines;
-    on_each_thread(options, &|| routines.scalar_burst(rounds) * 2.0)
+    on_each_thread(options, rounds, &|rounds| routines.scalar_burst(rounds) * 2.0)
 }
 
-fn on_each_thread(options: &Options<'_>, load: &(dyn Fn() -> f64 + Sync)) -> Result<f64> {
+/// Hands the rounds out in parts, so that where cores differ the faster ones take more, as they do in a call.
+fn on_each_thread(options: &Options<'_>, rounds: u64, load: &(dyn Fn(u64) -> f64 + Sync)) -> Result<f64> {
     let (team, total) = (options.team()?, Mutex::new(0.0));
-    team.for_each(team.threads, &|_, _| {
-        let operations = load();
+    team.for_each(team.threads * PARTS as usize, &|index, _| {
+        let operations = load(rounds / PARTS + u64::from(index as u64 % PARTS < rounds % PARTS));
         *total.lock().unwrap_or_else(PoisonError::into_inner) += operations;
         Ok(())
     })?;

@@ -4,13 +4,17 @@ mod backend;
 mod compiled;
 mod detect;
 mod geometry;
+mod loads;
 mod product;
 mod table;
+#[cfg(test)]
+mod tests;
 
 pub use backend::{Backend, backends, default_backend};
 #[cfg(test)]
 pub(crate) use geometry::every_geometry;
 pub(crate) use geometry::{Geometry, KEY_TILE};
+pub use loads::{Load, microkernels};
 pub(crate) use product::Product;
 pub(crate) use table::{GemmKernel, Routines};
 

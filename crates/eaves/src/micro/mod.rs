@@ -5,6 +5,10 @@ pub(crate) mod convert;
 pub(crate) mod decode;
 pub(crate) mod gemm;
 mod lookahead;
+#[cfg_attr(
+    not(any(target_arch = "x86_64", target_arch = "aarch64")),
+    allow(dead_code, reason = "no paired products")
+)]
 pub(crate) mod pairs;
 pub(crate) mod probe;
 pub(crate) mod scan;

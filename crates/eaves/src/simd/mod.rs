@@ -235,6 +235,10 @@ pub(crate) trait Multiply<S: Simd> {
 }
 
 /// A [`Multiply`] whose operands hold two 16-bit numbers in each lane.
+#[cfg_attr(
+    not(any(target_arch = "x86_64", target_arch = "aarch64")),
+    allow(dead_code, reason = "no CPU has one")
+)]
 pub(crate) trait Pairs<S: Simd>: Multiply<S> {
     /// Rounds both to nearest even and joins them lane by lane.
     ///

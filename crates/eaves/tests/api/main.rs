@@ -15,6 +15,7 @@ mod emulated;
 mod errors;
 mod forward;
 mod known_answers;
+#[cfg(target_pointer_width = "64")]
 mod limits;
 mod prepared;
 mod threads;

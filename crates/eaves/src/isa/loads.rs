@@ -1,0 +1,114 @@
+//! Each microkernel by itself, on operands of a usual size that stay in L1 or L2, for a benchmark to time.
+
+use half::bf16;
+
+use super::{Backend, Isa, KEY_TILE, Product};
+use crate::base::{DType, Matrix, Result, Rows, Tensor, View};
+use crate::micro::{DECODE_TILE, Gemm, Lookahead, MAX_STRIP, OnlineSoftmax, Pairing, Stream};
+
+/// Of a key and of a value.
+const WIDTH: usize = 64;
+/// Of decode.
+const ROWS: usize = 4;
+
+/// One microkernel with its operands.
+pub struct Load {
+    /// The microkernel, and what it works on.
+    pub name: String,
+    /// What one run does: multiply-adds for a product, and else elements.
+    pub items: usize,
+    /// Runs it once.
+    pub run: Box<dyn FnMut()>,
+}
+
+/// The loads of a back end that this CPU runs.
+pub fn microkernels(backend: Backend) -> Result<Vec<Load>> {
+    let isa: &'static Isa<f32> = backend.isa()?;
+    let (routines, strip, mut loads) = (isa.routines, isa.geometry.strip(Product::Float), Vec::new());
+    let mut add = |name: &str, items, run| loads.push(Load { name: name.to_owned(), items, run });
+    let ones = |count: usize| vec![1_f32; count];
+
+    for product in Product::ALL.into_iter().filter(|&product| isa.geometry.has(product)) {
+        let (kernel, strip, name) =
+            (isa.gemm(product), isa.geometry.strip(product), product.type_names("f32").0);
+        for (form, rows, depth) in [("QK", KEY_TILE, WIDTH), ("PV", WIDTH, KEY_TILE)] {
+            let (items, depth) = (rows * depth * strip, depth / product.per_lane());
+            let (a, b, mut c) = (ones(rows * depth), ones(depth * strip), ones(rows * strip));
+            let run = move || {
+                let a = match form {
+                    "QK" => Matrix::new(&a, rows, depth, depth),
+                    _ => Matrix::new(&a, depth, rows, rows).transposed(),
+                };
+                kernel.multiply(&mut Gemm::new(a, &b, &mut c, strip), &mut Lookahead::none());
+            };
+            add(&format!("gemm {form} {name}"), items, Box::new(run));
+        }
+        if product.per_lane() == 2 {
+            let (from, mut to) = (ones(KEY_TILE * strip), ones(KEY_TILE / 2 * strip));
+            let run = move || {
+                kernel.pack_pairs(
+                    &Pairing { from: &from, stride: 2 * strip, apart: strip, scales: None },
+                    &mut to,
+                    strip,
+                );
+            };
+            add(&format!("pack_pairs {name}"), KEY_TILE * strip, Box::new(run));
+        }
+    }
+
+    let tile = KEY_TILE * strip;
+    let on_tile = |run: fn(&Isa<f32>, &mut [f32], usize)| {
+        let mut scores = ones(tile);
+        Box::new(move || run(isa, &mut scores, strip))
+    };
+    let exponentiate = |isa: &Isa<f32>, scores: &mut [f32], width| {
+        isa.routines.exponentiate(scores, width, &mut { OnlineSoftmax::EMPTY }, &mut [1.0; MAX_STRIP]);
+    };
+    add("exponentiate", tile, on_tile(exponentiate));
+    add(
+        "column_max",
+        tile,
+        on_tile(|isa, scores, width| isa.routines.column_max(scores, width, &mut [0.0; MAX_STRIP])),
+    );
+    add("softcap", tile, on_tile(|isa, scores, _| isa.routines.softcap(scores, 30.0)));
+    let (from, mut to) = (ones(strip * WIDTH), ones(strip * WIDTH));
+    add("transpose", strip * WIDTH, Box::new(move || routines.transpose(&from, strip, WIDTH, &mut to)));
+
+    static FLOATS: [f32; DECODE_TILE * WIDTH] = [1.0; _];
+    static HALVES: [bf16; DECODE_TILE * WIDTH] = [bf16::ONE; _];
+    for view in [View::new(&FLOATS, &[DECODE_TILE, WIDTH])?, View::new(&HALVES, &[DECODE_TILE, WIDTH])?] {
+        let (name, plane) = (view.dtype(), Tensor::whole(&view).item(0));
+        let listed = || {
+            let mut rows = Rows::new();
+            rows.run(&plane, 0, 0..DECODE_TILE);
+            rows
+        };
+        let (rows, mut to) = (listed(), ones(DECODE_TILE * WIDTH));
+        add(&format!("widen {name}"), to.len(), Box::new(move || routines.widen(&rows, 1.0, &mut to, WIDTH)));
+        if routines.converts_on_load || view.dtype() == DType::F32 {
+            let (rows, q, mut scores) = (listed(), ones(ROWS * WIDTH), ones(ROWS * DECODE_TILE));
+            let run = move || {
+                routines.gemv_qk(
+                    &Stream { rows: &rows, factor: 1.0 },
+                    ROWS,
+                    &q,
+                    &mut scores,
+                    &mut Lookahead::none(),
+                )
+            };
+            add(&format!("gemv_qk {name}"), ROWS * DECODE_TILE * WIDTH, Box::new(run));
+            let (rows, weights, mut out) = (listed(), ones(ROWS * DECODE_TILE), ones(ROWS * WIDTH));
+            let run = move || {
+                routines.gemv_pv(
+                    &Stream { rows: &rows, factor: 1.0 },
+                    &weights,
+                    &[0.5; ROWS],
+                    &mut out,
+                    &mut Lookahead::none(),
+                );
+            };
+            add(&format!("gemv_pv {name}"), ROWS * DECODE_TILE * WIDTH, Box::new(run));
+        }
+    }
+    Ok(loads)
+}

@@ -1,0 +1,292 @@
+//! Each microkernel by itself against its formula, on every back end of this CPU.
+
+use half::{bf16, f16};
+
+use super::{Isa, Product, backends, detect};
+use crate::base::{DType, Element, F8E4M3, F8E5M2, Matrix, Real, Rows, Tensor, TensorMut, View, ViewMut};
+use crate::micro::*;
+
+/// Runs a generic test on each table of microkernels.
+macro_rules! on_each_isa {
+    ($($test:ident),*) => {
+        mod on_each_isa {$(
+            #[test]
+            fn $test() {
+                super::backends().into_iter().for_each(|backend| super::$test(backend.isa().unwrap()));
+                super::$test(&super::detect::DOUBLE);
+            }
+        )*}
+    };
+}
+
+on_each_isa!(
+    gemm_in_every_tile_shape,
+    paired_gemms_are_exact_on_small_integers,
+    gemv_for_every_count_of_rows,
+    the_online_softmax_sums_alike_wherever_a_tile_starts,
+    score_operations_and_their_derivatives,
+    conversions_keep_every_value_and_pad_with_zeros,
+    summaries_cover_what_is_visible_and_what_must_be_read,
+    operands_that_do_not_suit_are_a_panic
+);
+
+/// Small integers, whose products and sums are exact in every type.
+fn integers<T: Real>(count: usize, seed: usize) -> Vec<T> {
+    (0..count).map(|at| T::of(((at * at + seed) * 2_654_435 % 1009 % 15) as f64 - 7.0)).collect()
+}
+
+fn wide<T: Real>(values: &[T]) -> Vec<f64> {
+    values.iter().map(|value| value.to_f64()).collect()
+}
+
+fn lanes<T: Real>(values: &[T]) -> Lanes<T> {
+    *values.first_chunk().unwrap()
+}
+
+fn rows_of<'a, E: Element>(data: &'a [E], count: usize, list: &'a mut Rows<'a>) -> &'a Rows<'a> {
+    list.run(&Tensor::whole(&View::new(data, &[count, data.len() / count]).unwrap()).item(0), 0, 0..count)
+}
+
+/// `a` is `[rows][depth]` and `b` is `[depth][width]`.
+fn product(a: &[f64], b: &[f64], [rows, depth, width]: [usize; 3]) -> Vec<f64> {
+    let element = |at: usize| (0..depth).map(|d| a[at / width * depth + d] * b[d * width + at % width]).sum();
+    (0..rows * width).map(element).collect()
+}
+
+fn transposed(from: &[f64], rows: usize) -> Vec<f64> {
+    (0..from.len()).map(|at| from[at % rows * (from.len() / rows) + at / rows]).collect()
+}
+
+#[track_caller]
+fn assert_close<T: Real>(got: &[T], want: impl Iterator<Item = f64>) {
+    let tolerance = if T::is(DType::F64) { 1e-13 } else { 3e-6 };
+    for (got, want) in wide(got).into_iter().zip(want) {
+        assert!(got == want || (got - want).abs() <= tolerance * want.abs().max(1.0), "{got}, not {want}");
+    }
+}
+
+fn gemm_in_every_tile_shape<T: Real>(isa: &Isa<T>) {
+    for (rows, depth) in (0..20).flat_map(|rows| [0, 1, 2, 7].map(|depth| (rows, depth))) {
+        for width in (isa.geometry.lanes..=MAX_STRIP).step_by(isa.geometry.lanes) {
+            let (a, b, before) =
+                (integers::<T>(rows * depth, 1), integers(depth * width, 2), integers(rows * width, 3));
+            let (mut c, rescale, mut max) =
+                (before.clone(), lanes(&integers(MAX_STRIP, 4)), [T::HIDDEN; MAX_STRIP]);
+            let mut gemm = Gemm::new(Matrix::new(&a, rows, depth, depth), &b, &mut c, width);
+            (gemm.rescale, gemm.max) = (Some(&rescale), Some(&mut max));
+            isa.gemm(Product::Float).multiply(&mut gemm, &mut Lookahead::none());
+            let plain = product(&wide(&a), &wide(&b), [rows, depth, width]).into_iter().enumerate();
+            let want: Vec<_> =
+                plain.map(|(at, sum)| sum + (before[at] * rescale[at % width]).to_f64()).collect();
+            assert_eq!(wide(&c), want);
+            let largest =
+                |lane| want.iter().skip(lane).step_by(width).fold(f64::NEG_INFINITY, |a, &b| a.max(b));
+            assert_eq!(wide(&max[..width]), (0..width).map(largest).collect::<Vec<_>>());
+        }
+    }
+}
+
+fn paired_gemms_are_exact_on_small_integers<T: Real>(isa: &Isa<T>) {
+    let (rows, pairs, width) = (isa.geometry.padded(13), 5, isa.geometry.padded(40));
+    for paired in
+        Product::ALL.into_iter().filter(|&product| product.per_lane() == 2 && isa.geometry.has(product))
+    {
+        let (kernel, a, b) =
+            (isa.gemm(paired), integers::<T>(2 * pairs * rows, 1), integers(2 * pairs * width, 2));
+        let [packed_a, packed_b] = [(&a, rows), (&b, width)].map(|(from, width)| {
+            let mut to = vec![T::ZERO; pairs * width];
+            kernel.pack_pairs(
+                &Pairing { from, stride: 2 * width, apart: width, scales: None },
+                &mut to,
+                width,
+            );
+            to
+        });
+        let (mut c, by_lane, by_row) =
+            (vec![T::ONE; rows * width], lanes(&integers(MAX_STRIP, 3)), integers(rows, 4));
+        let mut gemm =
+            Gemm::new(Matrix::new(&packed_a, pairs, rows, rows).transposed(), &packed_b, &mut c, width);
+        (gemm.lane_scale, gemm.row_scale) = (Some(&by_lane), Some(&by_row[..]));
+        kernel.multiply(&mut gemm, &mut Lookahead::none());
+        let plain =
+            product(&transposed(&wide(&a), 2 * pairs), &wide(&b), [rows, 2 * pairs, width]).into_iter();
+        let want =
+            plain.enumerate().map(|(at, sum)| sum * (by_lane[at % width] * by_row[at / width]).to_f64());
+        assert_eq!(wide(&c), want.collect::<Vec<_>>(), "{paired:?}");
+    }
+}
+
+fn gemv_for_every_count_of_rows<T: Real>(isa: &Isa<T>) {
+    for (queries, keys) in (1..=9).flat_map(|queries| [1, 3, 5, DECODE_TILE].map(|keys| (queries, keys))) {
+        for width in (1..=7).map(|vectors| vectors * isa.geometry.lanes) {
+            let (q, k, mut list) =
+                (integers::<T>(queries * width, 1), integers::<T>(keys * width, 2), Rows::new());
+            let stream = Stream { rows: rows_of(&k, keys, &mut list), factor: T::of(2.0) };
+            let (mut scores, doubled) =
+                (vec![T::ZERO; queries * DECODE_TILE], wide(&k).iter().map(|x| 2.0 * x).collect::<Vec<_>>());
+            isa.routines.gemv_qk(&stream, queries, &q, &mut scores, &mut Lookahead::none());
+            let got: Vec<_> = scores.chunks(DECODE_TILE).flat_map(|row| wide(&row[..keys])).collect();
+            assert_eq!(got, product(&wide(&q), &transposed(&doubled, keys), [queries, width, keys]));
+
+            let (weights, rescale, mut out) =
+                (integers::<T>(queries * DECODE_TILE, 3), integers(queries, 4), q.clone());
+            isa.routines.gemv_pv(&stream, &weights, &rescale, &mut out, &mut Lookahead::none());
+            let used: Vec<_> = weights.chunks(DECODE_TILE).flat_map(|row| wide(&row[..keys])).collect();
+            let sums = product(&used, &doubled, [queries, keys, width]).into_iter().enumerate();
+            assert_eq!(
+                wide(&out),
+                sums.map(|(at, sum)| sum + (q[at] * rescale[at / width]).to_f64()).collect::<Vec<_>>()
+            );
+        }
+    }
+}
+
+fn the_online_softmax_sums_alike_wherever_a_tile_starts<T: Real>(isa: &Isa<T>) {
+    let (width, scores) = (2 * isa.geometry.lanes, integers::<T>(2 * isa.geometry.lanes * 23, 1));
+    let step = |hidden_lines: usize| {
+        let mut tile = [vec![T::HIDDEN; hidden_lines * width], scores.clone()].concat();
+        let (mut state, mut rescale) =
+            (OnlineSoftmax { max: [T::ONE; _], sum: [T::of(3.0); _] }, [T::ZERO; _]);
+        isa.routines.column_max(&tile, width, &mut rescale);
+        isa.routines.exponentiate(&mut tile, width, &mut state, &mut rescale);
+        (tile.split_off(hidden_lines * width), state, rescale)
+    };
+    let (weights, state, rescale) = step(0);
+    let column = |lane| wide(&scores).into_iter().skip(lane).step_by(width);
+    let max: Vec<_> = (0..width).map(|lane| column(lane).fold(1.0, f64::max)).collect();
+    assert_eq!(wide(&state.max[..width]), max);
+    assert_close(
+        &weights,
+        scores.iter().zip(max.iter().cycle()).map(|(score, max)| (score.to_f64() - max).exp()),
+    );
+    assert_close(&rescale, max.iter().map(|max| (1.0 - max).exp()));
+    let sum = |lane| column(lane).chain([1.0; 3]).map(|score| (score - max[lane]).exp()).sum();
+    assert_close(&state.sum, (0..width).map(sum));
+    (1..6).for_each(|hidden_lines| assert_eq!(wide(&step(hidden_lines).1.sum), wide(&state.sum)));
+
+    // The same scores as decode lays them out.
+    let mut rows = vec![T::HIDDEN; width * DECODE_TILE];
+    (0..scores.len()).for_each(|at| rows[at % width * DECODE_TILE + at / width] = scores[at]);
+    let mut state = OnlineSoftmax { max: [T::ONE; _], sum: [T::of(3.0); _] };
+    isa.routines.exponentiate_rows(&mut rows, 23, &mut state, &mut [T::ZERO; _]);
+    assert_close(&state.sum, (0..width).map(sum));
+}
+
+fn score_operations_and_their_derivatives<T: Real>(isa: &Isa<T>) {
+    let (routines, width) = (isa.routines, 2 * isa.geometry.lanes);
+    let (scores, other) = (integers::<T>(9 * width, 1), integers::<T>(9 * width + MAX_STRIP, 2));
+    let after = |operation: &dyn Fn(&mut [T])| {
+        let mut tile = scores.clone();
+        operation(&mut tile);
+        tile
+    };
+    let each = || wide(&scores).into_iter().enumerate().map(|(at, score)| (at / width, at % width, score));
+
+    let capped = after(&|tile| routines.softcap(tile, T::of(5.0)));
+    assert_close(&capped, each().map(|(.., score)| 5.0 * (score / 5.0).tanh()));
+    let slopes = after(&|tile| routines.softcap_backward(tile, &capped, T::of(5.0)));
+    assert_close(&slopes, each().map(|(.., score)| score / (score / 5.0).cosh().powi(2)));
+
+    let distance = Ramp { start: lanes(&other[9..]), step: T::of(2.0) };
+    let want = each().map(|(line, lane, score)| {
+        score - other[lane].to_f64() * (other[9 + lane].to_f64() + 2.0 * line as f64).abs()
+    });
+    assert_close(&after(&|tile| routines.alibi(tile, width, &lanes(&other), &distance)), want);
+    assert_close(
+        &after(&|tile| routines.add_bias(tile, &other)),
+        each().zip(&other).map(|((.., score), term)| score + term.to_f64()),
+    );
+
+    let [first, end] = [3, 11].map(|period| std::array::from_fn(|lane| (lane % period) as i32));
+    let want = each().map(
+        |(line, lane, score)| if (lane % 3..lane % 11).contains(&line) { score } else { f64::NEG_INFINITY },
+    );
+    assert_close(&after(&|tile| routines.hide_outside(tile, width, &first, &end)), want);
+
+    let (rows, mut gradient) =
+        (RowStats { max: [T::of(7.0); _], inverse: [T::of(0.25); _], delta: lanes(&other) }, scores.clone());
+    let mut weights = scores.clone();
+    routines.softmax_backward(&mut weights, &mut gradient, width, &rows);
+    assert_close(&weights, each().map(|(.., score)| (score - 7.0).exp() / 4.0));
+    assert_close(
+        &gradient,
+        each().map(|(_, lane, score)| (score - 7.0).exp() / 4.0 * (score - other[lane].to_f64())),
+    );
+}
+
+fn conversions_keep_every_value_and_pad_with_zeros<T: Real>(isa: &Isa<T>) {
+    fn round_trip<T: Real, E: Element + PartialEq>(isa: &Isa<T>, width: usize, number: fn(f32) -> E) {
+        let (values, stride) = (integers::<f32>(3 * width, 1), isa.geometry.padded(width + 1));
+        let stored: Vec<E> = values.iter().map(|&value| number(value)).collect();
+        let (mut wide_rows, mut back) = (vec![T::ONE; 3 * stride], vec![number(9.0); 3 * width]);
+        isa.routines.widen(rows_of(&stored, 3, &mut Rows::new()), T::of(2.0), &mut wide_rows, stride);
+        let want = |at: usize| {
+            if at % stride < width { 2.0 * f64::from(values[at / stride * width + at % stride]) } else { 0.0 }
+        };
+        assert_eq!(wide(&wide_rows), (0..3 * stride).map(want).collect::<Vec<_>>());
+        {
+            let view = ViewMut::new(&mut back, &[3, width]).unwrap();
+            // SAFETY: this is the only claim.
+            let mut plane = unsafe { TensorMut::new(&view, Tensor::whole(view.view())).claim(0) };
+            isa.routines.narrow(
+                &wide_rows,
+                stride,
+                &[T::of(0.5); 3],
+                &plane.list(&mut Rows::new(), 0..1, 0..3),
+            );
+        }
+        assert!(back == stored, "{}", E::DTYPE);
+    }
+    for width in 1..40 {
+        round_trip(isa, width, |value| value);
+        round_trip(isa, width, f64::from);
+        round_trip(isa, width, bf16::from_f32);
+        round_trip(isa, width, f16::from_f32);
+        round_trip(isa, width, F8E4M3::from_f32);
+        round_trip(isa, width, F8E5M2::from_f32);
+
+        let mut data = integers::<T>(2 * width, 1);
+        assert!(isa.routines.all_finite(&data));
+        data[width * 7 % (2 * width)] = T::of([f64::NAN, f64::INFINITY][width % 2]);
+        assert!(!isa.routines.all_finite(&data));
+    }
+    let (lines, width) = (2 * isa.geometry.lanes, 3 * isa.geometry.lanes);
+    let (from, mut to) = (integers::<T>(lines * width, 1), vec![T::ZERO; lines * width]);
+    isa.routines.transpose(&from, lines, width, &mut to);
+    assert_eq!(wide(&to), transposed(&wide(&from), lines));
+}
+
+fn summaries_cover_what_is_visible_and_what_must_be_read<T: Real>(isa: &Isa<T>) {
+    // The keys shown, and then the granules of 64 keys that are visible and that have a hole.
+    let rows: [(&[(usize, usize)], u128, u128); 4] = [
+        (&[], 0, 0),
+        (&[(70, 200)], 0b1110, 0),
+        (&[(0, 3), (4, 64), (256, 300)], 0b1_0001, 0b1111),
+        (&[(10, 70), (130, 140)], 0b111, 0b110),
+    ];
+    for (shown, visible, mixed) in rows {
+        let flags: Vec<_> =
+            (0..300).map(|key| shown.iter().any(|&(first, end)| (first..end).contains(&key))).collect();
+        let terms: Vec<_> =
+            flags.iter().map(|&shown| if shown { f16::ZERO } else { f16::NEG_INFINITY }).collect();
+        for row in [rows_of(&flags, 1, &mut Rows::new()), rows_of(&terms, 1, &mut Rows::new())] {
+            let mut got = [RowSummary::default()];
+            isa.routines.summarise(row, 64, &mut got);
+            let ends = (shown.first().map_or(0, |run| run.0), shown.last().map_or(0, |run| run.1));
+            assert_eq!(((got[0].first, got[0].end), got[0].visible, got[0].mixed), (ends, visible, mixed));
+        }
+    }
+}
+
+fn operands_that_do_not_suit_are_a_panic<T: Real>(isa: &Isa<T>) {
+    let (routines, numbers, ones) = (isa.routines, [0_i32; 16], [T::ONE; 16]);
+    let misuses: [&dyn Fn(); 4] = [
+        &|| routines.widen(rows_of(&numbers, 1, &mut Rows::new()), T::ONE, &mut [T::ZERO; 16], 16),
+        &|| routines.widen(rows_of(&ones, 1, &mut Rows::new()), T::ONE, &mut [T::ZERO; 15], 16),
+        &|| routines.add_bias(&mut [T::ZERO; 32], &ones),
+        &|| routines.transpose(&ones, 16, 16, &mut [T::ZERO; 256]),
+    ];
+    for misuse in misuses {
+        assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(misuse)).is_err());
+    }
+}
