@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from eaves.cli import bench, check, explain, roofline
+from eaves.cli import bench, check, explain, roofline, spelling
 from eaves.cli.errors import UsageError
 from eaves.cli.machine import package_version
 from eaves.cli.report import show
@@ -32,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command line and returns its exit status: 1 for a wrong answer, 2 for a bad request."""
-    args = _parser().parse_args(argv)
+    args = _parser().parse_args(spelling.with_whole_shapes(sys.argv[1:] if argv is None else argv))
     try:
         report = args.run(args)
         show(report, args.command, args.form)

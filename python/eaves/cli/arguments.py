@@ -3,26 +3,15 @@
 import argparse
 import difflib
 from collections.abc import Sequence
+from dataclasses import replace
 
+from eaves.cli import spelling
 from eaves.cli.errors import UsageError
+from eaves.cli.spelling import positive
 from eaves.cli.workloads import ITEM_BYTES, PATTERNS, WORKLOADS, Workload
 
-SHAPE_TRAITS = ("dtype", "kv_dtype", "pattern", "compute", "bias", "softcap", "train", "dropout")
+TRAITS = ("kv_heads", "dtype", "kv_dtype", "pattern", "compute", "bias", "softcap", "train", "dropout")
 _MOST_SECONDS = 1_000_000
-
-
-def positive(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"needs a positive whole number, got {text!r}")
-    return int(text)
-
-
-def _shape(text: str) -> tuple[int, ...]:
-    """B,H,S,E or B,H,L,S,E as batch, heads, queries, keys and width."""
-    sizes = [positive(size) for size in text.split(",")]
-    if len(sizes) not in (4, 5):
-        raise argparse.ArgumentTypeError(f"needs B,H,S,E or B,H,L,S,E, got {text!r}")
-    return (*sizes[:3], *sizes[-2:])
 
 
 def _kernel(text: str) -> str:
@@ -67,13 +56,22 @@ def add_workloads(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument(
         "names", nargs="*", metavar="WORKLOAD", help=f"see `eaves bench --list` (default: {default})"
     )
-    own = parser.add_argument_group("your own workload")
-    own.add_argument("--shape", type=_shape, metavar="B,H,[L,]S,E", help="batch, heads, queries, keys, width")
+    own = parser.add_argument_group(
+        "your own workload", "Without --shape, the other options change the named workloads."
+    )
+    own.add_argument(
+        "--shape", type=spelling.shape, metavar="B,H,[L,]S,E", help="batch, heads, queries, keys, width"
+    )
     own.add_argument("--kv-heads", type=positive, metavar="N", help="key and value heads (default: H)")
-    own.add_argument("--dtype", choices=("f32", "bf16", "f16"), help="type of q, k and v (default: f32)")
-    own.add_argument("--kv-dtype", choices=tuple(ITEM_BYTES), help="another type for k and v")
-    own.add_argument("--pattern", choices=PATTERNS, help="which keys a query sees (default: full)")
-    own.add_argument("--compute", choices=("auto", "f32", "bf16", "int16"), help="type of eaves's products")
+    for flag, types, text in (
+        ("--dtype", ("f32", "bf16", "f16"), "type of q, k and v (default: f32)"),
+        ("--kv-dtype", tuple(ITEM_BYTES), "another type for k and v"),
+        ("--compute", ("auto", "f32", "bf16", "int16"), "type of eaves's products"),
+    ):
+        own.add_argument(flag, type=spelling.type_among(types), choices=types, help=text)
+    own.add_argument(
+        "--pattern", type=spelling.name, choices=PATTERNS, help="which keys a query sees (default: full)"
+    )
     own.add_argument("--bias", action="store_true", default=None, help="add a dense bias for each head")
     own.add_argument("--softcap", type=float, metavar="CAP", help="cap the scores with tanh")
     own.add_argument("--train", action="store_true", default=None, help="run forward and backward")
@@ -88,10 +86,12 @@ def refuse(args: argparse.Namespace, options: Sequence[str], reason: str) -> Non
 
 
 def selected_workloads(args: argparse.Namespace, default: Sequence[str]) -> list[Workload]:
+    """The traits go to `--shape` where there is one, and else to every workload."""
+    named = [_named(name) for name in dict.fromkeys(map(spelling.name, args.names))]
     if args.shape is None:
-        refuse(args, ("kv_heads", *SHAPE_TRAITS), "needs --shape")
-        return [_named(name) for name in dict.fromkeys(args.names or default)]
-    return [*map(_named, dict.fromkeys(args.names)), _own(args)]
+        return [_with_traits(w, args) for w in named or map(_named, default)]
+    batch, heads, queries, keys, width = args.shape
+    return [*named, _with_traits(Workload("custom", batch, heads, heads, queries, keys, width), args)]
 
 
 def _named(name: str) -> Workload:
@@ -101,20 +101,28 @@ def _named(name: str) -> Workload:
     return WORKLOADS[name]
 
 
-def _own(args: argparse.Namespace) -> Workload:
-    batch, heads, queries, keys, width = args.shape
-    traits = {trait: getattr(args, trait) for trait in SHAPE_TRAITS if getattr(args, trait) is not None}
-    if args.kv_dtype == (args.dtype or "f32"):
-        del traits["kv_dtype"]
-    w = Workload("custom", batch, heads, args.kv_heads or heads, queries, keys, width, **traits)
-    if w.heads % w.kv_heads:
-        raise UsageError(f"--kv-heads must divide the {w.heads} query heads, got {w.kv_heads}")
-    if not 0 <= w.dropout < 1:
-        raise UsageError(f"--dropout must be at least 0 and below 1, got {w.dropout}")
-    if w.softcap is not None and not 0 < w.softcap < float("inf"):
-        raise UsageError(f"--softcap must be positive and finite, got {w.softcap}")
-    if w.train and w.kv_dtype:
-        raise UsageError("--train needs q, k and v of one type; leave out --kv-dtype")
-    if w.flops() == 0:
-        raise UsageError(f"no query sees a key in this shape with --pattern {w.pattern}")
+def _with_traits(w: Workload, args: argparse.Namespace) -> Workload:
+    w = replace(w, **{trait: getattr(args, trait) for trait in TRAITS if getattr(args, trait) is not None})
+    if w.kv_dtype == w.dtype:
+        w = replace(w, kv_dtype=None)
+    if conflict := _conflict(w):
+        raise UsageError(f"{w.name}: {conflict}" if w.name in WORKLOADS else conflict)
     return w
+
+
+def _conflict(w: Workload) -> str | None:
+    if w.heads % w.kv_heads:
+        return f"--kv-heads must divide the {w.heads} query heads, got {w.kv_heads}"
+    if not 0 <= w.dropout < 1:
+        return f"--dropout must be at least 0 and below 1, got {w.dropout}"
+    if w.softcap is not None and not 0 < w.softcap < float("inf"):
+        return f"--softcap must be positive and finite, got {w.softcap}"
+    if w.train and w.kv_dtype:
+        return f"--train needs q, k and v of one type, not {w.dtype} and {w.kv_dtype}; see --kv-dtype"
+    if w.train and w.page_size:
+        return "--train does not go with paged keys"
+    if w.fused_qkv and (w.kv_dtype or w.kv_heads != w.heads):
+        return "q, k and v are views of one array, so --kv-heads and --kv-dtype do not apply"
+    if w.flops() == 0:
+        return f"no query sees a key in this shape with --pattern {w.pattern}"
+    return None

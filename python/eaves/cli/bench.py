@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     if args.model is not None:
-        for_calls = ("shape", "kv_heads", *arguments.SHAPE_TRAITS, "against", "timeout")
+        for_calls = ("shape", *arguments.TRAITS, "against", "timeout")
         arguments.refuse(args, for_calls, "does not go with --model")
         if args.names or args.list:
             raise UsageError("workloads do not go with --model; choose among its jobs with --job")
@@ -41,8 +41,7 @@ def run(args: argparse.Namespace) -> Report:
 
     here = machine.set_up(args.threads)
     results = measure_all(workloads, here.threads, args.rounds or _ROUNDS, args.against or (), args.timeout)
-    notes = [f"{w.name}: {w.describe()}." for w in workloads if w.name not in WORKLOADS]
-    notes += figures.notes(results)
+    notes = figures.notes(results)
     if absent := [peer for peer in PEERS if peer not in installed_peers()]:
         notes.append(f"To time more peers: pip install {' '.join(x for p in absent for x in p.packages)}")
     return Report(

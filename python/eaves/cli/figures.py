@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from eaves.cli.report import Cell, Table
 from eaves.cli.results import Measurement
 from eaves.cli.timing import Timing
+from eaves.cli.workloads import WORKLOADS
 
 LEGEND = (
     "Time is the median round, +- half the distance between the quartiles. The roof is the f32 FMA peak over "
@@ -65,7 +66,9 @@ def results_table(results: Sequence[Measurement]) -> Table:
 
 
 def notes(results: Sequence[Measurement]) -> list[str]:
-    lines = [f"{result.workload.name}: {reason}." for result in results for reason in result.left_out]
+    workloads = [result.workload for result in results]
+    lines = [f"{w.name}: {w.describe()}." for w in workloads if w != WORKLOADS.get(w.name)]
+    lines += [f"{result.workload.name}: {reason}." for result in results for reason in result.left_out]
     if any(result.plain for result in results):
         lines.append("eaves (plain) is the same shape without the workload's special data, type or option.")
     return lines

@@ -11,7 +11,11 @@ def installed(*names: str) -> bool:
     return all(importlib.util.find_spec(name) is not None for name in names)
 
 
-def require(name: str, purpose: str) -> Any:
+def check_installed(name: str, purpose: str) -> None:
     if not installed(name):
         raise UsageError(f"{purpose} needs the package {name}: pip install {name}")
+
+
+def require(name: str, purpose: str) -> Any:
+    check_installed(name, purpose)
     return importlib.import_module(name)

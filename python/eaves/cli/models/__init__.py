@@ -4,10 +4,11 @@ import argparse
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
-from eaves.cli import arguments, figures, machine
+from eaves.cli import figures, machine, spelling
 from eaves.cli.errors import UsageError
 from eaves.cli.models.job import DECODER_JOBS, EAVES, ENCODER_JOBS, STOCK, Job
-from eaves.cli.optional import require
+from eaves.cli.models.source import located
+from eaves.cli.optional import check_installed
 from eaves.cli.progress import progress
 from eaves.cli.reference import relative_error
 from eaves.cli.report import Cell, Report, Table
@@ -44,22 +45,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("a whole model")
     group.add_argument("--model", metavar="NAME", help="a transformers model, by name or folder")
     group.add_argument(
-        "--job", action="append", choices=DECODER_JOBS + ENCODER_JOBS, help="repeatable (default: all)"
+        "--job",
+        action="append",
+        type=spelling.name,
+        choices=DECODER_JOBS + ENCODER_JOBS,
+        help="repeatable (default: all)",
     )
     group.add_argument(
-        "--context", type=arguments.positive, metavar="N", help="tokens (default: 4000; 128 for an encoder)"
+        "--context", type=spelling.positive, metavar="N", help="tokens (default: 4000; 128 for an encoder)"
     )
 
 
 def run(args: argparse.Namespace) -> Report:
     for package in ("torch", "transformers"):
-        require(package, "--model")
+        check_installed(package, "--model")
+    source = located(args.model)  # before the imports, which take many seconds
     import torch
 
     from eaves.cli.models.kinds import jobs_of
 
     here, rounds = machine.set_up(args.threads), args.rounds or ROUNDS
-    jobs = jobs_of(args.model, args.context)
+    jobs = jobs_of(source, args.context)
     names = list(dict.fromkeys(args.job or jobs))
     if unknown := [name for name in names if name not in jobs]:
         raise UsageError(f"{args.model} has no job {unknown[0]}, only {', '.join(jobs)}")

@@ -1,6 +1,7 @@
 """Loads a model and chooses the jobs that suit its kind."""
 
 import functools
+import os
 from typing import Any
 
 import torch
@@ -20,7 +21,8 @@ def jobs_of(name: str, context: int | None) -> Jobs:
     try:
         config = library.AutoConfig.from_pretrained(name)
     except (OSError, ValueError) as error:
-        raise UsageError(f"cannot load the model {name!r}: {one_line(error)}") from error
+        where = "" if os.path.isdir(name) else "there is no such folder, and as a name on the hub it gave "
+        raise UsageError(f"cannot load the model {name!r}: {where}{one_line(error)}") from error
     generates = any(x.endswith(("ForCausalLM", "LMHeadModel")) for x in config.architectures or ())
 
     @functools.cache
