@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import eaves
-from eaves.cli import main, probes, timing
-from eaves.cli.roofline import ceilings
+from eaves.cli import contenders, main, probes, timing
+from eaves.cli.contenders.flex import Flex
+from eaves.cli.roofline import ceilings, checks
 
 
 @pytest.fixture(autouse=True)
@@ -15,9 +16,36 @@ def brief_measurements(monkeypatch):
     monkeypatch.setattr(timing, "BURST_SECONDS", 0)
     monkeypatch.setattr(probes, "LEAST_SECONDS", 1e-4)
     monkeypatch.setattr(ceilings, "MEMORY_BYTES", 1 << 22)
+    monkeypatch.setattr(probes, "_LEAST_READ_BYTES", 0)
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def flex_form(monkeypatch):
+    """FlexAttention takes many seconds to compile, so it runs only where a test calls this."""
+    forms = contenders.PEERS[0].forms
+    compiled = {name: form for name, form in forms.items() if isinstance(form, Flex)}
+    for name in compiled:
+        monkeypatch.delitem(forms, name)
+    return lambda: forms.update(compiled)
+
+
+@pytest.fixture
+def trusted_figures(monkeypatch):
+    """Brief measurements are too noisy for the roofline's checks, which have tests of their own."""
+    monkeypatch.setattr(checks, "LEAST_CORE_SHARE", 0)
+    monkeypatch.setattr(checks, "of_machine", lambda *_: [])
+    monkeypatch.setattr(checks, "of_workload", lambda *_: [])
+
+
+@pytest.fixture
+def numpy_workers(monkeypatch, tmp_path_factory):
+    """Workers that find no torch pass NumPy arrays, and start in a tenth of the time."""
+    folder = tmp_path_factory.mktemp("site")
+    (folder / "sitecustomize.py").write_text("import sys\nsys.modules['torch'] = None")
+    monkeypatch.setenv("PYTHONPATH", str(folder))
 
 
 @pytest.fixture

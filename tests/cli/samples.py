@@ -6,8 +6,11 @@ import os
 import resource
 import sys
 import time
+from unittest import mock
 
 import eaves
+from eaves.cli.contenders import open_vino
+from eaves.cli.inputs import make_inputs
 
 right = eaves.scaled_dot_product_attention
 not_a_function = 3
@@ -78,3 +81,13 @@ def calls_sys_exit(q, k, v, **options):
 
 def form(kernel, w, inputs, threads):
     return lambda: kernel(inputs.q, inputs.k, inputs.v)
+
+
+def openvino_threads(w, threads):
+    """Whether OpenVINO is allowed both threads of a core, and how many it then takes."""
+    core = open_vino._import_without_telemetry().Core
+    with mock.patch.object(core, "compile_model", autospec=True, side_effect=core.compile_model) as spy:
+        open_vino.sdpa(w, make_inputs(w), threads)
+    arguments = spy.call_args.args
+    taken = core.compile_model(*arguments).get_property("INFERENCE_NUM_THREADS")
+    return arguments[-1]["ENABLE_HYPER_THREADING"], taken

@@ -21,14 +21,6 @@ def no_peers(monkeypatch):
     monkeypatch.setattr(contenders, "PEERS", ())
 
 
-@pytest.fixture
-def numpy_workers(monkeypatch, tmp_path_factory):
-    """Workers that find no torch pass NumPy arrays, and start in a tenth of the time."""
-    folder = tmp_path_factory.mktemp("site")
-    (folder / "sitecustomize.py").write_text("import sys\nsys.modules['torch'] = None")
-    monkeypatch.setenv("PYTHONPATH", str(folder))
-
-
 def libraries(result):
     return {entry["library"] for entry in result["contenders"]}
 
@@ -98,6 +90,20 @@ def test_a_kernel_is_not_blamed_for_what_its_signature_lacks(run_json):
     assert [failure["kind"] for failure in result["failures"]] == ["unsupported"]
 
 
+@pytest.mark.usefixtures("numpy_workers")
+def test_a_plain_kernel_runs_what_it_can_and_the_rest_is_explained(run_json, tmp_path):
+    (tmp_path / "first.py").write_text(
+        "import eaves\ndef attention(Q, K, V): return eaves.attention(Q, K, V)"
+    )
+    name = f"{tmp_path}/first.py:attention"
+    small, causal = run_json("bench small --shape 1,1,8,8 --pattern causal --rounds 1 --against", name)[
+        "results"
+    ]
+    assert (libraries(small), small["left_out"]) == ({"eaves", name}, [])
+    assert [failure["kind"] for failure in causal["failures"]] == ["unsupported"]
+    assert "needs the argument is_causal or attn_mask" in causal["left_out"][0]
+
+
 def test_a_failing_peer_is_named_and_the_others_are_timed(run_json, monkeypatch):
     order = (samples.chatty, samples.segfaults, samples.scribbles, samples.slightly_wrong, samples.chatty)
     peers = [
@@ -124,7 +130,7 @@ def test_openvino_runs_without_importing_its_telemetry(tmp_path, monkeypatch):
     assert not marker.exists()
 
 
-@pytest.mark.usefixtures("numpy_workers")
+@pytest.mark.usefixtures("numpy_workers", "trusted_figures")
 def test_a_name_is_plain_text_everywhere(tmp_path, monkeypatch, capsys):
     module = "<i>[red]*&|"
     (tmp_path / f"{module}.py").write_text("from samples import right as f")

@@ -5,9 +5,10 @@ import pytest
 import torch
 
 import eaves
-from eaves.cli import figures, main
+from eaves.cli import contenders, figures, main, measure
 from eaves.cli.memory import with_peak_growth
-from eaves.cli.timing import Timing, in_turns, take_turns
+from eaves.cli.probes import Probe
+from eaves.cli.timing import Comparison, Timing, in_turns, take_turns
 
 ALL = {"eaves", "torch", "onnxruntime", "openvino"}
 
@@ -66,17 +67,87 @@ def test_ignoring_dropout_is_a_wrong_answer(monkeypatch, run_json):
     run_json("bench --shape 1,2,64,16 --dropout 0.1 --rounds 1", status=1)
 
 
-def test_a_loss_is_as_plain_as_a_win(monkeypatch, capsys):
-    def ours_is_slow(timers, rounds, after_round):
-        return {key: Timing((4.0 if getattr(key, "library", "") == "eaves" else 1.0,)) for key in timers}
-
-    monkeypatch.setattr("eaves.cli.measure.take_turns", ours_is_slow)
+def test_a_loss_is_as_plain_as_a_win(made_up_rounds, capsys):
+    made_up_rounds((1.0,), eaves=(4.0,))
     assert main(["bench", "small", "--markdown"]) == 0
     text = capsys.readouterr().out
     assert "| small | eaves | 4.00 s |" in text
     assert "| 4.00x SLOWER |" in text
     assert "ahead of the best peer on 0 of 1, and BEHIND on small" in text
-    assert figures.verdict(4.0).text == "4.00x faster"
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "text"),
+    [
+        ((1.0,), (4.0,), "4.00x faster"),
+        ((1.0,), (1.004,), "tied"),
+        ((0.8, 1.0, 1.2), (1.08,) * 3, "tied"),
+        ((1.08,) * 3, (0.8, 1.0, 1.2), "tied"),
+        ((0.9, 1.0, 1.1), (1.0, 1.08, 1.16), "tied"),  # only the two spreads together reach
+        ((0.98, 1.0, 1.02), (1.06, 1.08, 1.1), "1.08x faster"),
+        ((1.06, 1.08, 1.1), (0.98, 1.0, 1.02), "1.08x SLOWER"),
+    ],
+)
+def test_a_speed_up_within_its_spread_is_a_tie(ours, theirs, text):
+    assert figures.verdict(Comparison(Timing(ours), Timing(theirs))).text == text
+
+
+@pytest.fixture
+def made_up_rounds(monkeypatch):
+    """Replaces every timing with the rounds that are given for its library or probe."""
+
+    def make_up(others, **rounds):
+        def timings(turns, *_):
+            return {key: Timing(rounds.get(getattr(key, "library", key), others)) for key in turns}
+
+        monkeypatch.setattr(measure, "take_turns", timings)
+
+    return make_up
+
+
+def test_a_tie_is_no_win_and_keeps_its_figure_in_json(made_up_rounds, run_json, capsys):
+    made_up_rounds((3.0,), eaves=(0.8, 1.0, 1.2), torch=(1.08,))
+    assert main(["bench", "small"]) == 0
+    assert "ahead of the best peer on 0 of 1, and tied on small." in capsys.readouterr().out
+    (result,) = run_json("bench small")["results"]
+    found = {x["library"]: (x["eaves_speedup"], x["tie"]) for x in result["contenders"]}
+    assert (found["eaves"], found["torch"], found["openvino"]) == ((None, None), (1.08, True), (3.0, False))
+
+
+@pytest.mark.parametrize(
+    ("options", "peaks", "products"),
+    [
+        ("--dtype bf16", {"f32": 100, "bf16": 200, "int16": 400}, "bf16"),
+        ("--dtype bf16 --compute f32", {"f32": 100, "bf16": 200}, "bf16"),
+        ("--dtype bf16 --kv-dtype fp8", {"f32": 100, "bf16": 200}, "bf16"),
+        ("--dtype bf16 --kv-dtype f32", {"f32": 100, "bf16": 200}, "f32"),
+        ("--dtype bf16", {"f32": 100, "bf16": 50}, "f32"),
+        ("--dtype bf16", {"f32": 100}, "f32"),
+        ("--dtype f16", {"f32": 100, "bf16": 200}, "f32"),
+        ("--kv-dtype bf16", {"f32": 100, "bf16": 200, "int16": 400}, "f32"),
+        ("--compute int16", {"f32": 100, "bf16": 800, "int16": 400}, "int16"),
+    ],
+)
+def test_the_roof_is_that_of_the_products_that_the_inputs_allow(
+    options, peaks, products, made_up_rounds, monkeypatch, run_json, capsys
+):
+    monkeypatch.setattr(contenders, "PEERS", ())
+    monkeypatch.setattr(eaves, "compute_types", lambda: ("auto", *peaks))
+    monkeypatch.setattr(measure, "multiply_probe", lambda kind, _: Probe(None, peaks[kind] * 1e9))
+    # Ours takes as long as its 4 * 64**3 operations would at 40 GFLOP/s.
+    made_up_rounds((1.0,), eaves=(4 * 64**3 / 40e9,), read=(1e-9,))
+    command = f"bench small {options}"
+    (result,) = run_json(command)["results"]
+    assert (result["roof"]["products"], result["roof"]["bound"]) == (products, "compute")
+    assert result["contenders"][0]["roof_share"] == pytest.approx(40 / peaks[products])
+    assert main(command.split()) == 0
+    assert (f"The peak is that of {products} products" in capsys.readouterr().out) == (products != "f32")
+
+
+def test_a_share_above_the_roof_is_explained(made_up_rounds, capsys):
+    made_up_rounds((1.0,), torch=(0.5,))
+    assert main(["bench", "small"]) == 0
+    assert "Above the roof: small." in capsys.readouterr().out
 
 
 def test_contenders_take_turns_and_the_best_of_a_burst_counts():
@@ -134,6 +205,9 @@ def test_explain_reports_the_plan_of_the_call(run_json):
         ("bench small --model x", "do not go with --model"),
         ("bench --against kernel", "needs MODULE:FUNCTION"),
         ("bench --against a:b --model x", "--against does not go with --model"),
+        ("bench --no-compile --model x", "--no-compile does not go with --model"),
+        ("bench --ggml missing.so", "--ggml: there is no"),
+        ("roofline --ggml .", "holds no libggml-cpu.so"),
         ("bench --timeout 99999999999", "at most"),
         ("roofline --svg roofline.html", "different files"),
         ("bench --shape 1,2,3", "needs B,H,S,E"),

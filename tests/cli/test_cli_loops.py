@@ -5,7 +5,6 @@ import pytest
 
 import eaves
 from eaves import _native
-from eaves.cli.results import Measurement
 from eaves.cli.roofline import caches, findings
 from eaves.cli.roofline.caches import Cache, Caches
 from eaves.cli.roofline.ceilings import Ceilings, for_threads, measure_ceilings
@@ -46,15 +45,6 @@ def test_a_loop_above_its_roof_has_nothing_left_and_is_pointed_out():
     (loop,) = bind([("pack", 1.0, 1e9, 1e10, 0)], ROOFS, "f32", "memory")
     assert (loop.roof_share, loop.left) == (pytest.approx(2), 0)
     assert "Above the roof: pack" in findings.verdict(Profile(WORKLOADS["small"], ROOFS, "L2", 1, 1, [loop]))
-
-
-def test_ceilings_below_a_peak_seen_elsewhere_are_warned_of():
-    def warnings(gflops):
-        w = WORKLOADS["large"]
-        return findings.warnings(ROOFS, [Measurement(w, roof=w.flops() / gflops / 1e9, bound="compute")])
-
-    assert warnings(105) == []
-    assert "reached 150 GFLOP/s" in warnings(150)[0]
 
 
 def test_a_call_on_some_threads_gets_their_ceilings():

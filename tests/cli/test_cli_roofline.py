@@ -13,6 +13,8 @@ from eaves.cli.roofline.findings import share_text
 from eaves.cli.roofline.labels import shortened
 from eaves.cli.roofline.page import Section, page
 
+pytestmark = pytest.mark.usefixtures("trusted_figures")
+
 CEILINGS = Ceilings(
     2,
     {"scalar": 25, "f32": 200, "bf16": 390, "int16": 400},

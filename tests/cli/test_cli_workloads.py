@@ -9,6 +9,7 @@ import torch
 import reference
 from eaves.cli import reference as cli_reference
 from eaves.cli.inputs import make_inputs, visible
+from eaves.cli.probes import keys_probe
 from eaves.cli.workloads import WORKLOADS, Workload
 
 BASE = Workload("base", 3, 4, 2, 20, 300, 8)
@@ -41,6 +42,13 @@ def test_flops_count_visible_pairs_only(pattern):
     w = replace(BASE, pattern=pattern, queries=310)
     pairs = np.broadcast_to(visible(w), (w.batch, w.heads, w.queries, w.keys)).sum()
     assert w.flops() == pytest.approx(4 * pairs * w.width)
+
+
+@pytest.mark.parametrize("pattern", MEANINGS)
+def test_the_roof_reads_only_keys_that_some_query_sees(pattern):
+    w = replace(BASE, pattern=pattern, kv_dtype="f16")
+    keys = np.broadcast_to(visible(w).any(2), (w.batch, w.kv_heads, w.keys)).sum()
+    assert w.seen_bytes() == keys_probe(w, make_inputs(w), 1).amount == 2 * keys * w.width * 2
 
 
 def test_intensity_of_a_square_call():

@@ -4,8 +4,11 @@ import argparse
 import difflib
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from eaves.cli import spelling
+from eaves.cli.contenders import Lineup
+from eaves.cli.contenders.ggml import find_library
 from eaves.cli.errors import UsageError
 from eaves.cli.spelling import positive
 from eaves.cli.workloads import ITEM_BYTES, PATTERNS, WORKLOADS, Workload
@@ -15,7 +18,7 @@ _MOST_SECONDS = 1_000_000
 
 
 def _kernel(text: str) -> str:
-    module, _, function = text.partition(":")
+    module, _, function = text.rpartition(":")
     if not (module and function and text.isprintable()):
         raise argparse.ArgumentTypeError(f"needs MODULE:FUNCTION, got {text!r}")
     return text
@@ -28,13 +31,22 @@ def _seconds(text: str) -> int:
 
 
 def add_kernels(parser: argparse.ArgumentParser) -> None:
-    own = parser.add_argument_group("your own kernel")
+    own = parser.add_argument_group("contenders")
     own.add_argument(
         "--against",
         type=_kernel,
         action="append",
         metavar="MODULE:FUNCTION",
-        help="also check and time this function, called as torch's scaled_dot_product_attention; repeatable",
+        help="also check and time this function, which takes q, k, v and any of torch's keywords; repeatable",
+    )
+    own.add_argument(
+        "--ggml", type=Path, metavar="LIBRARY", help="also time llama.cpp's kernel, from this libggml-cpu"
+    )
+    own.add_argument(
+        "--no-compile",
+        action="store_true",
+        default=None,
+        help="leave out PyTorch's FlexAttention, which takes many seconds to compile for each workload",
     )
     own.add_argument(
         "--timeout",
@@ -42,6 +54,11 @@ def add_kernels(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="a kernel or peer that is silent this long has hung (default: 60, or more for a slow workload)",
     )
+
+
+def lineup(args: argparse.Namespace) -> Lineup:
+    library = args.ggml and find_library(args.ggml)
+    return Lineup(tuple(args.against or ()), library, not args.no_compile, args.timeout)
 
 
 def add_threads(parser: argparse.ArgumentParser) -> None:

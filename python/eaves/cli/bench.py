@@ -7,6 +7,7 @@ from dataclasses import asdict
 from eaves.cli import arguments, figures, machine, models
 from eaves.cli.contenders import PEERS, installed_peers
 from eaves.cli.errors import UsageError
+from eaves.cli.guard.hosts import start_peers
 from eaves.cli.measure import measure_all
 from eaves.cli.report import Report, Table
 from eaves.cli.results import Measurement
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     if args.model is not None:
-        for_calls = ("shape", *arguments.TRAITS, "against", "timeout")
+        for_calls = ("shape", *arguments.TRAITS, "against", "ggml", "no_compile", "timeout")
         arguments.refuse(args, for_calls, "does not go with --model")
         if args.names or args.list:
             raise UsageError("workloads do not go with --model; choose among its jobs with --job")
@@ -39,8 +40,10 @@ def run(args: argparse.Namespace) -> Report:
         table.add_section([[w.name, w.describe(), f"{w.flops() / 1e9:.3f}"] for w in workloads])
         return Report({"workloads": [asdict(w) for w in workloads]}, [table])
 
+    lineup = arguments.lineup(args)
+    start_peers()
     here = machine.set_up(args.threads)
-    results = measure_all(workloads, here.threads, args.rounds or _ROUNDS, args.against or (), args.timeout)
+    results = measure_all(workloads, here.threads, args.rounds or _ROUNDS, lineup)
     notes = figures.notes(results)
     if absent := [peer for peer in PEERS if peer not in installed_peers()]:
         notes.append(f"To time more peers: pip install {' '.join(x for p in absent for x in p.packages)}")
@@ -52,13 +55,20 @@ def run(args: argparse.Namespace) -> Report:
 
 
 def _tally(results: Sequence[Measurement]) -> list[str]:
-    """Wins and losses against each workload's best peer."""
-    margins = {}
+    """A workload counts as its worst outcome against any peer."""
+    ahead: list[str] = []
+    tied: list[str] = []
+    behind: list[str] = []
     for result in results:
-        if speedups := [x for entry in result.best_forms().values() if (x := result.speedup(entry))]:
-            margins[result.workload.name] = min(speedups)
-    if not margins:
+        if duels := [x for entry in result.best_forms().values() if (x := result.comparison(entry))]:
+            loses = any(x.speedup < 1 and not x.is_tie for x in duels)
+            (behind if loses else tied if any(x.is_tie for x in duels) else ahead).append(
+                result.workload.name
+            )
+    if not (count := len(ahead + tied + behind)):
         return []
-    losses = [name for name, margin in margins.items() if margin < 1]
-    ahead = f"eaves is ahead of the best peer on {len(margins) - len(losses)} of {len(margins)}"
-    return [f"{ahead}, and BEHIND on {', '.join(losses)}." if losses else f"{ahead}."]
+    parts = [f"eaves is ahead of the best peer on {len(ahead)} of {count}"]
+    parts += [
+        f"{word} on {', '.join(names)}" for word, names in (("tied", tied), ("BEHIND", behind)) if names
+    ]
+    return [f"{', and '.join(parts)}."]

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Kind = Literal["wrong", "raised", "import", "hung", "modified", "crashed", "unsupported"]
+Kind = Literal["wrong", "raised", "import", "hung", "modified", "crashed", "unsupported", "skipped"]
 
 
 class UsageError(Exception):

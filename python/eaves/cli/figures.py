@@ -4,12 +4,15 @@ from collections.abc import Sequence
 
 from eaves.cli.report import Cell, Table
 from eaves.cli.results import Measurement
-from eaves.cli.timing import Timing
+from eaves.cli.timing import Comparison, Timing
 from eaves.cli.workloads import WORKLOADS
 
+SPREAD_LEGEND = (
+    "Time is the median round, +- half the distance between the quartiles; times that overlap are a tie."
+)
 LEGEND = (
-    "Time is the median round, +- half the distance between the quartiles. The roof is the f32 FMA peak over "
-    "visible pairs, or one read of K and V where that is slower; 16-bit products can pass it. "
+    f"{SPREAD_LEGEND} The roof is the visible pairs at the peak of the fastest products that the inputs "
+    "allow, or one read of the visible K and V where that is slower. "
     "Memory is the peak beyond inputs and outputs."
 )
 
@@ -30,13 +33,15 @@ def spread(timing: Timing) -> str:
     return "-" if timing.spread is None else f"{timing.spread:.0%}"
 
 
-def verdict(speedup: float | None) -> Cell:
+def verdict(comparison: Comparison | None) -> Cell:
     """A loss gets the same words and the same kind of figure as a win."""
-    if speedup is None:
+    if comparison is None:
         return Cell("")
-    if speedup >= 1:
-        return Cell(f"{speedup:.2f}x faster", "good")
-    return Cell(f"{1 / speedup:.2f}x SLOWER", "bad")
+    if comparison.is_tie:
+        return Cell("tied")
+    if comparison.speedup > 1:
+        return Cell(f"{comparison.speedup:.2f}x faster", "good")
+    return Cell(f"{1 / comparison.speedup:.2f}x SLOWER", "bad")
 
 
 def results_table(results: Sequence[Measurement]) -> Table:
@@ -54,11 +59,11 @@ def results_table(results: Sequence[Measurement]) -> Table:
                     f"{result.gflops(entry):.1f}",
                     f"{result.roof_share(entry):.0%}",
                     "-" if entry.extra_bytes is None else f"{entry.extra_bytes / 1e6:.1f} MB",
-                    verdict(result.speedup(entry)),
+                    verdict(result.comparison(entry)),
                 ]
             )
         if result.plain:
-            cost = verdict(result.plain.median / result.seconds(result.best_forms()["eaves"]))
+            cost = verdict(Comparison(result.timings[result.best_forms()["eaves"]], result.plain))
             rows.append(["", "eaves (plain)", duration(result.plain), spread(result.plain), "", "", "", cost])
         if rows:
             table.add_section(rows)
@@ -69,6 +74,15 @@ def notes(results: Sequence[Measurement]) -> list[str]:
     workloads = [result.workload for result in results]
     lines = [f"{w.name}: {w.describe()}." for w in workloads if w != WORKLOADS.get(w.name)]
     lines += [f"{result.workload.name}: {reason}." for result in results for reason in result.left_out]
+    timed = [result for result in results if result.timings]
+    for kind in dict.fromkeys(x.products for x in timed if x.products != "f32"):
+        names = ", ".join(x.workload.name for x in timed if x.products == kind)
+        lines.append(f"The peak is that of {kind} products for {names}.")
+    if above := [x.workload.name for x in timed if max(map(x.roof_share, x.timings)) > 1]:
+        lines.append(
+            f"Above the roof: {', '.join(above)}. Other work slowed the probes, or a library multiplies with "
+            "units that eaves cannot measure, such as AMX."
+        )
     if any(result.plain for result in results):
         lines.append("eaves (plain) is the same shape without the workload's special data, type or option.")
     return lines

@@ -6,13 +6,15 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import eaves
+from eaves.cli.contenders import Lineup
 from eaves.cli.contenders.forms import Contender
 from eaves.cli.contenders.ours import eaves_call
 from eaves.cli.errors import ContenderError, UsageError
 from eaves.cli.guard import stage
 from eaves.cli.guard.hosts import Host, hosts
 from eaves.cli.inputs import Inputs, make_inputs, obstacle
-from eaves.cli.probes import multiply_probe, read_probe
+from eaves.cli.probes import keys_probe, multiply_probe
 from eaves.cli.progress import progress
 from eaves.cli.reference import Exact, exact_answer
 from eaves.cli.results import Entry, Measurement
@@ -22,17 +24,18 @@ from eaves.cli.workloads import Workload
 
 # A contender has hung after this many seconds, or this many times as long as eaves took, if that is more.
 _PATIENCE_SECONDS, _PATIENCE_FACTOR = 60, 200
+_COMPILE_SECONDS = 600
 
 
 def measure_all(
-    workloads: Sequence[Workload], threads: int, rounds: int, kernels: Sequence[str], timeout: float | None
+    workloads: Sequence[Workload], threads: int, rounds: int, lineup: Lineup
 ) -> list[Measurement]:
     """A workload that cannot run here is reported as left out, unless that leaves nothing to time."""
     obstacles = [obstacle(w) for w in workloads]
     if all(obstacles):
         raise UsageError(f"{workloads[0].name}: {obstacles[0]}")
     results = []
-    with hosts(kernels) as others, progress(rounds * obstacles.count(None)) as bar:
+    with hosts(lineup) as others, progress(rounds * obstacles.count(None)) as bar:
         for w, reason in zip(workloads, obstacles, strict=True):
             bar.start(w.name)
             if reason:
@@ -41,7 +44,7 @@ def measure_all(
             with contextlib.ExitStack() as staged:
                 for host in others:
                     staged.enter_context(host.staging(w, threads))
-                results.append(_measure(w, threads, rounds, others, timeout, bar.advance))
+                results.append(_measure(w, threads, rounds, others, lineup.timeout, bar.advance))
     return results
 
 
@@ -52,6 +55,16 @@ class _Referee:
     result: Measurement
     expected: list[Exact]
     timeout: float
+
+    def built(self, host: Host, contender: Contender) -> bool:
+        """Compiling has a time limit of its own, and is not part of the first call."""
+        try:
+            if contender.compiles:
+                host.ask(max(self.timeout, _COMPILE_SECONDS), stage.build, contender)
+        except ContenderError as failure:
+            self.result.leave_out(contender.library, contender.form, failure)
+            return False
+        return True
 
     def verified(self, host: Host, contender: Contender) -> Entry | None:
         try:
@@ -95,24 +108,25 @@ def _measure(
     guests = {
         entry: (host, contender)
         for host in others
-        for contender in host.contenders
-        if (entry := referee.verified(host, contender))
+        for contender in host.contenders(referee.timeout, result)
+        if referee.built(host, contender) and (entry := referee.verified(host, contender))
     }
     for entry, guest in guests.items():
         turns[entry] = functools.partial(referee.turn, *guest)
 
-    multiply, read = multiply_probe("f32", threads), read_probe(inputs.k, inputs.v, threads)
-    turns |= {"multiply": turn_of(multiply.timer), "read": turn_of(read.timer)}
+    products = [kind for kind in w.allowed_products() if kind in eaves.compute_types()]
+    probes = {kind: multiply_probe(kind, threads) for kind in products}
+    probes["read"] = keys_probe(w, inputs, threads)
+    turns.update((name, turn_of(probe.timer)) for name, probe in probes.items())
     timings = take_turns(turns, rounds, after_round)
     # A kernel under development may be right only on its first call.
     for entry, (host, contender) in guests.items():
         if contender.is_users and entry in timings and not referee.verified(host, contender):
             del timings[entry]
 
-    result.roof, result.bound = max(
-        (w.flops() / multiply.amount * timings["multiply"].fastest, "compute"),
-        (timings["read"].fastest, "memory"),
-    )
+    rates = {name: probe.amount / timings[name].fastest for name, probe in probes.items()}
+    result.peaks = {kind: rates[kind] / 1e9 for kind in products}
+    result.read_seconds = w.seen_bytes() / rates["read"]
     result.timings = {key: timing for key, timing in timings.items() if isinstance(key, Entry)}
     result.plain = timings.get("plain")
     return result

@@ -1,14 +1,21 @@
 """The machine's ceilings, as calls to time: its rates of multiplication, and reads of two arrays."""
 
 import functools
+import statistics
+import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from eaves import _native
 from eaves.cli.arrays import Array, contiguous
+from eaves.cli.inputs import Inputs
 from eaves.cli.timing import Timer, seconds_of, timer_of
+from eaves.cli.workloads import Workload
 
 LEAST_SECONDS = 0.008  # dwarfs the start of the threads
+_SHARE_CALLS = 25  # together, many of the scheduler's time slices
+_LEAST_READ_BYTES, _MOST_PASSES = 1 << 25, 1000
 
 
 @dataclass(frozen=True)
@@ -35,11 +42,32 @@ def read_probe(first: Array, second: Array, threads: int, passes: int = 1) -> Pr
     return Probe(timer_of(lambda: _native.read(a, b, passes, threads)), passes * (a.nbytes + b.nbytes))
 
 
+def keys_probe(w: Workload, inputs: Inputs, threads: int) -> Probe:
+    """Reads as much of K and V as some query sees. A little is read often, to dwarf the call's cost."""
+    count = w.seen_bytes() // (2 * inputs.k.itemsize)
+    k, v = (contiguous(x).reshape(-1)[:count] for x in (inputs.k, inputs.v))
+    return read_probe(k, v, threads, min(_MOST_PASSES, max(1, _LEAST_READ_BYTES // w.seen_bytes())))
+
+
 def cached_read_probe(first: Array, second: Array, threads: int) -> Probe:
     """Reads two small vectors again and again."""
     share = len(first) // threads
     passes = _enough(lambda passes: _native.read(first[:share], second[:share], passes, 1))
     return read_probe(first, second, threads, passes)
+
+
+def core_share(threads: int) -> float:
+    """The share of the time for which threads that always have work get a core: 1 on an idle machine."""
+    count, load = min(threads, _native.default_threads()), multiply_probe("f32", 1).timer
+
+    def share(_: int) -> float:
+        start, used = time.perf_counter(), time.thread_time()
+        for _ in range(_SHARE_CALLS):
+            load()
+        return (time.thread_time() - used) / (time.perf_counter() - start)
+
+    with ThreadPoolExecutor(count) as pool:
+        return statistics.mean(pool.map(share, range(count)))
 
 
 def _enough(load: Callable[[int], object]) -> int:

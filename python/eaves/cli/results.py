@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 
 from eaves.cli.errors import ContenderError
-from eaves.cli.timing import Timing
+from eaves.cli.timing import Comparison, Timing, comparison_fields
 from eaves.cli.workloads import Workload
 
 
@@ -24,9 +24,23 @@ class Measurement:
     left_out: list[str] = field(default_factory=list)
     failures: list[dict[str, str]] = field(default_factory=list)
     ok: bool = True  # false if an answer of eaves was wrong
-    roof: float = 0.0  # seconds
-    bound: str = ""
+    peaks: dict[str, float] = field(default_factory=dict)  # GFLOP/s of each type of product that is allowed
+    read_seconds: float = 0.0  # for one read of the keys and values that are seen
     plain: Timing | None = None  # eaves on `workload.plain()`
+
+    @property
+    def products(self) -> str:
+        """The fastest type: on some CPUs, bf16 products are slower than f32's."""
+        return max(self.peaks, key=self.peaks.__getitem__)
+
+    @property
+    def roof(self) -> float:
+        """The least possible time, in seconds."""
+        return max(self.workload.flops() / self.peaks[self.products] / 1e9, self.read_seconds)
+
+    @property
+    def bound(self) -> str:
+        return "compute" if self.roof > self.read_seconds else "memory"
 
     def leave_out(self, library: str, form: str, error: ContenderError) -> None:
         self.failures.append({"library": library, "form": form, "kind": error.kind, "reason": error.reason})
@@ -48,10 +62,10 @@ class Measurement:
     def roof_share(self, entry: Entry) -> float:
         return self.roof / self.seconds(entry)
 
-    def speedup(self, entry: Entry) -> float | None:
-        """How many times as fast as this peer eaves is."""
+    def comparison(self, entry: Entry) -> Comparison | None:
+        """Of eaves with this peer."""
         ours = self.best_forms().get("eaves")
-        return None if ours in (None, entry) else self.seconds(entry) / self.seconds(ours)
+        return None if ours in (None, entry) else Comparison(self.timings[ours], self.timings[entry])
 
     def to_dict(self) -> dict[str, object]:
         best = self.best_forms().values()
@@ -62,7 +76,7 @@ class Measurement:
                 "best_form": entry in best,
                 "gflops": self.gflops(entry),
                 "roof_share": self.roof_share(entry),
-                "eaves_speedup": self.speedup(entry),
+                **comparison_fields(self.comparison(entry)),
             }
             for entry, timing in self.timings.items()
         ]
@@ -70,9 +84,12 @@ class Measurement:
             "workload": asdict(self.workload),
             "flops": self.workload.flops(),
             "bytes": self.workload.least_bytes(),
-            "roof": {"seconds": self.roof, "bound": self.bound} if self.timings else None,
+            "roof": self._roof_fields() if self.timings else None,
             "contenders": contenders,
             "plain": self.plain and self.plain.to_dict(),
             "left_out": self.left_out,
             "failures": self.failures,
         }
+
+    def _roof_fields(self) -> dict[str, object]:
+        return {"seconds": self.roof, "bound": self.bound, "products": self.products, "peaks": self.peaks}

@@ -14,6 +14,7 @@ Turn = Callable[[float], float | None]  # the fastest call of a burst of that le
 SETTLE_SECONDS = 0.06  # lets the last contender's threads stop spinning
 BURST_SECONDS = 0.06
 _LONG_CALL_SECONDS = 0.5  # a call this long needs no second one to warm the caches
+_LEAST_SPREAD = 0.005  # less than this is printed as 0%, and one round has none
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,27 @@ class Timing:
 
     def to_dict(self) -> dict[str, object]:
         return {"seconds": self.median, "spread": self.spread, "rounds": list(self.rounds)}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    ours: Timing
+    theirs: Timing
+
+    @property
+    def speedup(self) -> float:
+        """How many times as fast ours is."""
+        return self.theirs.median / self.ours.median
+
+    @property
+    def is_tie(self) -> bool:
+        """Whether the medians, each give or take its spread, overlap."""
+        reach = sum(x.median * max(x.spread or 0, _LEAST_SPREAD) for x in (self.ours, self.theirs))
+        return abs(self.ours.median - self.theirs.median) <= reach
+
+
+def comparison_fields(comparison: Comparison | None) -> dict[str, object]:
+    return {"eaves_speedup": comparison and comparison.speedup, "tie": comparison and comparison.is_tie}
 
 
 def seconds_of(call: Callable[[], object]) -> float:

@@ -41,7 +41,8 @@ def checked_error(answer: Answer, expected: list[Exact], w: Workload, *, is_ours
         first, end = w.key_range()
         got = [np.where(first < end, x, 0) for x in got]
     error = relative_error(got, expected)
-    limit = max(_LIMITS[w.dtype], _LIMITS.get(w.compute, 0) if is_ours else 0)
+    # A peer may round its queries to the keys' type, as llama.cpp does.
+    limit = max(_LIMITS[w.dtype], _LIMITS.get(w.compute if is_ours else w.kv_dtype or w.dtype, 0))
     # Each library drops other weights, so dropout is judged by the noise that it should add.
     noise = (w.dropout / (1 - w.dropout)) ** 0.5
     if not noise / 2 <= error <= limit + 2 * noise:

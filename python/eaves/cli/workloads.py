@@ -76,6 +76,17 @@ class Workload:
         # Backward reads q, k, v, the output and its gradient, and writes three gradients.
         return (3 if self.train else 1) * 2 * (q + k) + mask + bias
 
+    def seen_bytes(self) -> int:
+        """Of the keys and values that some query sees."""
+        first, end = self.key_range()
+        keys = round(float((end.max(2) - first.min(2)).mean()) * self.batch)
+        return 2 * keys * self.kv_heads * self.width * ITEM_BYTES[self.kv_dtype or self.dtype]
+
+    def allowed_products(self) -> list[str]:
+        """The types that hold the inputs exactly, and the one that was asked for. fp8 fits in bf16."""
+        narrow = {"bf16": self.dtype == "bf16" and self.kv_dtype in (None, "fp8"), "int16": False}
+        return ["f32", *(kind for kind, fits in narrow.items() if fits or kind == self.compute)]
+
     def forward_bytes(self) -> int:
         return replace(self, train=False).least_bytes()
 

@@ -2,11 +2,22 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from eaves.cli.contenders import onnx_runtime, open_vino, pytorch
+from eaves.cli.contenders.flex import Flex
 from eaves.cli.contenders.forms import Contender, Form, folded
 from eaves.cli.optional import installed
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """Who runs beside eaves and the installed peers, and on what terms."""
+
+    kernels: tuple[str, ...] = ()  # the user's, as module:function
+    ggml: str | None = None  # the path of llama.cpp's library
+    may_compile: bool = True
+    timeout: float | None = None
 
 
 @dataclass(frozen=True)
@@ -15,14 +26,26 @@ class Peer:
     packages: tuple[str, ...]
     forms: dict[str, Form]
 
-    def contenders(self) -> Iterator[Contender]:
+    def contenders(self, may_compile: bool) -> Iterator[Contender]:
         for name, form in self.forms.items():
-            yield Contender(self.name, name, form)
-            yield Contender(self.name, f"{name}, folded", functools.partial(folded, form))
+            if isinstance(form, Flex):
+                yield Contender(self.name, name, replace(form, may_compile=may_compile), compiles=True)
+            else:
+                yield Contender(self.name, name, form)
+                yield Contender(self.name, f"{name}, folded", functools.partial(folded, form))
 
 
 PEERS = (
-    Peer("torch", ("torch",), {"sdpa": pytorch.fused, "unfused": pytorch.unfused}),
+    Peer(
+        "torch",
+        ("torch",),
+        {
+            "sdpa": pytorch.fused,
+            "unfused": pytorch.unfused,
+            "flex": Flex(),
+            "flex, small blocks": Flex(fitted=True),
+        },
+    ),
     Peer(
         "onnxruntime",
         ("onnx", "onnxruntime"),

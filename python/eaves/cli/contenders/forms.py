@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eaves.cli.arrays import Array, as_float64, as_numpy, stored
+from eaves.cli.errors import ContenderError
 from eaves.cli.inputs import Inputs, visible
 from eaves.cli.workloads import Workload
 
@@ -24,6 +25,7 @@ class Contender:
     form: str
     make: Form
     is_users: bool = False
+    compiles: bool = False  # `make` may take minutes
 
     @property
     def name(self) -> str:
@@ -36,7 +38,10 @@ def folded(form: Form, w: Workload, inputs: Inputs, threads: int) -> Call | None
         return None
     rows = replace(w, heads=w.kv_heads, queries=w.heads // w.kv_heads)
     q = inputs.q.reshape(w.batch, w.kv_heads, -1, w.width)
-    call = form(rows, replace(inputs, q=q), threads)
+    try:
+        call = form(rows, replace(inputs, q=q), threads)
+    except ContenderError:  # a refusal, which the form itself has reported
+        return None
     return None if call is None else lambda: call().reshape(w.batch, w.heads, 1, w.width)
 
 

@@ -23,23 +23,37 @@ def attention(w: Workload, inputs: Inputs, threads: int) -> Call | None:
     bias = additive_mask(w, inputs) if w.bias else None
     mask = inputs.mask if bias is None else bias.astype(q.dtype)
     causal = int(w.is_causal and not w.bias)
-    return _run("Attention", [q, k, v, mask], 1, threads, is_causal=causal, softcap=w.softcap or 0.0)
+    return _run("Attention", [q, k, v, mask], threads, is_causal=causal, softcap=w.softcap or 0.0)
 
 
 def multi_head(w: Workload, inputs: Inputs, threads: int) -> Call | None:
-    if not _is_supported(w) or w.dtype != "f32" or w.pattern != "full" or w.heads != w.kv_heads or w.softcap:
+    """Padding goes in as lengths, and a mask that it has no word for as a bias."""
+    if not _is_supported(w) or w.dtype != "f32" or w.heads != w.kv_heads or w.softcap:
         return None
-    arrays = [_tokens_first(inputs.q), inputs.k, inputs.v, None, None, inputs.bias]
-    return _heads_first(_run("MultiHeadAttention", arrays, 1, threads, domain=_VENDOR, num_heads=w.heads), w)
+    lengths = _lengths(w) if w.pattern == "padded" else None
+    bias = additive_mask(w, inputs) if w.has_mask and lengths is None else inputs.bias
+    arrays = [_tokens_first(inputs.q), inputs.k, inputs.v, None, lengths, bias]
+    attributes = {"domain": _VENDOR, "num_heads": w.heads, "unidirectional": int(w.is_causal)}
+    return _heads_first(_run("MultiHeadAttention", arrays, threads, **attributes), w)
 
 
 def grouped(w: Workload, inputs: Inputs, threads: int) -> Call | None:
-    if not _is_supported(w) or w.pattern not in ("causal", "window") or w.queries != w.keys or w.bias:
+    """The last L keys are the new ones. As in generation, past and present share one buffer."""
+    is_causal = w.queries == 1 or w.pattern not in ("full", "padded")
+    # Several new tokens can follow past ones only in a batch of one.
+    fits = w.queries in (1, w.keys) or (w.queries < w.keys and w.batch == 1)
+    if not (_is_supported(w) and is_causal and fits and w.width % 8 == 0):
         return None
-    last_keys, total = np.full(w.batch, w.keys - 1, np.int32), np.array([w.keys], np.int32)
-    call = _run(
+    lengths = _lengths(w)
+    cache = [np.array(as_numpy(x)) for x in (inputs.k, inputs.v)]  # copies, since it writes to them
+    new = (np.stack([item[:, n - w.queries : n] for item, n in zip(x, lengths, strict=True)]) for x in cache)
+    total = np.array([w.keys], np.int32)
+    arrays: list[Array | None] = [*map(_tokens_first, (inputs.q, *new)), *cache, lengths - 1, total]
+    if (w.bias or w.pattern == "one-pad") and (bias := additive_mask(w, inputs)) is not None:
+        arrays += [None, None, None, bias.astype(cache[0].dtype)]
+    session, feed = _session(
         "GroupQueryAttention",
-        [*(_tokens_first(x) for x in (inputs.q, inputs.k, inputs.v)), None, None, last_keys, total],
+        arrays,
         3,
         threads,
         domain=_VENDOR,
@@ -48,11 +62,26 @@ def grouped(w: Workload, inputs: Inputs, threads: int) -> Call | None:
         local_window_size=WINDOW if w.pattern == "window" else -1,
         softcap=w.softcap or 0.0,
     )
+    binding, out = session.io_binding(), np.empty_like(feed["in0"])
+    for name, x in feed.items():
+        binding.bind_input(name, "cpu", 0, x.dtype.type, x.shape, x.ctypes.data)
+    for index, x in enumerate((out, *cache)):
+        binding.bind_output(f"out{index}", "cpu", 0, x.dtype.type, x.shape, x.ctypes.data)
+
+    def call(_bound_by_address: object = feed) -> Array:
+        session.run_with_iobinding(binding)
+        return out
+
     return _heads_first(call, w)
 
 
 def _is_supported(w: Workload) -> bool:
     return not (w.train or w.dropout or w.kv_dtype or w.page_size) and w.dtype in ("f32", "f16")
+
+
+def _lengths(w: Workload) -> NDArray[np.int32]:
+    """Where the keys of each batch item end."""
+    return np.broadcast_to(w.key_range()[1][:, 0, -1, 0], w.batch).astype(np.int32)
 
 
 def _tokens_first(x: Array) -> NDArray[Any]:
@@ -63,7 +92,15 @@ def _heads_first(call: Call, w: Workload) -> Call:
     return lambda: call().reshape(w.batch, w.queries, w.heads, w.width).swapaxes(1, 2)
 
 
-def _run(op: str, arrays: Sequence[Array | None], outputs: int, threads: int, **attributes: Any) -> Call:
+def _run(op: str, arrays: Sequence[Array | None], threads: int, **attributes: Any) -> Call:
+    session, feed = _session(op, arrays, 1, threads, **attributes)
+    return lambda: session.run(None, feed)[0]
+
+
+def _session(
+    op: str, arrays: Sequence[Array | None], outputs: int, threads: int, **attributes: Any
+) -> tuple[Any, dict[str, NDArray[Any]]]:
+    """The session, and its inputs by name: in0, in1 and so on. The outputs are out0, out1 and so on."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     runtime, helper = require("onnxruntime", op), require("onnx", op).helper
     names = ["" if x is None else f"in{i}" for i, x in enumerate(arrays)]
@@ -72,14 +109,14 @@ def _run(op: str, arrays: Sequence[Array | None], outputs: int, threads: int, **
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
         for name, x in feed.items()
     ]
-    result = helper.make_tensor_value_info("out0", declared[0].type.tensor_type.elem_type, None)
-    node = helper.make_node(op, names, [f"out{i}" for i in range(outputs)], **attributes)
+    element = declared[0].type.tensor_type.elem_type
+    results = [helper.make_tensor_value_info(f"out{i}", element, None) for i in range(outputs)]
+    node = helper.make_node(op, names, [result.name for result in results], **attributes)
     model = helper.make_model(
-        helper.make_graph([node], op, declared, [result]),
+        helper.make_graph([node], op, declared, results),
         opset_imports=[helper.make_opsetid("", 23), helper.make_opsetid(_VENDOR, 1)],
         ir_version=10,
     )
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
-    session = runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    return lambda: session.run(None, feed)[0]
+    return runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"]), feed

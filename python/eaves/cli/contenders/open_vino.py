@@ -26,9 +26,11 @@ def sdpa(w: Workload, inputs: Inputs, threads: int) -> Call | None:
     node = openvino.opset13.scaled_dot_product_attention(*parameters, causal=w.is_causal and not w.bias)
     core = openvino.Core()
     is_native = w.dtype == "bf16" and "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-    # Left to itself, OpenVINO multiplies f32 inputs in bf16 and pins the caller's thread.
+    # Left to itself, OpenVINO multiplies f32 inputs in bf16, pins the caller's thread, and runs one thread
+    # to a core however many it is given.
     config = {
         "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_HYPER_THREADING": True,
         "INFERENCE_PRECISION_HINT": "bf16" if is_native else "f32",
         "ENABLE_CPU_PINNING": False,
     }

@@ -1,4 +1,4 @@
-"""PyTorch's forms. They run on the threads that `torch.set_num_threads` set."""
+"""PyTorch's eager forms. They run on the threads that `torch.set_num_threads` set."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ def fused(w: Workload, inputs: Inputs, threads: int) -> Call | None:
 
     if w.softcap is not None:
         return None
-    return _call(torch.nn.functional.scaled_dot_product_attention, w, inputs, sdpa_options(w, inputs))
+    return call_of(torch.nn.functional.scaled_dot_product_attention, w, inputs, sdpa_options(w, inputs))
 
 
 def unfused(w: Workload, inputs: Inputs, threads: int) -> Call | None:
@@ -36,10 +36,10 @@ def unfused(w: Workload, inputs: Inputs, threads: int) -> Call | None:
             scores.masked_fill_(hidden, -torch.inf)
         return torch.nn.functional.dropout(scores.softmax(-1), w.dropout) @ v
 
-    return _call(attention, w, inputs, {})
+    return call_of(attention, w, inputs, {})
 
 
-def _call(function: Callable[..., Array], w: Workload, inputs: Inputs, options: dict[str, Any]) -> Call:
+def call_of(function: Callable[..., Array], w: Workload, inputs: Inputs, options: dict[str, Any]) -> Call:
     """torch takes neither pages nor a second type, so gathering and widening are part of its call."""
     pages = inputs.pages
     if pages is None and w.kv_dtype is None:

@@ -6,11 +6,13 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from eaves.cli.contenders import installed_peers, user
+from eaves.cli.contenders import Lineup, installed_peers, llama_cpp, user
 from eaves.cli.contenders.forms import Contender
 from eaves.cli.errors import ContenderError
 from eaves.cli.guard import stage
 from eaves.cli.guard.worker import Worker
+from eaves.cli.machine import set_torch_threads
+from eaves.cli.results import Measurement
 from eaves.cli.workloads import Workload
 
 Result = TypeVar("Result")
@@ -21,9 +23,13 @@ class Host:
     """A worker and its contenders. When one of them ruins the worker, the others get a new one."""
 
     def __init__(self, worker: Worker, contenders: Sequence[Contender]) -> None:
-        self.contenders = contenders
+        self._contenders = contenders
         self._worker = worker
         self._scene: tuple[Workload, int] | None = None
+
+    def contenders(self, seconds: float, result: Measurement) -> Sequence[Contender]:
+        """Any that cannot be loaded in `seconds` are left out of `result`."""
+        return self._contenders
 
     @contextlib.contextmanager
     def staging(self, w: Workload, threads: int) -> Iterator[None]:
@@ -46,36 +52,44 @@ class Host:
             raise
 
 
-class KernelHost(Host):
-    """A user's kernel has a process to itself: it may patch libraries, or leave threads running."""
+class GuestHost(Host):
+    """Code that the user names has a process to itself: it may patch libraries, or leave threads running."""
 
-    def __init__(self, worker: Worker, name: str) -> None:
-        super().__init__(worker, [user.contender(name)])
-        self._name = name
+    def __init__(self, worker: Worker, library: str, form: str, load: Callable[[], list[Contender]]) -> None:
+        super().__init__(worker, [])
+        self._library, self._form, self._load = library, form, load
         self._unloadable: ContenderError | None = None
 
-    def ask(self, seconds: float, function: Callable[..., Result], *arguments: object) -> Result:
+    def contenders(self, seconds: float, result: Measurement) -> Sequence[Contender]:
         # An import that fails is tried once, since it may take the whole time limit.
         if self._unloadable is None:
             try:
-                super().ask(seconds, user.load, self._name)
+                return self.ask(seconds, self._load)
             except ContenderError as error:
                 self._unloadable = ContenderError("import", f"it cannot be imported: {error.reason}")
-        if self._unloadable is not None:
-            raise self._unloadable
-        return super().ask(seconds, function, *arguments)
+        result.leave_out(self._library, self._form, self._unloadable)
+        return []
 
 
 @contextlib.contextmanager
-def hosts(kernels: Sequence[str]) -> Iterator[list[Host]]:
-    peers = [contender for peer in installed_peers() for contender in peer.contenders()]
+def hosts(lineup: Lineup) -> Iterator[list[Host]]:
+    peers = [contender for peer in installed_peers() for contender in peer.contenders(lineup.may_compile)]
     found = [Host(_peers_worker(), peers)] if peers else []
+    guests = [(x, "yours", functools.partial(user.contenders, x)) for x in dict.fromkeys(lineup.kernels)]
+    if lineup.ggml:
+        guests.insert(0, (llama_cpp.NAME, "flash", functools.partial(llama_cpp.contenders, lineup.ggml)))
     with contextlib.ExitStack() as cleanup:
-        for name in dict.fromkeys(kernels):
+        for guest in guests:
             worker = Worker()
             cleanup.callback(worker.stop)
-            found.append(KernelHost(worker, name))
+            found.append(GuestHost(worker, *guest))
         yield found
+
+
+def start_peers() -> None:
+    """Lets their worker import torch while the command does."""
+    if installed_peers():
+        _peers_worker().post(set_torch_threads, 1)
 
 
 @functools.cache

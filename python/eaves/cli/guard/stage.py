@@ -51,6 +51,11 @@ def clear() -> None:
     _scenes.clear()
 
 
+def build(contender: Contender) -> None:
+    (scene,) = _scenes
+    scene.call_of(contender)
+
+
 def answer(contender: Contender) -> Answer | None:
     """Makes one call; None if the workload does not fit this form."""
     (scene,) = _scenes

@@ -12,7 +12,7 @@ from eaves.cli.optional import check_installed
 from eaves.cli.progress import progress
 from eaves.cli.reference import relative_error
 from eaves.cli.report import Cell, Report, Table
-from eaves.cli.timing import Timing, in_turns, seconds_of
+from eaves.cli.timing import Comparison, Timing, comparison_fields, in_turns, seconds_of
 
 ROUNDS = 3
 _F32_LIMIT = 1e-3
@@ -27,18 +27,18 @@ class _Outcome:
     timings: dict[str, Timing]  # empty if the outputs differ
 
     @property
-    def speedup(self) -> float | None:
-        return self.timings[STOCK].median / self.timings[EAVES].median if self.timings else None
+    def comparison(self) -> Comparison | None:
+        return Comparison(self.timings[EAVES], self.timings[STOCK]) if self.timings else None
 
     def row(self) -> list[Cell | str]:
         if not self.timings:
             return [self.name, self.description, *"----", f"{self.error:.1e}", Cell("WRONG", "bad")]
         times = [show(t) for t in self.timings.values() for show in (figures.duration, figures.spread)]
-        return [self.name, self.description, *times, f"{self.error:.1e}", figures.verdict(self.speedup)]
+        return [self.name, self.description, *times, f"{self.error:.1e}", figures.verdict(self.comparison)]
 
     def to_dict(self) -> dict[str, object]:
         timings = {side: timing.to_dict() for side, timing in self.timings.items()}
-        return asdict(self) | {"timings": timings, "eaves_speedup": self.speedup}
+        return asdict(self) | {"timings": timings} | comparison_fields(self.comparison)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> Report:
     table = Table(["job", "work", "stock", "+-", "eaves", "+-", "error", "eaves is"], 2)
     table.add_section([outcome.row() for outcome in outcomes])
     legend = (
-        'Stock is attn_implementation="sdpa" with DynamicCache. Time is the median round. '
+        f'Stock is attn_implementation="sdpa" with DynamicCache. {figures.SPREAD_LEGEND} '
         "Error is eaves's relative RMS distance from the stock model's f32 output."
     )
     return Report(

@@ -8,16 +8,14 @@ from pathlib import Path
 
 from eaves.cli import arguments, figures, machine
 from eaves.cli.errors import UsageError
-from eaves.cli.measure import measure_all
-from eaves.cli.progress import progress
+from eaves.cli.guard.hosts import start_peers
 from eaves.cli.report import Report, Table
 from eaves.cli.results import Measurement
 from eaves.cli.roofline import findings
-from eaves.cli.roofline.caches import Caches, find_caches
-from eaves.cli.roofline.ceilings import Ceilings, measure_ceilings
-from eaves.cli.roofline.loops import Profile, profile
+from eaves.cli.roofline.caches import find_caches
 from eaves.cli.roofline.page import Section, page
 from eaves.cli.roofline.plots import calls_chart, loops_chart
+from eaves.cli.roofline.survey import take_survey
 
 SUMMARY = "measure this machine's ceilings, and chart eaves, its loops and its peers under them"
 _DEFAULT = ("decode", "small", "large", "long")
@@ -25,8 +23,8 @@ _ROUNDS = 5
 _READING = (
     "Every line is measured, and so is every time. Operations and bytes are counted: those of visible pairs, "
     "and each input and output once. The nearer a dot is to the bold line above it, the less is left to "
-    "gain: memory binds under the slope, and f32 arithmetic under the flat part. Data that fits in a cache "
-    "can pass the bold slope, and 16-bit products the bold flat."
+    "gain: memory binds under the slope, and arithmetic under the flat part, at the peak of the fastest "
+    "products that the call's inputs allow. Data that fits in a cache can pass the bold slope."
 )
 
 
@@ -50,15 +48,16 @@ def run(args: argparse.Namespace) -> Report:
     if len({path.resolve() for path in paths}) < len(paths):
         raise UsageError("--output, --svg and --loops-svg must name different files")
 
-    here, rounds, caches = machine.set_up(args.threads), args.rounds or _ROUNDS, find_caches()
-    results = measure_all(workloads, here.threads, rounds, args.against or (), args.timeout)
-    ceilings = measure_ceilings(caches, here.threads, rounds)
-    profiles = _profiles(results, ceilings, caches, rounds)
+    lineup = arguments.lineup(args)
+    start_peers()
+    here, caches = machine.set_up(args.threads), find_caches()
+    found = take_survey(workloads, here.threads, args.rounds or _ROUNDS, lineup, caches)
+    results, ceilings, profiles = found.results, found.ceilings, found.profiles
 
     compared: list[Table | str] = [figures.results_table(results), figures.LEGEND, *figures.notes(results)]
-    warnings = findings.warnings(ceilings[-1], results)
+    warnings, legend = findings.warnings(found), [findings.LOOPS_LEGEND] if profiles else []
     roofs: list[Table | str] = [findings.ceilings_table(ceilings), caches.describe()]
-    drawing = calls_chart(here.cpu, ceilings[-1], results)
+    drawing = calls_chart(here.cpu, found)
     loops = [
         Section(
             f"The loops of {name}: {x.workload.describe()}",
@@ -68,12 +67,13 @@ def run(args: argparse.Namespace) -> Report:
         for name, x in profiles.items()
     ]
     sections = [
-        Section("Whole calls", [*warnings, _READING, *compared, _calls_table(results)], drawing),
-        Section("Ceilings", [*roofs, findings.LOOPS_LEGEND]),
+        *(Section("No diagnosis", [warning]) for warning in warnings),
+        Section("Whole calls", [_READING, *compared, _calls_table(results)], drawing),
+        Section("Ceilings", [*roofs, *legend]),
         *loops,
     ]
     texts = {args.output: page(here.describe(), sections), args.svg: drawing}
-    if loops:  # there are none if eaves gave only wrong answers
+    if loops:  # there are none on a busy machine, or if eaves gave only wrong answers
         texts[args.loops_svg] = loops[0].drawing
     paths = [path for path in paths if path in texts]
     for path in paths:
@@ -89,22 +89,17 @@ def run(args: argparse.Namespace) -> Report:
             for result in results
         ],
         "warnings": warnings,
+        "too_busy": bool(found.doubts),
+        "failed_checks": found.doubts,
+        "attempts": found.attempts,
         "files": [str(path) for path in paths],
     }
     explained = [block for section in loops for block in section.blocks]
     written = f"Wrote {' and '.join(map(str, paths))}."
-    blocks = [here.describe(), *roofs, *compared, *explained, findings.LOOPS_LEGEND, *warnings, written]
+    if args.loops_svg and not loops:
+        written += f" There are no loops to draw, so {args.loops_svg} was not written."
+    blocks = [here.describe(), *roofs, *compared, *explained, *legend, *warnings, written]
     return Report(data, blocks, ok=all(result.ok for result in results))
-
-
-def _profiles(
-    results: Sequence[Measurement], ceilings: Sequence[Ceilings], caches: Caches, rounds: int
-) -> dict[str, Profile]:
-    """Of the workloads that eaves ran and got right."""
-    workloads = [result.workload for result in results if "eaves" in result.best_forms()]
-    with progress(rounds * len(workloads)) as bar:
-        bar.start("loops")
-        return {w.name: profile(w, ceilings, caches, rounds, bar.advance) for w in workloads}
 
 
 def _calls_table(results: Sequence[Measurement]) -> Table:

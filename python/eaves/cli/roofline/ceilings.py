@@ -1,7 +1,7 @@
 """The lines of the roofline: a rate for each kind of arithmetic, and for each level of memory."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,10 @@ class Ceilings:
     gflops: dict[str, float]  # by "scalar" or compute type; has "f32"
     gigabytes_per_second: dict[str, float]  # by level, the nearest first; has "memory"
     working_bytes: dict[str, int]  # what was read to measure each level
+
+    def raised_to(self, peaks: Sequence[Mapping[str, float]]) -> "Ceilings":
+        highest = {kind: max([own, *(x.get(kind, 0) for x in peaks)]) for kind, own in self.gflops.items()}
+        return replace(self, gflops=highest)
 
     def product_labels(self) -> dict[str, str]:
         return {name: f"{name} peak {rate_text(name, rate)}" for name, rate in self.gflops.items()}

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from eaves.cli.roofline import svg
@@ -13,12 +13,16 @@ from eaves.cli.roofline.svg import FAINT, GRID, INK
 _WIDTH, _LEFT, _RIGHT = 800, 64, 776  # narrow, so that the text stays legible in a small window
 _ROW, _MOST_LETTERS = 20, 88
 Mark = tuple[str, str]  # colour and outline
+Roof = tuple[
+    str, Point, Point, bool
+]  # its label, the end that the label prefers, the other, and if it is bold
 # Outlines of different shapes stay apart where two libraries are equally fast, and without colour.
 _MARKS = {
     "eaves": ("#c2410c", "M-5 0a5 5 0 1 0 10 0a5 5 0 1 0-10 0"),
     "torch": ("#0969da", "M-4.5-4.5h9v9h-9z"),
     "onnxruntime": ("#1a7f37", "M0-6l6 10h-12z"),
     "openvino": ("#8250df", "M0-6l6 6l-6 6l-6-6z"),
+    "llama.cpp": ("#57606a", "M-3-5h6l3 5l-3 5h-6l-3-5z"),
 }
 _OTHER_MARKS = (
     ("#bf3989", "M0 6l6-10h-12z"),
@@ -62,8 +66,9 @@ def chart(
     dots: Sequence[Dot],
     names: Mapping[str, str] | None = None,
     height: int = 600,
+    bold: Collection[str] = ("f32",),
 ) -> str:
-    """`names` replace the libraries' own in the legend."""
+    """`names` replace the libraries' own in the legend, and `bold` names the peaks to stress."""
     others = itertools.cycle(_OTHER_MARKS)
     marks = {name: _MARKS.get(name) or next(others) for name in dict.fromkeys(dot.library for dot in dots)}
     legend, top = _legend(marks, names or {})
@@ -80,7 +85,7 @@ def chart(
         svg.text(shortened(title, _MOST_LETTERS), (_LEFT, 18), INK, 'font-weight="bold"'),
         *legend,
         *_axes(x, y, x_title),
-        *_contents(ceilings, dots, marks, x, y, Layout(frame)),
+        *_contents(list(_roofs(ceilings, bold, x, y)), dots, marks, x, y, Layout(frame)),
     ]
     return svg.document(title, _WIDTH, int(frame.bottom) + 50, parts)
 
@@ -109,12 +114,11 @@ def _axes(x: _LogAxis, y: _LogAxis, x_title: str) -> Iterator[str]:
     yield svg.text("GFLOP/s (counted work over measured time)", (14, (y.start + y.end) / 2), INK, middle, -90)
 
 
-def _roofs(ceilings: Ceilings, x: _LogAxis, y: _LogAxis) -> Iterator[tuple[str, Point, Point, bool]]:
-    """Each line's label and ends, starting from the end that the label prefers, and whether it is bold."""
+def _roofs(ceilings: Ceilings, bold: Collection[str], x: _LogAxis, y: _LogAxis) -> Iterator[Roof]:
     highest, widest = max(ceilings.gflops.values()), max(ceilings.gigabytes_per_second.values())
     for name, label in ceilings.product_labels().items():
         peak = ceilings.gflops[name]
-        yield label, (x.end, y(peak)), (x(max(x.low, peak / widest)), y(peak)), name == "f32"
+        yield label, (x.end, y(peak)), (x(max(x.low, peak / widest)), y(peak)), name in bold
     for name, label in ceilings.bandwidth_labels().items():
         rate = ceilings.gigabytes_per_second[name]
         first = max(x.low, y.low / rate)
@@ -122,7 +126,7 @@ def _roofs(ceilings: Ceilings, x: _LogAxis, y: _LogAxis) -> Iterator[tuple[str, 
 
 
 def _contents(
-    ceilings: Ceilings,
+    roofs: Sequence[Roof],
     dots: Sequence[Dot],
     marks: Mapping[str, Mark],
     x: _LogAxis,
@@ -130,7 +134,6 @@ def _contents(
     layout: Layout,
 ) -> Iterator[str]:
     """Lines and dots first, so that the labels can keep clear of them all."""
-    roofs = list(_roofs(ceilings, x, y))
     for _, start, end, is_bold in roofs:
         yield svg.line(start, end, INK if is_bold else FAINT, f'stroke-width="{2 if is_bold else 1}"')
         layout.reserve_line(start, end)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from eaves.cli.figures import seconds_text
 from eaves.cli.report import Cell, Table
-from eaves.cli.results import Measurement
 from eaves.cli.roofline.caches import size_text
 from eaves.cli.roofline.ceilings import Ceilings, rate_text, threads_text
 from eaves.cli.roofline.loops import Loop, Profile
+from eaves.cli.roofline.survey import Survey
 
 LOOPS_LEGEND = (
     "Measured: the ceilings, and each loop's time. Counted: its operations and bytes, so GFLOP/s is a count "
@@ -15,7 +15,7 @@ LOOPS_LEGEND = (
     "the caller's arrays from the level that holds them, and its scratch bytes from L1. "
     "Left is the share of all loops' time that would go if that loop ran at its roof."
 )
-_AGREEMENT = 0.9
+_MOST_DOUBTS = 4
 _ARITHMETIC = {"scalar": "scalar f32", "f32": "vector f32"}
 
 
@@ -39,14 +39,15 @@ def ceilings_table(measured: Sequence[Ceilings]) -> Table:
     return table
 
 
-def warnings(ceilings: Ceilings, results: Sequence[Measurement]) -> list[str]:
-    """Each workload measured the f32 peak again. A much higher one means that the ceilings are too low."""
-    seen = max((x.workload.flops() / x.roof / 1e9 for x in results if x.bound == "compute"), default=0)
-    if ceilings.gflops["f32"] >= _AGREEMENT * seen:
+def warnings(survey: Survey) -> list[str]:
+    if not survey.doubts:
         return []
+    more = len(survey.doubts) - _MOST_DOUBTS
+    doubts = "; ".join(survey.doubts[:_MOST_DOUBTS]) + (f"; and {more} more" if more > 0 else "")
     return [
-        f"THE MACHINE WAS BUSY: the f32 peak reached {rate_text('f32', seen)} at another moment, so these "
-        "ceilings are too low. Run again on an idle machine, or with more --rounds."
+        f"THE MACHINE WAS TOO BUSY: the figures failed their checks {survey.attempts} times ({doubts}). "
+        "There is no diagnosis of the loops, and the ceilings and times are not to be trusted. "
+        "Run again on an idle machine, or with fewer --threads or more --rounds."
     ]
 
 
@@ -91,8 +92,8 @@ def verdict(profile: Profile) -> str:
             )
         if passed := [loop.name for loop in loops if loop.roof_share > 1]:
             sentences.append(
-                f"Above the roof: {', '.join(passed)}. A nearer cache served some of the data, or other work "
-                "on the machine lowered the ceiling."
+                f"Above the roof: {', '.join(passed)}. A nearer cache served some of the data, or the "
+                "ceiling was measured a little low."
             )
     sentences.append(f"{share_text(profile.outside_loops)} of the call is set-up and waiting for threads.")
     if profile.timer_cost >= 0.001:

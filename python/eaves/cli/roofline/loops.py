@@ -30,6 +30,7 @@ class Loop:
     intensity: float  # operations for each byte of the traffic that takes longer
     roof: str
     least_seconds: float
+    arithmetic: str  # the type whose peak limits its operations
 
     @property
     def gflops(self) -> float:
@@ -118,5 +119,6 @@ def bind(totals: Sequence[Total], ceilings: Ceilings, compute: str, level: str) 
         )
         least, roof = max((operations / ceilings.gflops[peak], peak), (moving, source))
         counts = (operations, array_bytes, scratch_bytes, operations / moved)
-        loops.append(Loop(name, seconds / ceilings.threads, seconds / whole, *counts, roof, least / 1e9))
+        times = (seconds / ceilings.threads, seconds / whole)
+        loops.append(Loop(name, *times, *counts, roof, least / 1e9, peak))
     return loops

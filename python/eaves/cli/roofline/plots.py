@@ -1,16 +1,15 @@
 """What goes on each chart: whole calls of every contender, or the loops of one call."""
 
-from collections.abc import Sequence
-
-from eaves.cli.results import Measurement
-from eaves.cli.roofline.ceilings import Ceilings, threads_text
+from eaves.cli.roofline.ceilings import threads_text
 from eaves.cli.roofline.chart import Dot, chart
 from eaves.cli.roofline.findings import share_text
 from eaves.cli.roofline.labels import shortened
 from eaves.cli.roofline.loops import Profile
+from eaves.cli.roofline.survey import Survey
 
 
-def calls_chart(cpu: str, ceilings: Ceilings, results: Sequence[Measurement]) -> str:
+def calls_chart(cpu: str, survey: Survey) -> str:
+    ceilings, results = survey.ceilings[-1], survey.results
     dots = [
         Dot(library, f"{shortened(library, 24)} {w.name}", w.flops() / w.least_bytes(), result.gflops(entry))
         for result in results
@@ -18,7 +17,10 @@ def calls_chart(cpu: str, ceilings: Ceilings, results: Sequence[Measurement]) ->
         for library, entry in result.best_forms().items()
     ]
     title = f"Attention on {cpu}, {threads_text(ceilings.threads)}"
-    return chart(title, "FLOP per byte of inputs and outputs (counted)", ceilings, dots)
+    if survey.doubts:  # the chart may travel without the page
+        title = f"UNRELIABLE, the machine was too busy. {title}"
+    peaks = {result.products for result in results if result.timings}
+    return chart(title, "FLOP per byte of inputs and outputs (counted)", ceilings, dots, bold=peaks)
 
 
 def loops_chart(cpu: str, profile: Profile) -> str:
@@ -38,4 +40,5 @@ def loops_chart(cpu: str, profile: Profile) -> str:
     )
     key = "a loop and its share of the time; the dotted line leads to the roof that binds it"
     axis = "FLOP per byte of the loop's slower traffic (counted)"
-    return chart(title, axis, profile.ceilings, dots, names={"eaves": key}, height=500)
+    peaks = {loop.arithmetic for loop in profile.loops}
+    return chart(title, axis, profile.ceilings, dots, names={"eaves": key}, height=500, bold=peaks)
