@@ -8,10 +8,11 @@ INSTALL := $(IN_VENV) python -m pip install --no-build-isolation --editable
 .PHONY: demo build test lint clean
 .NOTPARALLEL:
 
+# --no-compile keeps it under a minute. The tables name the workloads on which that leaves out FlexAttention.
 demo: $(VENV)/.has-bench build
 	$(VENV)/bin/eaves check
-	$(VENV)/bin/eaves bench gpt2 padded decode-in-cache --rounds 3
-	$(VENV)/bin/eaves roofline decode small large --rounds 3
+	$(VENV)/bin/eaves bench gpt2 padded --rounds 3 --no-compile
+	$(VENV)/bin/eaves roofline decode-in-cache large --rounds 3 --no-compile
 
 build: | $(VENV)/bin/maturin
 	$(INSTALL) '.[cli]' --quiet
