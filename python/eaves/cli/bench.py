@@ -13,7 +13,7 @@ from eaves.cli.report import Report, Table
 from eaves.cli.results import Measurement
 from eaves.cli.workloads import WORKLOADS
 
-SUMMARY = "time eaves beside PyTorch, ONNX Runtime and OpenVINO, or inside a whole model"
+SUMMARY = "time eaves beside PyTorch, ONNX Runtime, OpenVINO and llama.cpp, or inside a whole model"
 _ROUNDS = 7
 
 
