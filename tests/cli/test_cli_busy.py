@@ -132,10 +132,12 @@ def test_a_backward_pass_may_outlast_its_forward_loops(script, run_json):
     assert not run_json("roofline train")["too_busy"]
 
 
-def test_the_highest_peak_that_was_seen_stands(script, run_json):
-    script(Figures(ceiling=85))
+@pytest.mark.parametrize("figures", [Figures(ceiling=85), Figures(peak=85)])
+def test_the_highest_peak_that_was_seen_stands(figures, script, run_json):
+    script(figures)
     report = run_json("roofline large")
     assert report["ceilings"]["gflops"]["f32"] == 100
+    assert report["results"][0]["contenders"][0]["roof_share"] == pytest.approx(0.6)
     assert report["results"][0]["profile"]["loops"][0]["roof_share"] == pytest.approx(0.65)
 
 

@@ -104,11 +104,11 @@ def test_compiled_flex_is_a_form_of_torch(flex_form, run_json):
 def test_flex_that_torch_cannot_compile_is_left_out_with_the_cause(compile_as):
     def fails(*_, **__):
         error = RuntimeError("backend='inductor' raised")
-        error.inner_exception = OSError("No working C++ compiler found")
+        error.inner_exception = OSError("No working C++ compiler found\n  target: flex_attention")
         raise error
 
     compile_as(fails)
-    with pytest.raises(ContenderError, match=r"'skipped'.*cannot compile it here.*No working C\+\+ compiler"):
+    with pytest.raises(ContenderError, match=r"'skipped'.*cannot compile it here.*C\+\+ compiler found'"):
         flex.Flex()(DECODE, make_inputs(DECODE), 1)
 
 

@@ -55,6 +55,7 @@ def error_of(kernel, w):
         (lambda q, k, v, *, enable_gqa: sdpa(q, k, v, enable_gqa=enable_gqa), "grouped"),
         (lambda q, k, v, dropout_p=0.0: sdpa(q, k, v, dropout_p=dropout_p), "dropout"),
         (lambda q, k, v, **options: sdpa(q, k, v, **options), " ".join(CALLS)),
+        (functools.wraps(first)(lambda q, k, v, **options: sdpa(q, k, v, **options)), " ".join(CALLS)),
         (sdpa, " ".join(CALLS)),
     ],
 )

@@ -56,18 +56,17 @@ class _Referee:
     expected: list[Exact]
     timeout: float
 
-    def built(self, host: Host, contender: Contender) -> bool:
-        """Compiling has a time limit of its own, and is not part of the first call."""
+    def loaded(self, host: Host) -> Sequence[Contender]:
         try:
-            if contender.compiles:
-                host.ask(max(self.timeout, _COMPILE_SECONDS), stage.build, contender)
+            return host.contenders(self.timeout)
         except ContenderError as failure:
-            self.result.leave_out(contender.library, contender.form, failure)
-            return False
-        return True
+            self.result.leave_out(host.library, host.form, failure)
+            return []
 
     def verified(self, host: Host, contender: Contender) -> Entry | None:
         try:
+            if contender.compiles:  # which has a time limit of its own
+                host.ask(max(self.timeout, _COMPILE_SECONDS), stage.build, contender)
             if answer := host.ask(self.timeout, stage.answer, contender):
                 error = checked_error(answer, self.expected, self.result.workload, is_ours=False)
                 return Entry(contender.library, contender.form, error, answer.extra_bytes)
@@ -108,8 +107,8 @@ def _measure(
     guests = {
         entry: (host, contender)
         for host in others
-        for contender in host.contenders(referee.timeout, result)
-        if referee.built(host, contender) and (entry := referee.verified(host, contender))
+        for contender in referee.loaded(host)
+        if (entry := referee.verified(host, contender))
     }
     for entry, guest in guests.items():
         turns[entry] = functools.partial(referee.turn, *guest)

@@ -10,7 +10,7 @@ import numpy as np
 from eaves.cli.arrays import Array, stored
 from eaves.cli.contenders.forms import Call
 from eaves.cli.contenders.pytorch import call_of
-from eaves.cli.errors import ContenderError, one_line
+from eaves.cli.errors import ContenderError
 from eaves.cli.inputs import Inputs
 from eaves.cli.workloads import Workload
 
@@ -39,7 +39,8 @@ class Flex:
         try:
             call()
         except RuntimeError as error:  # no C++ compiler, or a CPU that torch has no template for
-            cause = one_line(getattr(error, "inner_exception", error))
+            lines = str(getattr(error, "inner_exception", error)).splitlines()  # a dump of the graph follows
+            cause = "".join(lines[:1])
             raise ContenderError("skipped", f"torch cannot compile it here: {cause}") from error
         return call
 

@@ -1,5 +1,6 @@
 """A user's own kernel, named as `module:function`, with some or all of the arguments of torch's function."""
 
+import contextlib
 import functools
 import importlib
 import inspect
@@ -60,13 +61,15 @@ def call_of(kernel: Kernel, w: Workload, inputs: Inputs) -> Call:
 
 
 def _signature(kernel: Kernel) -> inspect.Signature | None:
-    """None for a compiled function or a wrapper, which do not tell what they take."""
-    try:
-        signature = inspect.signature(getattr(kernel, "forward", kernel))  # a module passes all on to this
-    except ValueError:
-        return None
-    kinds = [parameter.kind for parameter in signature.parameters.values()]
-    return None if kinds[:1] == [inspect.Parameter.VAR_POSITIONAL] else signature
+    """A wrapper's own where it has one, else that of what it wraps. A compiled function may show none."""
+    function = getattr(kernel, "forward", kernel)  # of a module
+    for follow_wrapped in (False, True):
+        with contextlib.suppress(ValueError):
+            signature = inspect.signature(function, follow_wrapped=follow_wrapped)
+            kinds = [parameter.kind for parameter in signature.parameters.values()]
+            if kinds[:1] != [inspect.Parameter.VAR_POSITIONAL]:
+                return signature
+    return None
 
 
 def _needed(options: dict[str, Any]) -> dict[str, Any]:

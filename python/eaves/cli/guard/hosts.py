@@ -12,7 +12,6 @@ from eaves.cli.errors import ContenderError
 from eaves.cli.guard import stage
 from eaves.cli.guard.worker import Worker
 from eaves.cli.machine import set_torch_threads
-from eaves.cli.results import Measurement
 from eaves.cli.workloads import Workload
 
 Result = TypeVar("Result")
@@ -22,13 +21,15 @@ _CLEAR_SECONDS = 30.0
 class Host:
     """A worker and its contenders. When one of them ruins the worker, the others get a new one."""
 
+    library = form = "peers"  # what a failure to load them goes under
+
     def __init__(self, worker: Worker, contenders: Sequence[Contender]) -> None:
         self._contenders = contenders
         self._worker = worker
         self._scene: tuple[Workload, int] | None = None
 
-    def contenders(self, seconds: float, result: Measurement) -> Sequence[Contender]:
-        """Any that cannot be loaded in `seconds` are left out of `result`."""
+    def contenders(self, seconds: float) -> Sequence[Contender]:
+        """Raises `ContenderError` if they cannot be loaded in `seconds`."""
         return self._contenders
 
     @contextlib.contextmanager
@@ -57,18 +58,17 @@ class GuestHost(Host):
 
     def __init__(self, worker: Worker, library: str, form: str, load: Callable[[], list[Contender]]) -> None:
         super().__init__(worker, [])
-        self._library, self._form, self._load = library, form, load
+        self.library, self.form, self._load = library, form, load
         self._unloadable: ContenderError | None = None
 
-    def contenders(self, seconds: float, result: Measurement) -> Sequence[Contender]:
+    def contenders(self, seconds: float) -> Sequence[Contender]:
         # An import that fails is tried once, since it may take the whole time limit.
         if self._unloadable is None:
             try:
                 return self.ask(seconds, self._load)
             except ContenderError as error:
                 self._unloadable = ContenderError("import", f"it cannot be imported: {error.reason}")
-        result.leave_out(self._library, self._form, self._unloadable)
-        return []
+        raise self._unloadable
 
 
 @contextlib.contextmanager

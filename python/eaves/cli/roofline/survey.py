@@ -1,7 +1,7 @@
 """Takes all the roofline's measurements, and takes again those that fail their checks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from eaves.cli.contenders import Lineup
 from eaves.cli.measure import measure_all
@@ -39,8 +39,8 @@ def take_survey(
             results |= {x.workload.name: x for x in measure_all(again, threads, rounds, lineup)}
         if None in stale:
             measured = measure_ceilings(caches, threads, rounds)
-        # Noise can only lower a peak, so the highest that any workload saw stands.
-        ceilings = [*measured[:-1], measured[-1].raised_to([x.peaks for x in results.values()])]
+            # Noise can only lower a peak, so the highest that was seen stands.
+            ceilings = [*measured[:-1], measured[-1].raised_to([x.peaks for x in results.values()])]
         right = [x.workload for x in results.values() if "eaves" in x.best_forms()]
         profiles |= _profiles([w for w in right if stale & {None, w.name}], ceilings, caches, rounds)
         profiles = {w.name: profiles[w.name] for w in right}
@@ -52,7 +52,13 @@ def take_survey(
         if share < checks.LEAST_CORE_SHARE:  # timing the peers again is slow, and would be in vain
             stale = {None}
     texts = [doubt.text for doubt in doubts]
-    return Survey(list(results.values()), ceilings, {} if doubts else profiles, texts, attempts)
+    final = [_under(ceilings[-1], result) for result in results.values()]
+    return Survey(final, ceilings, {} if doubts else profiles, texts, attempts)
+
+
+def _under(ceilings: Ceilings, result: Measurement) -> Measurement:
+    """The table's shares then agree with the chart's lines."""
+    return replace(result, peaks={kind: max(x, ceilings.gflops[kind]) for kind, x in result.peaks.items()})
 
 
 def _profiles(
