@@ -4,14 +4,15 @@ import argparse
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
-from eaves.cli import arguments, figures, machine
+from eaves.cli import figures, machine, spelling
 from eaves.cli.errors import UsageError
 from eaves.cli.models.job import DECODER_JOBS, EAVES, ENCODER_JOBS, STOCK, Job
-from eaves.cli.optional import require
+from eaves.cli.models.source import located
+from eaves.cli.optional import check_installed
 from eaves.cli.progress import progress
 from eaves.cli.reference import relative_error
 from eaves.cli.report import Cell, Report, Table
-from eaves.cli.timing import Timing, in_turns, seconds_of
+from eaves.cli.timing import Comparison, Timing, comparison_fields, in_turns, seconds_of
 
 ROUNDS = 3
 _F32_LIMIT = 1e-3
@@ -26,40 +27,45 @@ class _Outcome:
     timings: dict[str, Timing]  # empty if the outputs differ
 
     @property
-    def speedup(self) -> float | None:
-        return self.timings[STOCK].median / self.timings[EAVES].median if self.timings else None
+    def comparison(self) -> Comparison | None:
+        return Comparison(self.timings[EAVES], self.timings[STOCK]) if self.timings else None
 
     def row(self) -> list[Cell | str]:
         if not self.timings:
             return [self.name, self.description, *"----", f"{self.error:.1e}", Cell("WRONG", "bad")]
         times = [show(t) for t in self.timings.values() for show in (figures.duration, figures.spread)]
-        return [self.name, self.description, *times, f"{self.error:.1e}", figures.verdict(self.speedup)]
+        return [self.name, self.description, *times, f"{self.error:.1e}", figures.verdict(self.comparison)]
 
     def to_dict(self) -> dict[str, object]:
         timings = {side: timing.to_dict() for side, timing in self.timings.items()}
-        return asdict(self) | {"timings": timings, "eaves_speedup": self.speedup}
+        return asdict(self) | {"timings": timings} | comparison_fields(self.comparison)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("a whole model")
     group.add_argument("--model", metavar="NAME", help="a transformers model, by name or folder")
     group.add_argument(
-        "--job", action="append", choices=DECODER_JOBS + ENCODER_JOBS, help="repeatable (default: all)"
+        "--job",
+        action="append",
+        type=spelling.name,
+        choices=DECODER_JOBS + ENCODER_JOBS,
+        help="repeatable (default: all)",
     )
     group.add_argument(
-        "--context", type=arguments.positive, metavar="N", help="tokens (default: 4000; 128 for an encoder)"
+        "--context", type=spelling.positive, metavar="N", help="tokens (default: 4000; 128 for an encoder)"
     )
 
 
 def run(args: argparse.Namespace) -> Report:
     for package in ("torch", "transformers"):
-        require(package, "--model")
+        check_installed(package, "--model")
+    source = located(args.model)  # before the imports, which take many seconds
     import torch
 
     from eaves.cli.models.kinds import jobs_of
 
     here, rounds = machine.set_up(args.threads), args.rounds or ROUNDS
-    jobs = jobs_of(args.model, args.context)
+    jobs = jobs_of(source, args.context)
     names = list(dict.fromkeys(args.job or jobs))
     if unknown := [name for name in names if name not in jobs]:
         raise UsageError(f"{args.model} has no job {unknown[0]}, only {', '.join(jobs)}")
@@ -72,7 +78,7 @@ def run(args: argparse.Namespace) -> Report:
     table = Table(["job", "work", "stock", "+-", "eaves", "+-", "error", "eaves is"], 2)
     table.add_section([outcome.row() for outcome in outcomes])
     legend = (
-        'Stock is attn_implementation="sdpa" with DynamicCache. Time is the median round. '
+        f'Stock is attn_implementation="sdpa" with DynamicCache. {figures.SPREAD_LEGEND} '
         "Error is eaves's relative RMS distance from the stock model's f32 output."
     )
     return Report(
