@@ -204,7 +204,7 @@ fn ten_times_the_job_costs_ten_times_as_much() {
         let (x, mut out) = (ones(&[tokens, 8]), vec![0_f32; tokens * 8]);
         eaves::attention(&x, &x, &x, ViewMut::new(&mut out, x.shape())?, &o.window(Some(16), Some(0)))
     });
-    assert_linear(20_000, &|tokens, o| {
+    assert_linear(20_480, &|tokens, o| {
         let shown: Vec<bool> = (0..tokens).map(|key| key < 32 || key >= tokens - 32).collect();
         train(&[tokens, 8], &[tokens, 8], &o.mask(&View::new(&shown, &[tokens])?))
     });

@@ -246,11 +246,12 @@ impl Cutter {
     #[inline(never)]
     fn cut_block(&mut self, unit: &Unit<'_>, whole: &Task, end: usize, least: usize) -> Result<usize> {
         let (strip, chunk, fair) = (unit.method.strip, unit.method.chunk, self.budget.fair());
-        let spare = if least == strip { self.lanes } else { 0 };
         let block = |rows: usize| {
+            let (step, spare) =
+                if rows > 2 * strip || least == strip { (strip, self.lanes) } else { (least, 0) };
             let start = match unit.method.kernel {
                 Kernel::Decode => 0,
-                Kernel::Prefill(_) => block_start(end, rows.max(least), least, spare),
+                Kernel::Prefill(_) => block_start(end, rows.max(step), step, spare),
             };
             let queries = Queries { rows: start..end, ..whole.queries };
             Task {
