@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -10,7 +11,17 @@ from hypothesis import strategies as st
 from transformers import AutoModelForSeq2SeqLM, DynamicCache, EncoderDecoderCache
 
 from eaves.transformers import Cache
-from tiny_models import assert_same, batch, eager_and_eaves, generated_logits, tiny_config
+from tiny_models import (
+    assert_same,
+    batch,
+    compiled,
+    eager_and_eaves,
+    generated_logits,
+    skip_unless_served,
+    skip_without_special_layers,
+    tiny_config,
+    tiny_t5gemma,
+)
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +95,7 @@ def test_states_that_a_model_reads_still_grow_in_place():
     assert {cache.update(*states(1), 0)[0].data_ptr() for _ in range(40)} == {first.data_ptr()}
 
 
-ACTIONS = ["append", "append", "crop", "reorder", "select", "repeat", "read", "reset"]
+ACTIONS = ["append", "append", "crop", "reorder", "select", "repeat", "read", "reset", "pickle", "record"]
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)
@@ -96,9 +107,14 @@ def test_any_history_leaves_what_a_dynamic_cache_holds(history):
         if stock.get_seq_length() == 0 and action != "append":
             continue
         new, order = states(size, rows), torch.randint(rows, (size % 3 + 1,))
+        size = min(size, stock.get_seq_length())
         for cache in (ours, stock):
-            with torch.no_grad():
+            with torch.set_grad_enabled(action == "record"):
                 apply(cache, action, size, new, order)
+        if action == "pickle":
+            ours = pickle.loads(pickle.dumps(ours))
+        elif action == "reset":
+            stock = DynamicCache()  # In older releases, its own `reset` leaves zeros.
         rows = {"reorder": len(order), "select": len(order), "repeat": 2 * rows}.get(action, rows)
         assert ours.get_seq_length() == stock.get_seq_length()
         if action == "read":
@@ -108,7 +124,7 @@ def test_any_history_leaves_what_a_dynamic_cache_holds(history):
 
 def apply(cache, action, size, new, order):
     match action:
-        case "append":
+        case "append" | "record":
             cache.update(*new, 0)
         case "crop":
             cache.crop(-size)
@@ -151,17 +167,17 @@ def test_returned_states_outlive_appends_but_not_reordering():
 
 @pytest.mark.parametrize("model_type", ["t5", "bart"])
 def test_one_cache_for_both_attentions_of_an_encoder_decoder_is_an_error(model_type):
+    skip_unless_served(tiny_config(model_type))
     _, ours = eager_and_eaves(tiny_config(model_type), AutoModelForSeq2SeqLM)
     with pytest.raises(ValueError, match="EncoderDecoderCache"):
         generated_logits(ours, batch(), past_key_values=Cache())
 
 
 def test_t5gemma_rebuilds_its_cross_attention_cache():
-    half = tiny_config("t5_gemma_module")
-    config = tiny_config("t5gemma", encoder=half, decoder=copy.deepcopy(half))
-    eager, ours = eager_and_eaves(config, AutoModelForSeq2SeqLM)
+    eager, ours = eager_and_eaves(tiny_t5gemma(), AutoModelForSeq2SeqLM)
     logits = generated_logits(ours, batch("right"), past_key_values=EncoderDecoderCache(Cache(), Cache()))
-    assert_same(logits, generated_logits(eager, batch("right")))
+    stock = EncoderDecoderCache(DynamicCache(), DynamicCache())
+    assert_same(logits, generated_logits(eager, batch("right"), past_key_values=stock))
 
 
 def test_bad_arguments(models):
@@ -169,3 +185,155 @@ def test_bad_arguments(models):
         Cache(offloading=True)
     with pytest.raises(TypeError, match="config must be"):
         Cache(models[1])
+    with pytest.raises(TypeError, match="config must be"):
+        Cache("llama")
+    with pytest.raises(TypeError, match="pairs"):
+        Cache(models[1].config, models[1].config)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+@pytest.mark.parametrize("form", ["pairs", "iterator", "cache", "keyword", "with config", "positional"])
+def test_it_is_constructed_as_a_dynamic_cache_is(model_type, form):
+    eager, ours = eager_and_eaves(tiny_config(model_type))
+    ids, source = batch()["input_ids"], DynamicCache()
+    with torch.no_grad():
+        eager(ids[:, :6], past_key_values=source)
+    pairs = [(keys, values) for keys, values, _ in source]
+    cache = {
+        "pairs": lambda: Cache(pairs),
+        "iterator": lambda: Cache(iter(pairs)),
+        "cache": lambda: Cache(source),
+        "keyword": lambda: Cache(ddp_cache_data=pairs, offload_only_non_sliding=True),
+        "with config": lambda: Cache(pairs, config=ours.config),
+        "positional": lambda: Cache(pairs, ours.config, False, False),
+    }[form]()
+    for keys, _ in pairs:
+        keys.zero_()
+    with torch.no_grad():
+        assert_same(ours(ids[:, 6:], past_key_values=cache)[0], eager(ids)[0][:, 6:])
+    assert cache.report().endswith("1: pages")
+
+
+def test_constructor_data_may_name_a_window_and_need_gradients():
+    keys, values = (part.requires_grad_() for part in states(6))
+    data = [(keys, values, torch.tensor([4])), (keys, values, None)]
+    new, results = states(1), []
+    for cache in (Cache(data), DynamicCache(data)):
+        returned = [*cache.update(*new, 0), *cache.update(*new, 1)]
+        results.append(
+            [returned, torch.autograd.grad(sum(x.square().sum() for x in returned), (keys, values))]
+        )
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("with_config", [False, True])
+def test_a_reset_cache_starts_afresh(with_config):
+    eager, ours = eager_and_eaves(tiny_config("gemma2"))
+    cache = Cache(ours.config if with_config else None)
+    generated_logits(ours, batch(length=7), past_key_values=cache)
+    cache.reset()
+    assert_same(generated_logits(ours, batch(), past_key_values=cache), generated_logits(eager, batch()))
+    assert cache.report().endswith("1: pages")
+
+
+@pytest.mark.parametrize(
+    ("cache_class", "lengths", "compiling"),
+    [(Cache, (8, 5), False), (Cache, (5, 8), False), (DynamicCache, (8, 5), False), (Cache, (8, 5), True)],
+)
+@torch.no_grad()
+def test_layers_pruned_to_unequal_lengths(cache_class, lengths, compiling):
+    _, model = eager_and_eaves(tiny_config("llama"))
+    ids = batch()["input_ids"]
+
+    def step(cache, forward):
+        model(ids[:, :10], past_key_values=cache)
+        for layer, length in zip(cache.layers, lengths, strict=True):
+            layer.keys, layer.values = layer.keys[:, :, -length:], layer.values[:, :, -length:]
+        return forward(ids[:, 10:], past_key_values=cache, position_ids=torch.tensor([[10]]))[0]
+
+    ours = step(cache_class(), compiled(model, "eager") if compiling else model)
+    model.set_attn_implementation("sdpa")
+    assert_same(ours, step(DynamicCache(), model))
+
+
+@torch.no_grad()
+def test_compiled_steps_after_a_plain_prefill(models):
+    eager, ours = models
+    step = compiled(ours)
+    for attempt, ids in enumerate([batch()["input_ids"], batch()["input_ids"].flip(1)]):
+        cache = Cache()
+        ours(ids[:, :8], past_key_values=cache)
+        if attempt:
+            cache, original = copy.deepcopy(cache), cache
+            original.crop(-3)
+        with torch.compiler.set_stance("fail_on_recompile" if attempt else "default"):
+            steps = [step(ids[:, 8:9], past_key_values=cache)[0]]
+        assert cache.report() == "layers 0, 1: tensors, since the step is compiled or traced"
+        steps.append(ours(ids[:, 9:], past_key_values=cache)[0])
+        assert is_paged(cache)
+        assert_same(torch.cat(steps, 1), eager(ids)[0][:, 8:])
+
+
+def test_a_cache_in_its_pages_says_so_and_warns_of_nothing(models):
+    cache = Cache()
+    assert cache.report() == "no layers yet"
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        generated_logits(models[1], batch(), past_key_values=cache)
+        assert cache.report() == "layers 0, 1: pages"
+        cache.layers[1].keys.sum()
+    assert cache.report().startswith("layers 0: pages\nlayers 1: tensors, since code other than")
+
+
+@pytest.mark.parametrize(
+    ("cause", "context", "dtype"),
+    [
+        ("gradients", torch.enable_grad, torch.float32),
+        ("autocast", lambda: torch.autocast("cpu"), torch.float32),
+        ("not both f32", torch.no_grad, torch.float64),
+        ("other than eaves", torch.no_grad, torch.float32),
+    ],
+)
+@torch.no_grad()
+def test_a_step_outside_the_pages_warns_with_the_cause(cause, context, dtype):
+    cache, new = Cache(), [part.to(dtype) for part in states(2)]
+    with context():
+        keys, _ = cache.update(*new, 0)
+        if cause == "other than eaves":
+            keys.sum()
+        with pytest.warns(UserWarning, match=f"not in its pages.*{cause}"):
+            cache.update(*new, 0)
+    assert cause in cache.report()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+        ("lfm2", {"layer_types": ["full_attention", "conv"]}),
+        ("qwen3_next", {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 16}),
+        ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False}),
+    ],
+)
+def test_a_bare_cache_on_a_hybrid_model_asks_for_the_configuration(model_type, settings):
+    skip_without_special_layers()
+    _, ours = eager_and_eaves(tiny_config(model_type, **settings))
+    with pytest.raises(ValueError, match=r"Cache\(model.config\)"):
+        generated_logits(ours, batch(), past_key_values=Cache())
+
+
+@torch.no_grad()
+def test_a_pickle_holds_what_the_first_release_stored():
+    """So these names and attributes are all that a loaded layer may rely on."""
+    cache, (keys, values) = Cache(), states(3)
+    cache.update(keys, values, 0)
+    loaded = pickle.loads(pickle.dumps(cache))
+    layer = loaded.layers[0]
+    del layer.dtype
+    assert set(vars(layer)) == {"_pages", "_tensors", "device", "is_initialized"}
+    assert set(vars(layer._tensors[0])) == {"states", "_buffer"}
+    assert [
+        f"{type(part).__module__}.{type(part).__name__}" for part in (loaded, layer, layer._tensors[0])
+    ] == [f"eaves.transformers._cache.{name}" for name in ("Cache", "InPlaceLayer", "_Growing")]
+    assert "loaded" in loaded.report()
+    assert torch.equal(loaded.update(keys, values, 0)[1], values.repeat(1, 1, 2, 1))

@@ -1,12 +1,26 @@
 """`attn_implementation="eaves"` against eager attention, on tiny random models."""
 
+import importlib
+
 import pytest
 import torch
 import transformers
 from transformers import AutoModel, AutoModelForSeq2SeqLM, EncoderDecoderCache
 
+import eaves.transformers
 from eaves.transformers import Cache, _attention
-from tiny_models import VOCABULARY, assert_same, batch, eager_and_eaves, generated_logits, tiny_config
+from tiny_models import (
+    VOCABULARY,
+    assert_same,
+    batch,
+    compiled,
+    eager_and_eaves,
+    generated_logits,
+    skip_unless_served,
+    skip_without_special_layers,
+    tiny_config,
+    tiny_t5gemma,
+)
 
 DECODERS = {
     "llama": {},
@@ -38,19 +52,25 @@ ENCODER_DECODERS = ["t5", "bart", "marian", "switch_transformers", "pegasus_x"]
 
 @pytest.fixture(scope="module", params=DECODERS)
 def decoders(request):
-    return eager_and_eaves(tiny_config(request.param, **DECODERS[request.param]))
+    config = tiny_config(request.param, **DECODERS[request.param])
+    skip_unless_served(config)
+    return eager_and_eaves(config)
 
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The key and the options of each call of `eaves.attention`."""
-    seen, attention = [], _attention.attention
+    """The key and the options of each call of the kernel."""
+    seen = []
 
-    def spy(q, k, v, **options):
-        seen.append((k, options))
-        return attention(q, k, v, **options)
+    def spy_on(function):
+        def spy(q, k, *arguments, **options):
+            seen.append((k, options))
+            return function(q, k, *arguments, **options)
 
-    monkeypatch.setattr(_attention, "attention", spy)
+        monkeypatch.setattr(_attention, function.__name__, spy)
+
+    spy_on(_attention.attention)
+    spy_on(_attention.attend_packed)
     return seen
 
 
@@ -72,6 +92,8 @@ def test_decoder_generation_with_each_cache(decoders, padding):
     inputs = batch(padding)
     want = generated_logits(eager, inputs)
     assert_same(generated_logits(ours, inputs), want)
+    if ours.config.model_type == "lfm2":
+        skip_without_special_layers()
     assert_same(generated_logits(ours, inputs, past_key_values=Cache(ours.config)), want)
     if ours.config.model_type == "falcon":
         return  # Its ALiBi cannot be used with a static cache.
@@ -89,6 +111,7 @@ def test_encoders(model_type, calls):
 
 @pytest.mark.parametrize("model_type", ENCODER_DECODERS)
 def test_encoder_decoders(model_type, calls):
+    skip_unless_served(tiny_config(model_type))
     eager, ours = eager_and_eaves(tiny_config(model_type), AutoModelForSeq2SeqLM)
     for inputs in (batch(), batch("right")):
         want = generated_logits(eager, inputs, num_beams=2)
@@ -123,11 +146,37 @@ def test_padding_and_window_arrive_as_structure_and_keys_unrepeated(calls):
     assert "bias" not in options
 
 
-def test_packed_sequences():
-    eager, ours = eager_and_eaves(tiny_config("llama"))
-    inputs = {"input_ids": batch()["input_ids"], "use_cache": False}
-    positions = torch.tensor([[0, 1, 2, 3, 0, 1, 2, 0, 1, 2, 3]])
-    assert_same(ours(**inputs, position_ids=positions)[0], eager(**inputs, position_ids=positions)[0])
+@pytest.mark.parametrize("length", [4, 5, 6])
+def test_an_encoder_about_as_long_as_its_window(length):
+    eager, ours = eager_and_eaves(tiny_t5gemma(), AutoModel)
+    assert_same_at_real_tokens(eager.encoder, ours.encoder, batch(length=length))
+
+
+@torch.no_grad()
+def test_a_decoder_that_names_a_window_and_sees_past_it():
+    settings = {"layer_types": ["sliding_attention", "full_attention"], "head_dim": 8, "global_head_dim": 8}
+    text = tiny_config("diffusion_gemma_text", top_k_experts=2, **settings)
+    config = tiny_config("diffusion_gemma", text_config=text, vision_config=tiny_config("gemma4_vision"))
+    eager, ours = eager_and_eaves(config, AutoModel)
+    inputs = {"input_ids": batch(length=9)["input_ids"], "decoder_input_ids": batch(length=6)["input_ids"]}
+    assert_same(ours(**inputs)[0], eager(**inputs)[0])
+
+
+def test_sparse_attention_by_indices():
+    config = tiny_config("deepseek_v32", num_key_value_heads=4, index_topk=4, index_head_dim=16)
+    assert_same_at_real_tokens(*eager_and_eaves(config), batch("left"))
+
+
+@torch.no_grad()
+def test_a_model_that_takes_every_mask_for_bool():
+    """Its eager attention gives NaN, so "sdpa" is the reference."""
+    _, model = eager_and_eaves(
+        tiny_config("nemotron_asr_streaming_encoder", num_key_value_heads=4), AutoModel
+    )
+    features = torch.randn(2, 64, model.config.num_mel_bins)
+    ours = model(features)[0]
+    model.set_attn_implementation("sdpa")
+    assert_same(ours, model(features)[0])
 
 
 def test_a_callers_own_mask():
@@ -157,7 +206,7 @@ def test_gradients(model_type):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_dropout_follows_the_seed_through_checkpointing(reentrant):
-    model = eager_and_eaves(tiny_config("gpt2", attn_pdrop=0.5, resid_pdrop=0, embd_pdrop=0))[1].train()
+    model = eager_and_eaves(tiny_config("gpt2", attn_pdrop=0.5, resid_pdrop=0.0, embd_pdrop=0.0))[1].train()
 
     def seeded(seed):
         torch.manual_seed(seed)
@@ -178,16 +227,13 @@ def test_autocast():
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma2"])
 def test_compiled_as_one_graph(model_type):
-    torch.compiler.reset()
     eager, ours = eager_and_eaves(tiny_config(model_type, **DECODERS[model_type]))
-    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
-    assert_same_at_real_tokens(eager, compiled, batch("left"))
+    assert_same_at_real_tokens(eager, compiled(ours), batch("left"))
 
 
 def test_compiled_generation_with_a_static_cache():
-    torch.compiler.reset()
     eager, ours = eager_and_eaves(tiny_config("llama"))
-    ours.forward = torch.compile(ours.forward, backend="aot_eager", fullgraph=True)
+    ours.forward = compiled(ours.forward)
     logits = generated_logits(ours, batch("left"), tokens=12, cache_implementation="static")
     assert_same(logits, generated_logits(eager, batch("left"), tokens=12))
 
@@ -196,3 +242,30 @@ def test_attention_weights_are_refused():
     _, ours = eager_and_eaves(tiny_config("llama"))
     with pytest.raises(ValueError, match="output_attentions"):
         ours(**batch(), output_attentions=True)
+
+
+def test_continuous_batching_is_refused():
+    _, ours = eager_and_eaves(tiny_config("llama"))
+    with pytest.raises(ValueError, match=r"eaves.* is not supported"):
+        ours.generate_batch([[5, 6, 7]], transformers.GenerationConfig(max_new_tokens=2), progress_bar=False)
+
+
+def test_whisper_says_when_word_timestamps_end_eaves(calls):
+    config = tiny_config("whisper", max_source_positions=16, begin_suppress_tokens=None)
+    _, model = eager_and_eaves(config, transformers.AutoModelForSpeechSeq2Seq)
+    model.generation_config.alignment_heads = [[1, 0]]
+    features = torch.randn(1, config.num_mel_bins, 32)
+    with pytest.warns(UserWarning, match="set_attn_implementation") as caught:
+        model.generate(features, max_new_tokens=3, return_token_timestamps=True)
+    assert sum("Whisper has switched" in str(warning.message) for warning in caught) == 1
+    assert not calls
+    model.set_attn_implementation("eaves")
+    model.generate(features, max_new_tokens=3)
+    assert calls
+
+
+@pytest.mark.parametrize("version", ["4.57.6", "5.0.0", "5.3.0"])
+def test_an_older_transformers_is_refused_by_name(version, monkeypatch):
+    monkeypatch.setattr("transformers.__version__", version)
+    with pytest.raises(ImportError, match=f"needs transformers 5.4.0 or later, but {version} is"):
+        importlib.reload(eaves.transformers)

@@ -1,7 +1,10 @@
 """Tiny random transformers models, in pairs that differ only in their attention."""
 
 import copy
+import functools
+import sys
 
+import pytest
 import torch
 import transformers
 
@@ -29,14 +32,38 @@ _SETTINGS = {
 }
 
 
+def skip_without_special_layers():
+    if not hasattr(transformers.DynamicCache, "update_conv_state"):
+        pytest.skip(f"hybrid models have caches of their own in transformers {transformers.__version__}")
+
+
+def skip_unless_served(config):
+    """Older releases of transformers have not moved every architecture to the attention interface."""
+    model_class = transformers.MODEL_MAPPING[type(config)]
+    if not hasattr(sys.modules[model_class.__module__], "ALL_ATTENTION_FUNCTIONS"):
+        pytest.skip(
+            f"{config.model_type} computes attention itself in transformers {transformers.__version__}"
+        )
+
+
 def tiny_config(model_type, **overrides):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
     default = transformers.AutoConfig.for_model(model_type)
     settings = {
         default.attribute_map.get(name, name): value
         for name, value in _SETTINGS.items()
-        if hasattr(default, name) and not isinstance(getattr(type(default), name, None), property)
+        if name not in overrides
+        and hasattr(default, name)
+        and not isinstance(getattr(type(default), name, None), property)
     }
     return type(default)(**settings | {"decoder_start_token_id": 1} | overrides)
+
+
+def tiny_t5gemma():
+    """Through dictionaries, since not every release registers the configuration of its halves."""
+    half = {name: _SETTINGS[name] for name in _SETTINGS if hasattr(transformers.T5GemmaModuleConfig(), name)}
+    return tiny_config("t5gemma", encoder=half, decoder=dict(half))
 
 
 def eager_and_eaves(config, auto_class=transformers.AutoModelForCausalLM):
@@ -48,6 +75,23 @@ def eager_and_eaves(config, auto_class=transformers.AutoModelForCausalLM):
     )
     ours.load_state_dict(eager.state_dict())
     return eager, ours
+
+
+def compiled(model, backend="aot_eager"):
+    """As one graph, unless this torch cannot do that for this transformers even without eaves."""
+    whole = _stock_compiles_whole()
+    torch.compiler.reset()
+    return torch.compile(model, backend=backend, fullgraph=whole)
+
+
+@functools.cache
+def _stock_compiles_whole():
+    stock, _ = eager_and_eaves(tiny_config("llama", num_hidden_layers=0))
+    try:
+        torch.compile(stock, backend="eager", fullgraph=True)(**batch())
+    except torch._dynamo.exc.Unsupported:
+        return False
+    return True
 
 
 def batch(padding=None, length=11):

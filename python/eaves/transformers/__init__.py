@@ -1,15 +1,28 @@
 """Runs the attention of Hugging Face transformers models on eaves."""
 
-from transformers import AttentionInterface, AttentionMaskInterface
+# ruff: noqa: E402
+
+import transformers
+from packaging.version import Version
+
+_OLDEST = "5.4.0"
+# Before the other imports, which an older release would fail with no word of why.
+if Version(transformers.__version__) < Version(_OLDEST):
+    raise ImportError(
+        f"eaves.transformers needs transformers {_OLDEST} or later, "
+        f"but {transformers.__version__} is installed"
+    )
 
 from eaves.transformers._attention import attention_forward
 from eaves.transformers._cache import Cache
 from eaves.transformers._mask import make_mask
+from eaves.transformers._whisper import warn_when_whisper_switches
 
 __all__ = ["Cache", "register"]
 
 
 def register() -> None:
     """Enables `attn_implementation="eaves"`. Calling it again does no harm."""
-    AttentionInterface.register("eaves", attention_forward)
-    AttentionMaskInterface.register("eaves", make_mask)
+    transformers.AttentionInterface.register("eaves", attention_forward)
+    transformers.AttentionMaskInterface.register("eaves", make_mask)
+    warn_when_whisper_switches()

@@ -6,9 +6,13 @@ import torch
 from torch import Tensor
 
 from eaves import attention
-from eaves.transformers._cache import pages_behind
-from eaves.transformers._deferred import Deferred
+from eaves.transformers._deferred import Deferred, is_traced
+from eaves.transformers._documents import Documents, attend_packed, in_chunks, marked_documents
 from eaves.transformers._mask import StructuredMask
+from eaves.transformers._pages import pages_behind
+
+_BY_INDEX = ("mask", "bias", "q_offset")
+"""Options that refer to the tokens of a whole row, which `attend_packed` does not have."""
 
 
 def attention_forward(
@@ -21,32 +25,49 @@ def attention_forward(
     scaling: float | None = None,
     *,
     is_causal: bool | None = None,
-    sliding_window: int | None = None,
     position_bias: Tensor | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     sinks: Tensor | None = None,
+    indices: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """Attends `[B, H, L, E]` queries to unrepeated keys and values, and returns `[B, L, H, Ev]`.
 
-    `s_aux` is a sink for each head, and `sinks` one for each query, `[B, H, L, 1]`.
+    `s_aux` is a sink for each head, and `sinks` one for each query, `[B, H, L, 1]`. `indices` lists the keys
+    that each query may see. `sliding_window` is not read, as in eager attention: a window comes with the
+    mask, and models pass the argument even where they mean none.
     """
-    _refuse_unsupported(kwargs, attention_mask)
+    _refuse_unsupported(kwargs, attention_mask, indices)
     pages = pages_behind(key, value)
     if pages is None:
         key = key.dense() if isinstance(key, Deferred) else key
         value = value.dense() if isinstance(value, Deferred) else value
 
-    queries = query.shape[2]
+    batch, _, queries, _ = query.shape
+    keys = key.shape[2] if pages is None else pages.length
+    causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
+    by_positions = causal and getattr(attention_mask, "is_unpadded", False)
+    documents = marked_documents(module, (batch, queries, keys), causal, by_positions, kwargs)
     if attention_mask is None:
-        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-        options = _implied_options(causal, sliding_window, queries)
+        options = _implied_options(causal, queries, documents is not None)
+    elif isinstance(attention_mask, StructuredMask) and attention_mask.fits(queries, keys):
+        options = dict(attention_mask.options)
+        documents = _with_those_of(attention_mask, documents)
     else:
-        options = _mask_options(attention_mask, queries, key.shape[2] if pages is None else pages.length)
+        dense = attention_mask.dense() if isinstance(attention_mask, Deferred) else attention_mask
+        options = {"mask": dense} if dense.dtype == torch.bool else {"bias": dense}
+
+    if indices is not None:
+        _confine(options, _selection(indices, keys))
     if position_bias is not None:
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
-    if dropout:
+    if documents is not None and (is_traced() or any(name in options for name in _BY_INDEX)):
+        if causal and queries != keys:
+            _refuse_several(documents)
+        _confine(options, documents.mask())
+        documents = None
+    if dropout and module.training:
         options["dropout_p"] = dropout
     if softcap is not None:
         options["softcap"] = softcap
@@ -55,10 +76,14 @@ def attention_forward(
     if sinks is not None:
         options["return_lse"] = True
 
-    if pages is None:
+    if pages is not None:
+        pages.note_reader(getattr(module, "is_causal", False))
+    if documents is not None:
+        key, value = (key, value) if pages is None else pages.store.read()
+        out = attend_packed(query, key, value, documents, scale=scaling, **options)
+    elif pages is None:
         out = attention(query, key, value, scale=scaling, **options)
     else:
-        pages.note_reader(getattr(module, "is_causal", False))
         out = pages.store.attend(query, scale=scaling, **options)
     if sinks is not None:
         out, lse = out
@@ -66,31 +91,63 @@ def attention_forward(
     return out.transpose(1, 2).contiguous(), None
 
 
-def _refuse_unsupported(kwargs: dict[str, Any], mask: Tensor | None) -> None:
+def _refuse_unsupported(kwargs: dict[str, Any], mask: Tensor | None, indices: Tensor | None) -> None:
     if kwargs.get("output_attentions"):
         feature = "output_attentions=True, as it never forms the attention weights"
     elif kwargs.get("head_mask") is not None:
         feature = "head_mask"
-    elif mask is None and (kwargs.get("indices") is not None or kwargs.get("block_indices") is not None):
+    elif kwargs.get("block_indices") is not None:
+        feature = "sparse attention that is given by block_indices"
+    elif mask is None and indices is not None:
         feature = "sparse attention that is given by indices alone, with no mask"
+    elif is_traced() and _is_onnx_export():
+        feature = "an export to ONNX, which has no operator for it"
     else:
         return
     raise ValueError(f'eaves cannot honour {feature}; use attn_implementation="eager"')
 
 
-def _implied_options(causal: bool, sliding_window: int | None, queries: int) -> dict[str, Any]:
-    """What transformers means by no mask: a lone query is the last, and several start at the first key."""
-    options: dict[str, Any] = {}
-    if causal and queries > 1:
-        options.update(causal=True, q_offset=0)
-    if sliding_window is not None:
-        options["window"] = (sliding_window - 1, sliding_window - 1)
-    return options
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_onnx_export() -> bool:
+    """Runs untraced, since the exporter retries with Dynamo, which takes torch's function for False."""
+    return torch.onnx.is_in_onnx_export()
 
 
-def _mask_options(mask: Tensor, queries: int, keys: int) -> dict[str, Any]:
-    if isinstance(mask, StructuredMask):
-        if mask.fits(queries, keys):
-            return dict(mask.options)
-        mask = mask.dense()
-    return {"mask": mask} if mask.dtype == torch.bool else {"bias": mask}
+def _refuse_several(documents: Documents) -> None:
+    """A mask aligns the queries with the last keys of the row, not with those of each document."""
+    single = documents.of_keys[:, 0] == documents.of_keys[:, -1]
+    message = "eaves cannot honour cu_seq_lens_k over cached keys with padding, a dense mask or torch.compile"
+    if is_traced():
+        torch._assert_async(single.all(), message)
+    elif not single.all():
+        raise ValueError(message)
+
+
+def _implied_options(causal: bool, queries: int, packed: bool) -> dict[str, Any]:
+    """What transformers means by no mask: a lone query is the last, and several start at the first key.
+
+    In packed documents, the queries are the last of each.
+    """
+    if not causal or queries == 1:
+        return {}
+    return {"causal": True} if packed else {"causal": True, "q_offset": 0}
+
+
+def _with_those_of(mask: StructuredMask, documents: Documents | None) -> Documents | None:
+    """Cuts the marked documents further, at the mask's own documents and chunks."""
+    if mask.documents is None:
+        return documents
+    # Both numberings rise, so their sum changes wherever either does.
+    numbers = mask.documents if documents is None else mask.documents + documents.of_queries
+    return Documents.of_tokens(numbers if mask.chunk_size is None else in_chunks(numbers, mask.chunk_size))
+
+
+def _selection(indices: Tensor, keys: int) -> Tensor:
+    """The mask of `[B, L, n]` or `[B, H, L, n]` indices. One that is out of range stands for no key."""
+    indices = (indices[:, None] if indices.dim() == 3 else indices).long()
+    spare = torch.zeros(*indices.shape[:-1], keys + 1, dtype=torch.bool)
+    return spare.scatter(-1, torch.where((indices >= 0) & (indices < keys), indices, keys), True)[..., :keys]
+
+
+def _confine(options: dict[str, Any], visible: Tensor) -> None:
+    options["mask"] = options["mask"] & visible if "mask" in options else visible

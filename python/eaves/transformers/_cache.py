@@ -1,101 +1,100 @@
-"""A transformers cache that appends in place."""
+"""A transformers cache that appends in place.
+
+Pickles name `Cache`, `InPlaceLayer` and `_Growing` by this module, and hold their attributes. So these stay
+here, and a new attribute needs a default on its class.
+"""
 
 import copy
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from eaves import KVCache
-from eaves.transformers._deferred import Deferred, is_traced
+from eaves.transformers._deferred import is_traced
+from eaves.transformers._pages import KEYS, VALUES, PagedStates, Pages
 
 _PAGED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_KEYS, _VALUES = 0, 1
+_READ = "code other than eaves' attention has used the keys or values"
 
 
 class Cache(DynamicCache):
     """A `DynamicCache` that does not copy its contents for each new token.
 
     Args:
+        ddp_cache_data: Each layer's `(keys, values)` to start from, in any form that `DynamicCache` takes.
+            The configuration may stand here instead.
         config: The model's configuration. Needed for models with recurrent or other special layers; with
             it, sliding-window layers are transformers' own, which forget what has left the window.
         offloading: Must be False. Some models pass it when they rebuild a cache.
+        offload_only_non_sliding: Has no effect without offloading.
     """
 
-    def __init__(self, config: PreTrainedConfig | None = None, *, offloading: bool = False) -> None:
+    def __init__(
+        self,
+        ddp_cache_data: Iterable[tuple[Tensor | None, ...]] | PreTrainedConfig | None = None,
+        config: PreTrainedConfig | None = None,
+        offloading: bool = False,
+        offload_only_non_sliding: bool = False,
+    ) -> None:
         if offloading:
             raise ValueError("offloading must be False: an eaves cache is in CPU memory already")
+        data: Any = ddp_cache_data
+        if isinstance(data, (PreTrainedConfig, str, Mapping)) or not isinstance(data, (Iterable, type(None))):
+            if config is not None:
+                raise TypeError(f"ddp_cache_data must hold (keys, values) pairs, got {type(data).__name__}")
+            data, config = None, data
         if config is not None and not isinstance(config, PreTrainedConfig):
             raise TypeError(f"config must be a model's configuration or None, got {type(config).__name__}")
-        super().__init__(config=config)
-        self.layers = [InPlaceLayer() if type(layer) is DynamicLayer else layer for layer in self.layers]
+        super().__init__(data, config=config)
+        self.layers = [
+            InPlaceLayer.of(layer) if type(layer) is DynamicLayer else layer for layer in self.layers
+        ]
         if self.layer_class_to_replicate is not None:
             self.layer_class_to_replicate = InPlaceLayer
 
+    def report(self) -> str:
+        """Where the layers keep their keys and values, and why any are not in pages: a line for each way."""
+        groups: dict[str, list[str]] = {}
+        for index, layer in enumerate(self.layers):
+            ours = isinstance(layer, InPlaceLayer)
+            storage = layer.storage() if ours else f"transformers' {type(layer).__name__}"  # type: ignore[union-attr]
+            groups.setdefault(storage, []).append(str(index))
+        lines = [f"layers {', '.join(indices)}: {storage}" for storage, indices in groups.items()]
+        return "\n".join(lines) or "no layers yet"
 
-class Pages:
-    """A `KVCache` and what has become of it, shared by a layer and the states that it handed out."""
+    def reset(self) -> None:
+        # Older releases of transformers only zero a sliding layer's states, which then outnumber its tokens.
+        for layer in self.layers:
+            if type(layer) is DynamicSlidingWindowLayer:
+                layer.keys, layer.values, layer.is_initialized = None, None, False
+        super().reset()  # type: ignore[no-untyped-call]
 
-    def __init__(self, keys: Tensor, values: Tensor) -> None:
-        self.batch, self.heads, _, key_width = keys.shape
-        self.widths, self.dtype = (key_width, values.shape[3]), keys.dtype
-        self.store = KVCache(self.batch, self.heads, key_width, dtype=self.dtype, value_dim=self.widths[1])
-        self.length = 0
-        self.rearrangements = 0
-        self.unpacked: tuple[Tensor, Tensor] | None = None
-        self._causal_length = 0
 
-    def note_reader(self, causal: bool) -> None:
-        """Catches cross-attention that has appended to a decoder's own keys, as transformers lets it."""
-        if causal:
-            self._causal_length = self.length
-        elif 0 < self._causal_length < self.length:
+def _asking_for_config(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(cache: Cache, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(cache, *args, **kwargs)
+        except (IndexError, ValueError) as error:
+            if cache.layer_class_to_replicate is None:
+                raise
             raise ValueError(
-                "self-attention and cross-attention have both appended to one cache; "
-                "an encoder-decoder model needs EncoderDecoderCache(Cache(), Cache())"
-            )
+                "this model has recurrent, convolutional or other special layers, "
+                "so its cache needs the configuration: use Cache(model.config)"
+            ) from error
 
-    def unpack(self) -> tuple[Tensor, Tensor]:
-        """Leaves the pages for ordinary tensors, for good: who needs them once needs them at every step."""
-        if self.unpacked is None:
-            self.unpacked = self.store.read()
-            del self.store
-        return self.unpacked
+    return call
 
 
-class PagedStates(Deferred):
-    """One layer's keys or values on their way from the cache to the attention function."""
-
-    pages: Pages
-    which: int
-    moment: tuple[int, int]
-
-    @classmethod
-    def of(cls, pages: Pages, which: int) -> "PagedStates":
-        states = cls.shaped((pages.batch, pages.heads, pages.length, pages.widths[which]), pages.dtype)
-        states.pages, states.which, states.moment = pages, which, (pages.length, pages.rearrangements)
-        return states
-
-    def dense(self) -> Tensor:
-        length, rearrangements = self.moment
-        if rearrangements != self.pages.rearrangements:
-            raise RuntimeError(
-                "these keys or values came from an eaves cache that has since been cropped or reordered; "
-                "clone them first to keep them"
-            )
-        return self.pages.unpack()[self.which][:, :, :length]
-
-
-def pages_behind(key: Tensor, value: Tensor) -> Pages | None:
-    """The pages whose present contents are exactly `key` and `value`, if there are any."""
-    if not (isinstance(key, PagedStates) and isinstance(value, PagedStates)):
-        return None
-    pages = key.pages
-    paired = value.pages is pages and (key.which, value.which) == (_KEYS, _VALUES)
-    current = key.moment == value.moment == (pages.length, pages.rearrangements)
-    return pages if paired and current and pages.unpacked is None else None
+# The methods that serve special layers differ between releases of transformers.
+for _name in dir(DynamicCache):
+    if any(word in _name for word in ("_state", "_compress", "_indexer", "is_recording")):
+        setattr(Cache, _name, _asking_for_config(getattr(DynamicCache, _name)))
 
 
 class _Growing:
@@ -143,111 +142,160 @@ def _is_recorded() -> bool:
     return is_traced() or torch.is_grad_enabled()
 
 
-def _fit_for_pages(keys: Tensor, values: Tensor) -> bool:
-    return (
-        not _is_recorded()
-        and keys.dtype is values.dtype
-        and keys.dtype in _PAGED_DTYPES
-        and keys.is_cpu
-        and keys.dim() == 4
-        and keys.shape[:3] == values.shape[:3]
-        and not torch.is_autocast_enabled("cpu")
-    )
+def _obstacle_to_pages(keys: Tensor, values: Tensor) -> str | None:
+    if is_traced():
+        return "the step is compiled or traced"
+    if torch.is_grad_enabled():
+        return "gradients are enabled"
+    if torch.is_autocast_enabled("cpu"):
+        return "autocast is enabled"
+    if keys.dtype is not values.dtype or keys.dtype not in _PAGED_DTYPES:
+        return "keys and values are not both f32, bf16 or f16"
+    if not (keys.is_cpu and keys.dim() == 4 and keys.shape[:3] == values.shape[:3]):
+        return "keys and values are not both [batch, heads, tokens, width] on the CPU"
+    return None
 
 
 class InPlaceLayer(DynamicLayer):  # type: ignore[no-untyped-call]
     """Keeps one layer's states in pages while only eaves reads them, and in growing tensors otherwise."""
+
+    _why_unpaged = "it has had no step since it was filled or loaded"
+    _is_exposed = False
+    """Other code has had the states, and so the layer stays in tensors: it would need them at every step."""
 
     def __init__(self, **kwargs: Any) -> None:
         self._pages: Pages | None = None
         self._tensors = [_Growing(), _Growing()]
         super().__init__()  # type: ignore[no-untyped-call]
 
+    @classmethod
+    def of(cls, stock: DynamicLayer) -> "InPlaceLayer":
+        """Takes over the states of one of transformers' layers."""
+        layer = cls()
+        if stock.keys is not None and stock.values is not None:
+            layer.lazy_initialization(stock.keys, stock.values)
+            layer._tensors = [_Growing(stock.keys), _Growing(stock.values)]
+        return layer
+
+    def storage(self) -> str:
+        if self._pages is not None:
+            return "pages" if self._pages.unpacked is None else f"tensors, since {_READ}"
+        if self._tensors[KEYS].states is None:
+            return "empty"
+        return f"tensors, since {_READ if self._is_exposed else self._why_unpaged}"
+
     def _unpaged(self) -> list[_Growing]:
         if self._pages is not None:
+            self._is_exposed = self._pages.unpacked is not None
             self._tensors = [_Growing(states) for states in self._pages.unpack()]
             self._pages = None
         return self._tensors
+
+    def _exposed(self) -> list[_Growing]:
+        tensors = self._unpaged()
+        if tensors[KEYS].states is not None or tensors[VALUES].states is not None:
+            self._is_exposed = True
+        return tensors
 
     def _live_pages(self) -> Pages | None:
         return self._pages if self._pages is not None and self._pages.unpacked is None else None
 
     @property
     def keys(self) -> Tensor | None:
-        return self._unpaged()[_KEYS].states
+        return self._exposed()[KEYS].states
 
     @keys.setter
     def keys(self, states: Tensor | None) -> None:
-        self._unpaged()[_KEYS] = _Growing(states)
+        self._unpaged()[KEYS] = _Growing(states)
+        self._exposed()
 
     @property
     def values(self) -> Tensor | None:
-        return self._unpaged()[_VALUES].states
+        return self._exposed()[VALUES].states
 
     @values.setter
     def values(self, states: Tensor | None) -> None:
-        self._unpaged()[_VALUES] = _Growing(states)
+        self._unpaged()[VALUES] = _Growing(states)
+        self._exposed()
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        self.device, self.is_initialized = key_states.device, True
+        self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
-        if _fit_for_pages(key_states, value_states):
-            if self._pages is None and self._tensors[_KEYS].states is None:
-                self._pages = Pages(key_states, value_states)
+        obstacle = _obstacle_to_pages(key_states, value_states)
+        if obstacle is None:
+            if self._pages is None:
+                self._enter_pages(key_states, value_states)
             pages = self._live_pages()
             if pages is not None and pages.dtype is key_states.dtype:
-                pages.store.append(key_states, value_states)
-                pages.length += key_states.shape[2]
-                return PagedStates.of(pages, _KEYS), PagedStates.of(pages, _VALUES)
+                pages.append(key_states, value_states)
+                return PagedStates.of(pages, KEYS), PagedStates.of(pages, VALUES)
+
         keys, values = self._unpaged()
         keys.check(key_states, "keys")
         values.check(value_states, "values")
+        self._why_unpaged = obstacle or "the dtype of the keys has changed"
+        if keys.states is not None and not is_traced():
+            warnings.warn(f"an eaves cache is not in its pages, but in slower {self.storage()}", stacklevel=1)
         return keys.append(key_states), values.append(value_states)
+
+    def _enter_pages(self, new_keys: Tensor, new_values: Tensor) -> None:
+        """Moves the tensors into pages, if they are ours alone and of the new states' kind."""
+        keys, values = (tensor.states for tensor in self._tensors)
+        if keys is None or values is None:
+            self._pages = Pages(new_keys, new_values)
+        elif not self._is_exposed and keys.dtype is new_keys.dtype and not _obstacle_to_pages(keys, values):
+            pages = Pages(keys, values)
+            pages.append(keys, values)
+            self._pages, self._tensors = pages, [_Growing(), _Growing()]
 
     def get_seq_length(self) -> int:
         if self._pages is not None:
             return self._pages.length
-        keys = self._tensors[_KEYS].states
+        keys = self._tensors[KEYS].states
         return 0 if keys is None else keys.shape[-2]
 
     def reset(self) -> None:
-        self._pages = None
-        super().reset()
+        self._pages, self._tensors = None, [_Growing(), _Growing()]
+        self.is_initialized = self._is_exposed = False
 
     def crop(self, tokens_to_remove: int) -> None:
-        if tokens_to_remove >= 0:
-            super().crop(tokens_to_remove)
-        elif (pages := self._live_pages()) is not None:
-            length = max(pages.length + int(tokens_to_remove), 0)
-            pages.store.crop([length] * pages.batch)
-            pages.length = length
+        length = self.get_seq_length()
+        kept = _length_after_crop(length, int(tokens_to_remove))
+        if kept == length:
+            return
+        if (pages := self._live_pages()) is not None:
+            pages.store.crop([kept] * pages.batch)
+            pages.length = kept
             pages.rearrangements += 1
         else:
             for tensor in self._unpaged():
-                tensor.drop_last(-tokens_to_remove)
+                tensor.drop_last(length - kept)
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        if (pages := self._live_pages()) is None:
-            super().batch_select_indices(indices)
-            return
-        rows = torch.arange(pages.batch)[indices].tolist()
-        pages.store.reorder(rows)
-        pages.batch = len(rows)
-        pages.rearrangements += 1
+        if (pages := self._live_pages()) is not None:
+            rows = torch.arange(pages.batch)[indices].tolist()
+            pages.store.reorder(rows)
+            pages.batch = len(rows)
+            pages.rearrangements += 1
+        else:
+            self._replace_tensors(lambda states: states[indices, ...])
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        if (pages := self._live_pages()) is None:
-            super().batch_repeat_interleave(repeats)
-        else:
+        if (pages := self._live_pages()) is not None:
             self.batch_select_indices(torch.arange(pages.batch).repeat_interleave(repeats))
+        else:
+            self._replace_tensors(lambda states: states.repeat_interleave(repeats, dim=0))
+
+    def _replace_tensors(self, change: Callable[[Tensor], Tensor]) -> None:
+        self._tensors = _changed(self._unpaged(), change)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "InPlaceLayer":
         """Shares the pages until either side writes to them."""
@@ -258,7 +306,23 @@ class InPlaceLayer(DynamicLayer):  # type: ignore[no-untyped-call]
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds ordinary tensors without spare room, and the original keeps its pages."""
         if (pages := self._live_pages()) is not None:
-            states = list(pages.store.read())
+            tensors = [_Growing(states) for states in pages.store.read()]
         else:
-            states = [None if part is None else part.clone() for part in (self.keys, self.values)]
-        return {**vars(self), "_pages": None, "_tensors": [_Growing(part) for part in states]}
+            tensors = _changed(self._unpaged(), Tensor.clone)
+        kept = {
+            name: value for name, value in vars(self).items() if name not in ("_why_unpaged", "_is_exposed")
+        }
+        return {**kept, "_pages": None, "_tensors": tensors}
+
+
+def _changed(tensors: list[_Growing], change: Callable[[Tensor], Tensor]) -> list[_Growing]:
+    return [_Growing(None if tensor.states is None else change(tensor.states)) for tensor in tensors]
+
+
+def _length_after_crop(length: int, argument: int) -> int:
+    """Asks transformers: a positive argument is a length to keep in some releases, and an error in others."""
+    stock = DynamicLayer()  # type: ignore[no-untyped-call]
+    stock.keys = stock.values = torch.empty(1).expand(length, 1)
+    stock.is_initialized = True
+    stock.crop(argument)
+    return stock.keys.shape[0]

@@ -13,6 +13,7 @@ _CPU = torch.device("cpu")
 _METADATA = frozenset(
     [getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad")]
     + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point]
+    + [Tensor.requires_grad.__set__]  # type: ignore[attr-defined]
 )
 _COPY_ONLY_IF_NEEDED = frozenset([Tensor.to, Tensor.contiguous, Tensor.type_as, Tensor.cpu])
 

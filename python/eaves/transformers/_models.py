@@ -27,6 +27,11 @@ def warn_if_unreached(config_class: type) -> None:
         )
 
 
+def needs_bool_masks(config_class: type) -> bool:
+    """Whether the architecture reads every mask as bool, so that eager attention's would be inverted."""
+    return config_class.__module__.endswith("configuration_nemotron_asr_streaming")
+
+
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def takes_bool_masks(config_class: type) -> bool:
     """Whether the architecture is known to understand bool masks. Others may add a mask to their scores."""
