@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import eaves
 import reference
@@ -114,3 +115,25 @@ def test_narrow_products_keep_hidden_keys_hidden_and_bits_stable(compute):
     for poison in (1e30, torch.nan):
         k[:, :, 77], v[:, :, 77] = poison, poison
         assert torch.equal(eaves.attention(q, k, v, threads=3, **options), clean)
+
+
+def math_attention(q, k, v):
+    with sdpa_kernel(SDPBackend.MATH):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+
+
+@pytest.mark.parametrize("queries", [1, 128])
+@pytest.mark.parametrize("width", [128, 256, 576, 1024])
+def test_wide_keys_with_large_scores_keep_the_promised_error(width, queries):
+    q, k, v = qkv(queries, 256, kv_heads=4, width=width)
+    exact, _ = reference.attention(q * 8, k, v)
+    assert rms(eaves.attention(q * 8, k, v), exact) <= 2 * rms(math_attention(q * 8, k, v), exact) + 1e-7
+
+
+@pytest.mark.parametrize("queries", [1, 128])
+@pytest.mark.parametrize("keys", [64, 128, 1000])
+def test_many_equal_weights_keep_the_promised_error(keys, queries):
+    q, k, v = qkv(queries, keys, batch=8, kv_heads=4, width=64)
+    k[:, :, 2:], v = k[:, :, 1:2], v + 10
+    exact, _ = reference.attention(q, k, v)
+    assert rms(eaves.attention(q, k, v), exact) <= 2 * rms(math_attention(q, k, v), exact) + 1e-7

@@ -12,7 +12,7 @@ use crate::micro::{Gemm, Lanes, Lookahead, MAX_STRIP};
 /// Rows further apart than this many times their width crowd into few cache sets, and are copied.
 const SPARSE_ROWS: usize = 2;
 /// The most elements of a key that are summed in one run. A longer run loses too much to rounding.
-const DEPTH: usize = 256;
+const DEPTH: usize = 192;
 
 pub(crate) struct Floats;
 
