@@ -92,17 +92,17 @@ fn with_stream<T: Real>(
         && filter == Filter::All
         && rows.is_dense()
         && width == rows.width();
-    let (dtype, factor) = match readable.then(|| format.streaming()) {
-        Some(Streaming::InPlace) => {
+    let (dtype, factor) = match if readable { format.streaming() } else { Streaming::Staged } {
+        Streaming::InPlace => {
             use_it(&Stream { rows, factor: T::ONE });
             return count;
         }
-        Some(Streaming::Fp8AsF16) => {
+        Streaming::Fp8AsF16 => {
             let factor = routines.fp8_to_f16(rows, copy);
             context.packed(count, width, 1);
             (DType::F16, factor)
         }
-        None => {
+        Streaming::Staged => {
             context.stage(rows, filter, copy, width);
             (T::DTYPE, T::ONE)
         }

@@ -19,6 +19,8 @@ pub(crate) enum Streaming {
     InPlace,
     /// A tile is first widened to f16: in a pass of its own, twice as many numbers convert in a step.
     Fp8AsF16,
+    /// A tile is first widened to the type computed in, which will do for any format.
+    Staged,
 }
 
 impl Format {
