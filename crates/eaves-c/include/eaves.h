@@ -12,6 +12,9 @@
 // Keys and values that grow without being copied. Calls that take it as const may run at once.
 typedef struct eaves_cache eaves_cache;
 
+// A call's tasks and the summaries of its mask and bias. Any number of threads may run one at the same time.
+typedef struct eaves_prepared eaves_prepared;
+
 // `EAVES_OK`, or an `EAVES_ERROR_` code that `eaves_last_error` explains.
 typedef int32_t eaves_status;
 
@@ -307,6 +310,33 @@ eaves_status eaves_merge(size_t parts,
                          const struct eaves_array *out,
                          const struct eaves_array *lse,
                          const struct eaves_options *options);
+
+// Checks and plans a call, for `eaves_prepared_attention` and `eaves_prepared_backward`. Of q, k and v, only the
+// shapes and types are used. The plan keeps no pointer, but the elements of the mask and the bias must not
+// change while it is in use, or results are wrong. `options` may be null.
+eaves_status eaves_prepare(const struct eaves_array *q,
+                           const struct eaves_array *k,
+                           const struct eaves_array *v,
+                           const struct eaves_options *options,
+                           struct eaves_prepared **prepared);
+
+// `eaves_attention` by a plan, with the same bits. The shapes, types, mask, bias, causality, window, lengths,
+// offsets, compute type, denormal handling and back end must be as prepared; all else may differ.
+eaves_status eaves_prepared_attention(const struct eaves_prepared *prepared,
+                                      const struct eaves_array *q,
+                                      const struct eaves_array *k,
+                                      const struct eaves_array *v,
+                                      const struct eaves_outputs *outputs,
+                                      const struct eaves_options *options);
+
+// `eaves_backward` by a plan, under the same rules.
+eaves_status eaves_prepared_backward(const struct eaves_prepared *prepared,
+                                     const struct eaves_saved *saved,
+                                     const struct eaves_gradients *gradients,
+                                     const struct eaves_options *options);
+
+// Frees a plan. Null is allowed.
+void eaves_prepared_free(struct eaves_prepared *prepared);
 
 // The message of this thread's latest failure, or "". It is valid until the thread's next failure.
 const char *eaves_last_error(void);

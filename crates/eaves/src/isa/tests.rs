@@ -258,8 +258,8 @@ fn conversions_keep_every_value_and_pad_with_zeros<T: Real>(isa: &Isa<T>) {
 
 fn summaries_cover_what_is_visible_and_what_must_be_read<T: Real>(isa: &Isa<T>) {
     // The keys shown, and then the granules of 64 keys that are visible and that have a hole.
-    let rows: [(&[(usize, usize)], u128, u128); 4] = [
-        (&[], 0, 0),
+    let rows = [
+        (&[][..], 0, 0),
         (&[(70, 200)], 0b1110, 0),
         (&[(0, 3), (4, 64), (256, 300)], 0b1_0001, 0b1111),
         (&[(10, 70), (130, 140)], 0b111, 0b110),
