@@ -114,7 +114,8 @@ pub(crate) fn gemv_qk<S: Simd>(
     // SAFETY: `check` covered the buffers for all queries.
     with_stored_type!(S, keys.rows.dtype(), |dtype| unsafe {
         in_groups!(queries, first => qk_group(simd, dtype, keys, q.add(first * width), scores.add(first * DECODE_TILE), ahead))
-    })
+    });
+    ahead.finish();
 }
 
 /// [`gemv_qk`] for `QUERIES` queries; returns how many.
@@ -190,7 +191,8 @@ pub(crate) fn gemv_pv<S: Simd>(
     // SAFETY: `check` covered the buffers for all queries.
     with_stored_type!(S, values.rows.dtype(), |dtype| unsafe {
         in_groups!(rescale.len(), first => pv_group(simd, dtype, values, (weights.add(first * DECODE_TILE), rescale.as_ptr().add(first), out.add(first * width)), ahead))
-    })
+    });
+    ahead.finish();
 }
 
 /// A group's weights, factors and sums.

@@ -58,7 +58,7 @@ pub(crate) unsafe fn multiply<S: Simd, M: Multiply<S>>(
                 4 if M::TILE_VECTORS == 3 => 2,
                 left => left.min(M::TILE_VECTORS),
             } {
-                0 => return,
+                0 => return ahead.finish(),
                 1 => columns::<S, M, 1>(simd, gemm, lane, ahead),
                 2 => columns::<S, M, 2>(simd, gemm, lane, ahead),
                 3 => columns::<S, M, 3>(simd, gemm, lane, ahead),

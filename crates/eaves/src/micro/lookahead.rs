@@ -101,6 +101,12 @@ pub(super) struct Pace<'p, 'a> {
 }
 
 impl Pace<'_, '_> {
+    /// Hands the progress back for the next loop. A `Drop` would put unwinding code into the microkernel.
+    #[inline(always)]
+    pub fn finish(&mut self) {
+        self.ahead.wait = self.wait;
+    }
+
     #[inline(always)]
     pub fn advance<S: Simd>(&mut self, simd: S, work: usize) {
         self.wait = self.wait.wrapping_sub(work as isize);
@@ -108,12 +114,5 @@ impl Pace<'_, '_> {
             // SAFETY: it is the same address. Knowing that, the compiler would keep every field in a register.
             self.wait += unsafe { &mut *std::ptr::from_mut(self.ahead).map_addr(opaque) }.step(simd);
         }
-    }
-}
-
-impl Drop for Pace<'_, '_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.ahead.wait = self.wait;
     }
 }
