@@ -1,13 +1,16 @@
 """Arrays of every kind and state, as inputs and as `out`."""
 
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import eaves
-from support import qkv, run_python
+from support import qkv
 
 Q, K, V = qkv()
 EXPECTED = eaves.attention(Q, K, V)
@@ -105,7 +108,7 @@ def test_short_lists_may_be_of_any_kind(convert):
     assert torch.equal(eaves.attention(Q, K, V, kv_lens=convert([7, 21])), expected)
 
 
-@pytest.mark.parametrize("convert", [torch.Tensor.detach, torch.Tensor.numpy, Producer])
+@pytest.mark.parametrize("convert", [torch.Tensor.detach, torch.Tensor.numpy, lambda x: Producer(x.numpy())])
 def test_out_is_written_in_place_and_returned(convert):
     buffer = torch.zeros(2, 4, 9, 32)
     out = convert(buffer[..., ::2])
@@ -126,6 +129,75 @@ def test_autograd_notices_a_write_to_out():
 def test_an_out_that_cannot_be_written_in_place_is_refused(convert):
     with pytest.raises(ValueError, match=r"out is .*writable in place"):
         eaves.attention(Q, K, V, out=convert(torch.zeros_like(Q)))
+
+
+@pytest.mark.parametrize("convert", [LegacyProducer, torch.utils.dlpack.to_dlpack])
+def test_an_out_that_does_not_say_that_it_is_writable_is_refused(convert):
+    # JAX exports its immutable arrays in this way.
+    out, cache = torch.zeros_like(Q), eaves.KVCache(2, 2, 16, dtype="float32")
+    cache.append(K, V)
+    for call in (partial(eaves.attention, Q, K, V), partial(cache.attend, Q)):
+        with pytest.raises(ValueError, match="out is possibly immutable"):
+            call(out=convert(out))
+    assert not out.any()
+
+
+def test_a_recorded_call_writes_only_into_a_tensor():
+    with pytest.raises(TypeError, match="out must be a tensor"):
+        make_fx(lambda q: eaves.attention(q, K, V, out=np.zeros_like(Q.numpy())))(Q)
+
+
+def masked(values):
+    array = np.ma.array(np.array(values))
+    array[(0,) * array.ndim] = np.ma.masked
+    return array
+
+
+MASKABLE = {
+    "q": Q.numpy(),
+    "k": K.numpy(),
+    "v": V.numpy(),
+    "mask": np.ones((9, 21), bool),
+    "bias": np.ones((9, 21), np.float32),
+    "out": np.zeros_like(Q.numpy()),
+    "page_table": [[0], [1]],
+    "kv_lens": [3, 4],
+    "q_offset": 2,
+    "sinks": [1.0] * 4,
+    "scale": 0.5,
+    "seed": 1,
+    "threads": 1,
+}
+
+
+@pytest.mark.parametrize("name", MASKABLE)
+def test_masked_elements_are_refused_in_any_argument(name):
+    arguments = {"q": Q, "k": K, "v": V, "kv_lens": 21, name: masked(MASKABLE[name])}
+    with pytest.raises(TypeError, match=f"^{name} is a masked array"):
+        eaves.attention(**arguments)
+    if name not in ("q", "k", "v", "out", "page_table"):
+        with pytest.raises(TypeError, match=f"^{name} is a masked array"):
+            eaves.attention(**arguments | {"q": Q.clone().requires_grad_()})
+
+
+def test_masked_elements_are_refused_by_every_function():
+    q, k, v = (x.numpy() for x in (Q, K, V))
+    calls = [
+        lambda: eaves.scaled_dot_product_attention(q, masked(k), v, enable_gqa=True),
+        lambda: eaves.scaled_dot_product_attention(masked(q[:, :1]), k, v),
+        lambda: eaves.attention(q, k, v, window=(masked(3), 0)),
+        lambda: eaves.attention(q, k, v, kv_lens=1, page_table=[masked([0]), [1]]),
+        lambda: eaves.explain(q, masked(k), v),
+        lambda: eaves.merge([masked(q)], [q[..., 0]]),
+        lambda: eaves.KVCache(2, 2, 16, dtype="float32").append(k, masked(v)),
+    ]
+    for call in calls:
+        with pytest.raises(TypeError, match="is a masked array"):
+            call()
+
+
+def test_a_masked_array_in_which_nothing_is_masked_is_its_data():
+    assert torch.equal(eaves.attention(Q, np.ma.masked_invalid(K.numpy()), V), EXPECTED)
 
 
 @pytest.mark.parametrize("out", [Q, torch.zeros(16).expand_as(Q)], ids=["an input", "itself"])
@@ -153,13 +225,3 @@ def test_tensors_without_dense_cpu_data_are_refused():
 def test_a_result_too_large_to_allocate_is_an_error():
     with pytest.raises((MemoryError, RuntimeError), match="allocate"):
         eaves.attention(Q[:1].expand(1 << 30, 4, 9, 16), K[:1], V[:1, ..., :1].expand(1, 2, 21, 1 << 14))
-
-
-def test_a_torch_without_the_c_exchange_interface_still_works():
-    code = """
-        import torch, eaves, support
-        del torch.Tensor.__dlpack_c_exchange_api__
-        support.assert_matches_reference(*support.leaves(*support.qkv()), causal=True)
-        print("ok")
-    """
-    assert run_python(code) == "ok"

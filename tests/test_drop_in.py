@@ -82,6 +82,17 @@ def test_output_has_the_axis_order_of_the_query(order):
     assert sdpa(q, k, v[..., :5]).permute(order).is_contiguous()
 
 
+def test_the_short_cut_never_takes_one_call_for_another():
+    # More kinds of call than it remembers, each of them twice.
+    for heads in [*range(2, 40)] * 2:
+        q, k, v = qkv(2, 3, batch=1, heads=2 * heads, kv_heads=heads, width=2)
+        for is_causal in (False, True):
+            options = {"is_causal": is_causal, "enable_gqa": True}
+            assert_close(sdpa(q, k, v, **options), torch_math(q, k, v, **options))
+        with pytest.raises(ValueError, match="enable_gqa"):
+            sdpa(q, k, v)
+
+
 def test_output_is_an_ordinary_tensor():
     assert sdpa(*qkv(kv_heads=4)).resize_(5000).shape == (5000,)
 

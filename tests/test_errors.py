@@ -65,6 +65,19 @@ def test_a_mistake_is_named_and_out_is_untouched(name, value):
     assert out.eq(7).all()
 
 
+@pytest.mark.parametrize("name", ["attn_mask", "cu_seqlens_q"])
+def test_an_unknown_option_is_named_even_if_it_is_none(name):
+    with pytest.raises(TypeError, match=name):
+        eaves.attention(Q, K, V, **{name: None})
+
+
+@pytest.mark.parametrize("work", [0, 1 << 30], ids=["with the GIL", "without it"])
+def test_a_panic_is_an_ordinary_exception(work):
+    with pytest.raises(RuntimeError, match="internal error in eaves: a broken invariant"):
+        eaves._native.rehearse_panic("a broken invariant", work)
+    assert eaves.attention(Q, K, V).isfinite().all()
+
+
 def test_a_negative_window_says_so():
     with pytest.raises(ValueError, match=r"window.*negative.*None.*-1"):
         eaves.attention(Q, K, V, window=(-1, 0))

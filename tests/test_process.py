@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import sysconfig
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -35,6 +36,11 @@ def test_a_bad_environment_variable_is_named(variable, value):
             print(error)
     """
     assert variable in run_python(code, **{variable: value})
+
+
+@pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="needs free-threaded Python")
+def test_import_turns_the_gil_on():
+    assert run_python("import sys, eaves; print(sys._is_gil_enabled())") == "True"
 
 
 def test_the_environment_caps_the_threads():
@@ -126,6 +132,7 @@ def test_the_interpreter_exits_while_a_daemon_thread_is_in_a_call(length):
 
 
 @linux_only
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="torch lends its threads from 2.10")
 def test_torch_lends_its_threads_except_in_a_forked_child():
     code = """
         import os, signal, torch

@@ -33,8 +33,8 @@ SHORT_NAMES = {long: short for short, long in LONG_NAMES.items()}
 
 
 def is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+    return isinstance(tensor, type) and isinstance(value, tensor)
 
 
 def is_compiling() -> bool:
@@ -82,6 +82,16 @@ def as_kind_of(model: Any, result: NDArray[Any]) -> Any:
         return result
 
 
+def refuse_masked(argument: str, value: object) -> None:
+    """Masked elements have no value, and the memory behind them would be read as one."""
+    # NumPy imports the module on first use, and before that there are no such arrays.
+    masked = sys.modules.get("numpy.ma")
+    if masked is not None and isinstance(value, masked.MaskedArray) and masked.is_masked(value):
+        raise TypeError(
+            f"{argument} is a masked array, and eaves has no masked elements; give them values with filled()"
+        )
+
+
 def as_numpy(array: Any) -> NDArray[Any]:
     return np.asarray(array) if isinstance(array, np.ndarray | np.generic) else np.from_dlpack(array)
 
@@ -101,6 +111,7 @@ def as_indices(rows: Sequence[Any]) -> NDArray[np.int64]:
 
 
 def as_list(argument: str, array: Any) -> Any:
+    refuse_masked(argument, array)
     try:
         return (array if hasattr(array, "tolist") else np.from_dlpack(array)).tolist()
     except (BufferError, RuntimeError) as error:

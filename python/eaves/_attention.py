@@ -2,14 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 from . import _native
 from ._arrays import Array, Floats, Integers, is_compiling, is_tensor
 
+Declared = TypeVar("Declared", bound=Callable[..., Any])
 
+
+def _passes_options_on(declared: Declared) -> Declared:
+    """Gives a declared signature its body: the options that a call names go to `run`, which checks them."""
+    names = declared.__kwdefaults__ or {}
+
+    @functools.wraps(declared)
+    def attention(q: Array, k: Array, v: Array, **options: Any) -> Any:
+        for name in options:
+            if name not in names:
+                raise TypeError(f"{name} is not an option of eaves.attention")
+        return run(q, k, v, options)
+
+    attention.__kwdefaults__ = names  # `wraps` leaves them out.
+    return cast(Declared, attention)
+
+
+@_passes_options_on
 def attention(
     q: Array,
     k: Array,
@@ -73,30 +92,6 @@ def attention(
     Raises:
         ValueError, TypeError: An argument is wrong. Nothing has been written.
     """
-    options = {
-        "mask": mask,
-        "bias": bias,
-        "causal": causal,
-        "window": window,
-        "kv_lens": kv_lens,
-        "q_offset": q_offset,
-        "scale": scale,
-        "softcap": softcap,
-        "alibi_slopes": alibi_slopes,
-        "sinks": sinks,
-        "dropout_p": dropout_p,
-        "seed": seed,
-        "k_scale": k_scale,
-        "v_scale": v_scale,
-        "page_table": page_table,
-        "compute": compute,
-        "flush_denormals": flush_denormals,
-        "threads": threads,
-        "return_lse": return_lse,
-        "out": out,
-        "out_dtype": out_dtype,
-    }
-    return run(q, k, v, options)
 
 
 def attention_varlen(
@@ -156,9 +151,8 @@ def draw_seed(q: Array, options: dict[str, Any]) -> None:
     """Gives a call with dropout a seed if it has none."""
     if drops_weights(options) and options.get("seed") is None:
         if is_tensor(q):
-            import torch
+            from . import _seed
 
-            # Left as a tensor, so that a compiled graph draws a new one on each run.
-            options["seed"] = torch.randint(1 << 62, (), device="cpu")
+            options["seed"] = _seed.draw()
         else:
             options["seed"] = int.from_bytes(os.urandom(8), "little")

@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import _native, _operators
-from ._arrays import LONG_NAMES, distinct_copy, dtype_name
+from . import _torch_hooks  # It refuses an old torch, so it comes first.
 
-_DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
+# isort: split
+from . import _merge_operator, _native, _operators, _seed
+from ._arrays import LONG_NAMES, distinct_copy, dtype_name, refuse_masked
+
 _AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -38,12 +40,18 @@ def attention(q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
     if return_lse is not None and not isinstance(return_lse, (bool, np.bool_)):
         raise TypeError(f"return_lse must be a bool, but got {type(return_lse).__name__}")
     if target is not None:
+        if not isinstance(target, Tensor):
+            raise TypeError(
+                f"out must be a tensor in a call that torch records, but got {type(target).__name__}"
+            )
         arguments["out_dtype"] = target.dtype
+    if traced and isinstance(arguments.get("seed"), Tensor):
+        arguments["seed"] = _seed.kept(arguments["seed"])
 
     function: Callable[..., Any] = _operators.attention
     if not traced:
         function = _operators.EagerAttention.apply
-    elif not compiling and torch._C._are_functorch_transforms_active():
+    elif not compiling and _torch_hooks.has_transform():
         function = _operators.Attention.apply
     out, lse, _ = function(*_operands(arguments))
     if target is not None:
@@ -70,7 +78,7 @@ def autocast_inputs(q: Any, k: Any, v: Any, options: Mapping[str, Any]) -> Seque
 def differentiated(arguments: Mapping[str, object]) -> list[str]:
     """The names of the arguments that need a gradient. Forward-mode tangents are refused."""
     tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
-    if forward_ad._current_level >= 0:
+    if _torch_hooks.dual_level() >= 0:
         for name, tensor in tensors.items():
             if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
                 raise NotImplementedError(f"{name} has a tangent, but eaves has no forward-mode derivative")
@@ -89,7 +97,7 @@ def _check_differentiable(wanted: list[str], arguments: Mapping[str, Any]) -> No
                 f"{wanted[0]} requires a gradient, but a call with {obstacle} has none; use torch.no_grad()"
             )
     for name in wanted:
-        if name not in _DIFFERENTIABLE:
+        if name not in _operators.DIFFERENTIABLE:
             raise ValueError(f"{name} requires a gradient, but eaves has none for it; detach it")
 
 
@@ -119,7 +127,10 @@ def _operands(arguments: dict[str, Any]) -> list[Any]:
 def _as_tensor(name: str, value: Any) -> Tensor | None:
     if value is None or isinstance(value, Tensor):
         return value
-    dtype = torch.float64 if name in ("sinks", "alibi_slopes", "k_scale", "v_scale") else None
+    if not torch.compiler.is_dynamo_compiling():
+        for part in value if isinstance(value, (list, tuple)) else [value]:
+            refuse_masked(name, part)
+    dtype = _operators.TENSORS[name]
     try:
         if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool):
             return torch.full((), value, dtype=dtype or torch.int64, device="cpu")
@@ -140,7 +151,7 @@ def _from_numpy(array: NDArray[Any]) -> Tensor:
 
 
 def merge(outs: Sequence[Any], lses: Sequence[Any], sinks: Any) -> tuple[Any, Any]:
-    """`eaves.merge` in torch's own operators, where it must be differentiated or recorded."""
+    """`eaves.merge` as an operator, where it must be differentiated or recorded."""
     parts = [*outs, *lses, sinks]
     if not (
         torch.compiler.is_dynamo_compiling()
@@ -153,18 +164,14 @@ def merge(outs: Sequence[Any], lses: Sequence[Any], sinks: Any) -> tuple[Any, An
     if not outs or any(shape != shapes[0] for shape in shapes) or rows != [shape[:-1] for shape in shapes]:
         raise ValueError(f"outs and lses have shapes {shapes} and {rows}; they must be [..., Ev] and [...]")
 
-    logits = list(lses)
     if sinks is not None:
-        per_head, heads = torch.as_tensor(_as_tensor("sinks", sinks), dtype=lses[0].dtype), rows[0][-2:-1]
-        if per_head.ndim > 1 or [per_head.numel()] != (heads or [1]):
-            raise ValueError(
-                f"sinks has shape {list(per_head.shape)}; it must be {heads or [1]}, one per head"
-            )
-        logits.append(per_head.reshape(*heads, 1).expand_as(lses[0]))
-    stacked = torch.stack(logits)
-    unseen = stacked.isneginf()
-    blind = unseen.all(0)
-    stacked = stacked.masked_fill(blind, 0)
-    weights = stacked.softmax(0)[: len(outs), ..., None]
-    values = torch.stack(list(outs)).masked_fill(unseen[: len(outs), ..., None], 0)
-    return (weights * values).sum(0).to(outs[0].dtype), stacked.logsumexp(0).masked_fill(blind, -torch.inf)
+        sinks, heads = torch.as_tensor(_as_tensor("sinks", sinks)), rows[0][-2:-1] or [1]
+        if sinks.ndim > 1 or [sinks.numel()] != heads:
+            raise ValueError(f"sinks has shape {list(sinks.shape)}; it must be {heads}, one per head")
+    stacked_outs, stacked_lses = torch.stack(list(outs)), torch.stack(list(lses))
+    sums = torch.float64 if torch.float64 in (stacked_outs.dtype, stacked_lses.dtype) else torch.float32
+    function: Callable[..., Any] = _merge_operator.merge
+    if not torch.compiler.is_dynamo_compiling() and _torch_hooks.has_transform():
+        function = _merge_operator.Merge.apply
+    out, lse = function(stacked_outs, stacked_lses.to(sums), sinks)
+    return out.to(outs[0].dtype), lse.to(lses[0].dtype)

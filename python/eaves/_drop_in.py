@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from . import _native
+from . import _contract, _native
 from ._arrays import SHORT_NAMES, Array, as_numpy, is_compiling, is_tensor
 from ._attention import run
 
@@ -57,16 +57,20 @@ def scaled_dot_product_attention(
     out: ArrayT | None = None
     if not is_compiling():
         out = _native.drop_in(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    if out is not None:
-        return out
-    try:
+    if out is None:
         options = {"dropout_p": dropout_p, "scale": scale}
-        result: ArrayT = _translate(query, key, value, attn_mask, is_causal, enable_gqa, options)
+        out = attend(query, key, value, attn_mask, is_causal, enable_gqa, options)
+    return out
+
+
+def attend(q: Any, k: Any, v: Any, mask: Any, causal: bool, grouped: bool, options: dict[str, Any]) -> Any:
+    """The drop-in without its short cut. It completes `options`, with the seed if it draws one."""
+    try:
+        return run(*_translate(q, k, v, mask, causal, grouped, options), options)
     except ValueError as error:
         raise DropInValueError(_in_torch_names(error)) from None
     except TypeError as error:
         raise DropInTypeError(_in_torch_names(error)) from None
-    return result
 
 
 def _in_torch_names(error: Exception) -> str:
@@ -75,35 +79,34 @@ def _in_torch_names(error: Exception) -> str:
 
 def _translate(
     q: Any, k: Any, v: Any, mask: Any, causal: bool, grouped: bool, options: dict[str, Any]
-) -> Any:
+) -> tuple[Any, Any, Any]:
     for name, flag in (("is_causal", causal), ("enable_gqa", grouped)):
         if not isinstance(flag, (bool, np.bool_)):
             raise TypeError(f"{name} must be a bool, but got {type(flag).__name__}")
-    if causal and mask is not None:
-        raise ValueError("attn_mask must be None when is_causal is True")
+    # A `CausalBias` stands for a bool mask, which is never built.
+    structured = _is_causal_bias(mask)
     if is_tensor(q):
         from . import _dispatch
 
         q, k, v = _dispatch.autocast(q, k, v)
+        if is_tensor(mask) and not structured and _describe("attn_mask", mask)[1] != "f32":
+            (mask,) = _dispatch.autocast(mask)
 
-    q_shape, dtype = _describe("query", q)
-    k_shape, k_dtype = _describe("key", k)
-    v_shape, v_dtype = _describe("value", v)
-    if not dtype == k_dtype == v_dtype:
-        raise TypeError(f"query, key and value must share a dtype, but got {dtype}, {k_dtype} and {v_dtype}")
-    for name, shape in (("query", q_shape), ("key", k_shape), ("value", v_shape)):
-        if len(shape) < 2:
-            raise ValueError(f"{name} has shape {shape}; it must have at least 2 axes")
+    described = [_describe("query", q), _describe("key", k), _describe("value", v)]
+    forms = [(dtype, len(shape), shape[-3] if len(shape) > 2 else 1) for shape, dtype in described]
+    mask_dtype = None if mask is None else "bool" if structured else _describe("attn_mask", mask)[1]
+    flags, mask_option, heads = _contract.translate(forms, mask_dtype, causal, grouped)
 
-    if causal:
-        options.update(causal=True, q_offset=0)
-    elif _is_causal_bias(mask):
+    q_shape, k_shape = described[0][0], described[1][0]
+    options.update(flags)
+    if structured:
         options.update(causal=True, q_offset=_causal_offset(mask, q_shape[-2], k_shape[-2]))
-    elif mask is not None:
-        options.update(_mask_option(mask, dtype))
-    if not grouped:
-        q = _broadcast_heads(q, q_shape, k_shape, v_shape)
-    return run(q, k, v, options)
+    elif mask_option is not None:
+        options[mask_option] = mask
+    if heads is not None:
+        shape = [*q_shape[:-3], heads, *q_shape[-2:]]
+        q = q.expand(shape) if is_tensor(q) else np.broadcast_to(as_numpy(q), shape)
+    return q, k, v
 
 
 def _describe(name: str, array: Any) -> tuple[list[int], str]:
@@ -113,20 +116,6 @@ def _describe(name: str, array: Any) -> tuple[list[int], str]:
         raise TypeError(f"{name} is a nested tensor; it must be dense (see eaves.attention_varlen)")
     dtype = str(array.dtype).removeprefix("torch.")
     return list(array.shape), SHORT_NAMES.get(dtype, dtype)
-
-
-def _mask_option(mask: Any, query_dtype: str) -> dict[str, Any]:
-    dtype = _describe("attn_mask", mask)[1]
-    if dtype == "bool":
-        return {"mask": mask}
-    if dtype not in ("f32", query_dtype) and is_tensor(mask):
-        from . import _dispatch
-
-        (mask,) = _dispatch.autocast(mask)
-        dtype = _describe("attn_mask", mask)[1]
-    if dtype not in ("f32", query_dtype):
-        raise TypeError(f"attn_mask is {dtype}; it must be bool, f32 or query's dtype, {query_dtype}")
-    return {"bias": mask}
 
 
 def _is_causal_bias(mask: object) -> bool:
@@ -142,18 +131,3 @@ def _causal_offset(bias: Any, queries: int, keys: int) -> int:
             f"attn_mask is for {bias.seq_len_q} x {bias.seq_len_kv}; it must be {queries} x {keys}"
         )
     return keys - queries
-
-
-def _broadcast_heads(q: Any, q_shape: list[int], k_shape: list[int], v_shape: list[int]) -> Any:
-    """Without enable_gqa the heads are a batch axis like any other, so even query's may broadcast."""
-    counts = [shape[-3] if len(shape) > 2 else 1 for shape in (q_shape, k_shape, v_shape)]
-    stepped = [count for count in counts if count != 1]
-    if any(count != stepped[0] for count in stepped):
-        raise ValueError(
-            f"query, key and value have {counts[0]}, {counts[1]} and {counts[2]} heads; "
-            "without enable_gqa they must be equal or 1"
-        )
-    if counts[0] != 1 or not stepped:
-        return q
-    shape = [*q_shape[:-3], stepped[0], *q_shape[-2:]]
-    return q.expand(shape) if is_tensor(q) else np.broadcast_to(as_numpy(q), shape)

@@ -12,13 +12,18 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from . import _native
+from . import _native, _torch_hooks
 
-TENSORS = (
-    *("q", "k", "v", "bias", "sinks"),  # Those with a gradient come first.
-    *("mask", "kv_lens", "q_offset", "alibi_slopes", "seed", "k_scale", "v_scale"),
-    *("page_table", "cu_seqlens_q", "cu_seqlens_k"),
-)
+# The type that each gets if it is given as plain numbers. Those with a gradient come first.
+TENSORS: dict[str, torch.dtype | None] = {
+    **dict.fromkeys(("q", "k", "v", "bias")),
+    "sinks": torch.float64,
+    **dict.fromkeys(("mask", "kv_lens", "q_offset")),
+    "alibi_slopes": torch.float64,
+    "seed": None,
+    **dict.fromkeys(("k_scale", "v_scale"), torch.float64),
+    **dict.fromkeys(("page_table", "cu_seqlens_q", "cu_seqlens_k")),
+}
 SCALARS = {
     "causal": "bool",
     "window_left": "SymInt",
@@ -32,14 +37,15 @@ SCALARS = {
     "out_dtype": "ScalarType",
 }
 _GRADIENTS = 5
+DIFFERENTIABLE = tuple(TENSORS)[:_GRADIENTS]
 _SCHEMA = ", ".join(
-    [f"Tensor {name}" for name in TENSORS[:3]]
-    + [f"Tensor? {name}" for name in TENSORS[3:]]
+    [f"Tensor {name}" for name in tuple(TENSORS)[:3]]
+    + [f"Tensor? {name}" for name in tuple(TENSORS)[3:]]
     + [f"{kind}? {name}" for name, kind in SCALARS.items()]
 )
 
 
-def _unpack(operands: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor, dict[str, Any]]:
+def unpack(operands: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor, dict[str, Any]]:
     options = dict(zip((*TENSORS, *SCALARS), operands, strict=True))
     options["window"] = options.pop("window_left"), options.pop("window_right")
     return options.pop("q"), options.pop("k"), options.pop("v"), options
@@ -47,12 +53,12 @@ def _unpack(operands: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor, dict[str, 
 
 def _forward(*operands: Any) -> Any:
     """Returns out, lse and the row statistics that the backward pass needs."""
-    q, k, v, options = _unpack(operands)
+    q, k, v, options = unpack(operands)
     return _native.forward(q, k, v, {**options, "return_lse": True}, True)
 
 
 def _fake_forward(*operands: Any) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v, options = _unpack(operands)
+    q, k, v, options = unpack(operands)
     if options["cu_seqlens_q"] is not None or options["page_table"] is not None:
         rows = list(q.shape[:-1])
     elif max(q.ndim, k.ndim, v.ndim) == 2:
@@ -72,11 +78,29 @@ def _fake_forward(*operands: Any) -> tuple[Tensor, Tensor, Tensor]:
 def _axis_order(q: Tensor, rank: int) -> list[int]:
     """The order that the native `Array::new_alike` chooses, for symbolic sizes."""
     order = list(range(rank))
-    if q.ndim == rank and q.numel() != 0:
-        places = [axis for axis in order[:-1] if q.shape[axis] > 1 and q.stride(axis) != 0]
-        for place, axis in zip(places, sorted(places, key=q.stride, reverse=True), strict=True):
+    if q.ndim == rank and _typical(q.numel()) != 0:
+        strides = [_typical(stride) for stride in q.stride()]
+        places = [axis for axis in order[:-1] if _typical(q.shape[axis]) > 1 and strides[axis] != 0]
+        for place, axis in zip(places, sorted(places, key=strides.__getitem__, reverse=True), strict=True):
             order[place] = axis
     return order
+
+
+def depends_on_data(size: int | torch.SymInt) -> bool:
+    """Whether a traced size is known only when the graph runs, so that nothing may branch on it."""
+    if isinstance(size, int):
+        return False
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    return bool(free_unbacked_symbols(size))
+
+
+def _typical(size: Any) -> Any:
+    """A size, or an example of one that depends on data. An axis of 0 or 1 would fit any order."""
+    if not depends_on_data(size):
+        return size
+    expression = size.node.expr
+    return int(expression.xreplace(dict.fromkeys(expression.free_symbols, 1 << 20)))
 
 
 def _new_gradients(
@@ -94,7 +118,7 @@ def _backward(
 ) -> tuple[Tensor, ...]:
     gradients = _new_gradients(d_out, d_lse, out, stats, wanted, *operands)
     *targets, d_sinks = _only(wanted, gradients)
-    q, k, v, options = _unpack(operands)
+    q, k, v, options = unpack(operands)
     sums = _native.backward((q, k, v, out, stats), d_out, d_lse, options, targets, d_sinks is not None)
     if d_sinks is not None:
         d_sinks.copy_(torch.tensor(sums, dtype=torch.float64, device="cpu").view_as(d_sinks))
@@ -137,6 +161,8 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *output_gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         d_out, d_lse, _ = output_gradients
+        if d_out is None and d_lse is None:
+            return (None,) * len(ctx.needs_input_grad)
         out, stats, *tensors = ctx.saved_tensors
         if d_out is None:
             d_out = out.new_zeros(()).expand_as(out)
@@ -168,7 +194,7 @@ class AttentionBackward(torch.autograd.Function):
     def forward(*operands: Any) -> Any:
         # The batched gradients of `is_grads_batched` look like plain tensors, but have no storage.
         direct = not torch.compiler.is_dynamo_compiling() and not _native.is_traced(operands)
-        stored = direct and all(torch._C._has_storage(d) for d in operands[:2] if d is not None)
+        stored = direct and all(_torch_hooks.has_storage(d) for d in operands[:2] if d is not None)
         return (_backward if stored else attention_backward)(*operands)
 
     @staticmethod

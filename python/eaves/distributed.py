@@ -1,5 +1,6 @@
 """Attention over keys and values that are sharded among the ranks of `torch.distributed`."""
 
+import inspect
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +10,25 @@ import torch.distributed as dist
 from torch import Tensor
 
 import eaves
+from eaves import _torch_hooks  # noqa: F401  It refuses an old torch.
+from eaves._arrays import refuse_masked
 from eaves._attention import drops_weights
 
 __all__ = ["attention"]
 
-# Options that say what is computed and must be equal everywhere. The rest may differ, as the CPUs may.
-_SHARED_OPTIONS = ("causal", "window", "kv_lens", "q_offset", "scale", "softcap", "alibi_slopes", "sinks")
+# Options that may differ, as the CPUs may. All others say what is computed, and must be equal everywhere.
+_MERGED_LATER = ("out", "out_dtype", "return_lse")
+_OWN_OPTIONS = (
+    *_MERGED_LATER,
+    "k_scale",
+    "v_scale",
+    "compute",
+    "flush_denormals",
+    "threads",
+    "dropout_p",
+    "seed",
+)
+_SHARED_OPTIONS = [name for name in inspect.signature(eaves.attention).parameters if name not in _OWN_OPTIONS]
 _OUTPUT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -108,20 +122,20 @@ def _describe(q: Tensor, k_shard: Tensor, v_shard: Tensor, options: dict[str, An
     shared = {"q": (tuple(q.shape), q.dtype), "value width": v_shard.shape[-1]}
     for name in _SHARED_OPTIONS:
         value = options.get(name)
-        if value is not None and value is not False:
+        refuse_masked(name, value)
+        if name in ("mask", "bias") and value is not None:
+            if not isinstance(value, Tensor):
+                raise TypeError(f"{name} must be a torch tensor, got {type(value).__name__}")
+            shared[name] = tuple(value.shape)
+        elif value is not None and value is not False:
             shared[name] = value.tolist() if hasattr(value, "tolist") else value
-    for name in ("mask", "bias"):
-        if options.get(name) is not None:
-            if not isinstance(options[name], Tensor):
-                raise TypeError(f"{name} must be a torch tensor, got {type(options[name]).__name__}")
-            shared[name] = tuple(options[name].shape)
     return k_shard.shape[-2], shared
 
 
 def _shard_options(options: dict[str, Any], queries: int, lengths: list[int], rank: int) -> dict[str, Any]:
     """Restates options about the joined keys for one rank's shard."""
     start, length, total = sum(lengths[:rank]), lengths[rank], sum(lengths)
-    merged_later = ("sinks", "out", "out_dtype", "return_lse")
+    merged_later = ("sinks", *_MERGED_LATER)
     local = {name: value for name, value in options.items() if name not in merged_later and value is not None}
 
     kv_lens = _integers("kv_lens", local.get("kv_lens", total))

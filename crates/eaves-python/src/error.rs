@@ -1,7 +1,9 @@
 //! The core's errors, and this crate's, as Python exceptions.
 
+use std::any::Any;
+
 use eaves::{DType, ErrorKind};
-use pyo3::exceptions::{PyKeyboardInterrupt, PyMemoryError, PyTypeError, PyValueError};
+use pyo3::exceptions::{PyKeyboardInterrupt, PyMemoryError, PyRuntimeError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
 use crate::Object;
@@ -15,6 +17,19 @@ pub fn to_python(error: eaves::Error) -> PyErr {
         ErrorKind::Interrupted => PyKeyboardInterrupt::new_err(message),
         _ => PyValueError::new_err(message),
     }
+}
+
+/// A panic is a bug in eaves. PyO3 would raise it as a `BaseException`, which servers do not catch.
+#[cold]
+pub fn from_panic(payload: Box<dyn Any + Send>) -> PyErr {
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    let message = text.or_else(|| payload.downcast_ref::<&str>().copied()).unwrap_or("a panic");
+    PyRuntimeError::new_err(format!("internal error in eaves: {message}"))
+}
+
+/// Whether the error is about an argument, so that nothing was written.
+pub fn is_refusal(py: Python<'_>, error: &PyErr) -> bool {
+    error.is_instance_of::<PyValueError>(py) || error.is_instance_of::<PyTypeError>(py)
 }
 
 #[cold]

@@ -1,12 +1,12 @@
 //! The forward calls.
 
 use eaves::{DType, Options, Outputs};
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
 use crate::array::{Array, Shape, is_wide_float};
-use crate::error::to_python;
+use crate::error::{is_refusal, to_python};
 use crate::numbers::{Numbers, float};
 use crate::settings::{self, Settings};
 use crate::{Object, host, torch};
@@ -33,10 +33,11 @@ impl<'py> Results<'py> {
         let per_row = |name, extra: &[usize]| {
             q.new_dense(name, &rows.iter().chain(extra).copied().collect::<Shape>(), sum_dtype(q))
         };
+        let return_lse = settings.return_lse.unwrap_or_default();
         Ok(Self {
             out: given.map_or_else(|| q.new_alike("out", shape, dtype), Ok)?,
             callers_out: settings.out.clone(),
-            lse: settings.return_lse.then(|| per_row("lse", &[])).transpose()?,
+            lse: return_lse.then(|| per_row("lse", &[])).transpose()?,
             stats: keep_stats.then(|| per_row("stats", &[2])).transpose()?,
         })
     }
@@ -92,10 +93,6 @@ fn sum_dtype(q: &Array<'_>) -> DType {
     if q.dtype() == DType::F64 { DType::F64 } else { DType::F32 }
 }
 
-fn is_refusal(py: Python<'_>, error: &PyErr) -> bool {
-    error.is_instance_of::<PyValueError>(py) || error.is_instance_of::<PyTypeError>(py)
-}
-
 pub fn inputs<'py>(q: &Object<'py>, k: &Object<'py>, v: &Object<'py>) -> PyResult<[Array<'py>; 3]> {
     Ok([Array::input("q", q)?, Array::input("k", k)?, Array::input("v", v)?])
 }
@@ -113,7 +110,7 @@ fn evident_shape(q: &Array<'_>, k: &Array<'_>, v: &Array<'_>) -> Option<Shape> {
     }
 }
 
-fn attend<'py>(
+pub fn attend<'py>(
     [q, k, v]: &[Array<'py>; 3],
     settings: &Settings<'py>,
     keep_stats: bool,
@@ -159,53 +156,6 @@ pub fn attention<'py>(
         return Ok(None);
     }
     attend(&inputs(q, k, v)?, &Settings::from_given(&given)?, false).map(Some)
-}
-
-/// The drop-in's short cut for plain calls without dropout. It returns `None` for all others, mistaken
-/// ones included, and `_drop_in.py` then applies torch's contract in full.
-#[pyfunction]
-#[pyo3(signature = (q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa, /))]
-#[expect(clippy::too_many_arguments, reason = "they are torch's")]
-pub fn drop_in<'py>(
-    q: &Object<'py>,
-    k: &Object<'py>,
-    v: &Object<'py>,
-    attn_mask: &Object<'py>,
-    dropout_p: &Object<'py>,
-    is_causal: &Object<'py>,
-    scale: &Object<'py>,
-    enable_gqa: &Object<'py>,
-) -> PyResult<Option<Object<'py>>> {
-    let py = q.py();
-    let attempt = || {
-        if torch::intercepts(py, [q, k, v, attn_mask, scale])? || dropout_p.extract::<f64>()? != 0.0 {
-            return Ok(None);
-        }
-        let mut settings = Settings::default();
-        settings.scale = scale.extract()?;
-        settings.causal = is_causal.extract()?;
-        if settings.causal {
-            settings.q_offset = Some(Numbers::one("q_offset", 0));
-        }
-        let grouped: bool = enable_gqa.extract()?;
-        let arrays = inputs(q, k, v)?;
-        let (dtype, heads) = (arrays[0].dtype(), arrays[0].size_from_end(3));
-        if !arrays.iter().all(|array| array.dtype() == dtype && (grouped || array.size_from_end(3) == heads))
-        {
-            return Ok(None);
-        }
-        if !attn_mask.is_none() {
-            let mask = Array::input("attn_mask", attn_mask)?;
-            match mask.dtype() {
-                _ if settings.causal => return Ok(None),
-                DType::Bool => settings.mask = Some(mask),
-                float if float == dtype || float == DType::F32 => settings.bias = Some(mask),
-                _ => return Ok(None),
-            }
-        }
-        attend(&arrays, &settings, false).map(Some)
-    };
-    attempt().or_else(|error: PyErr| if is_refusal(py, &error) { Ok(None) } else { Err(error) })
 }
 
 /// Joins results over disjoint sets of keys.

@@ -1,20 +1,30 @@
-//! Running the core inside a Python process: whose threads, the GIL, and Ctrl-C.
+//! Running the core inside a Python process: whose threads, the GIL, Ctrl-C and panics.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
 
-use eaves::{Executor, Options};
+use eaves::Options;
 use pyo3::prelude::*;
 
-use crate::error::to_python;
+use crate::error::{from_panic, to_python};
 use crate::torch::Torch;
 
 /// Below this many multiplications a call takes microseconds, while winning back a contended GIL
 /// takes milliseconds.
 const TINY_WORK: usize = 1 << 18;
 
-/// Runs `call`, of about `work` multiplications, without the GIL unless it is tiny.
-pub fn detached<T: Send>(py: Python<'_>, work: usize, call: impl FnOnce() -> T + Send) -> T {
-    if work < TINY_WORK { call() } else { py.detach(call) }
+pub fn is_tiny(work: usize) -> bool {
+    work < TINY_WORK
+}
+
+/// Runs `call`, and turns a panic into an exception. The core resumes a worker's panic on this thread.
+pub fn catching<T>(call: impl FnOnce() -> T) -> PyResult<T> {
+    catch_unwind(AssertUnwindSafe(call)).map_err(from_panic)
+}
+
+/// Runs `call`, of about `work` multiplications, as [`catching`] does and without the GIL unless it is tiny.
+pub fn detached<T: Send>(py: Python<'_>, work: usize, call: impl FnOnce() -> T + Send) -> PyResult<T> {
+    catching(|| if is_tiny(work) { call() } else { py.detach(call) })
 }
 
 /// Runs `call` as [`detached`] does, on the host's threads and with Python's signal handlers polled.
@@ -32,19 +42,27 @@ pub fn run<T: Send>(
         _ => raised.get().is_some(),
     };
     let options = with_threads(py, options, threads)?.interrupt(&interrupt);
-    let result = detached(py, work, || call(&options));
+    let result = detached(py, work, || call(&options))?;
     raised.into_inner().map_or_else(|| result.map_err(to_python), Err)
 }
 
 /// Chooses torch's threads where they work. The count defaults to torch's whenever torch is loaded.
 fn with_threads<'a>(py: Python<'_>, options: Options<'a>, threads: Option<usize>) -> PyResult<Options<'a>> {
-    let (options, threads) = match Torch::loaded(py)?.and_then(Torch::threads) {
-        Some(torch) if torch.are_lost() => (options, threads.or_else(|| Some(torch.threads()))),
-        Some(torch) => (options.executor(torch), threads),
+    let (options, threads) = match Torch::loaded(py)? {
+        Some(torch) => match torch.executor() {
+            Some(executor) => (options.executor(executor), threads),
+            None => (options, Some(threads.map_or_else(|| torch.thread_count(py), Ok)?)),
+        },
         None => (options, threads),
     };
     Ok(match threads {
         Some(threads) => options.threads(threads),
         None => options,
     })
+}
+
+/// For the tests, as no input makes the core panic: panics where a call of `work` multiplications would run.
+#[pyfunction]
+pub fn rehearse_panic(py: Python<'_>, message: String, work: usize) -> PyResult<()> {
+    run(py, Options::new(), None, work, |_| std::panic::resume_unwind(Box::new(message)))
 }

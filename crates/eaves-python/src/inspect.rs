@@ -1,6 +1,5 @@
 //! Questions about the machine, an array or a call.
 
-use eaves::Executor;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -26,7 +25,7 @@ pub fn compute_types() -> PyResult<Vec<&'static str>> {
 #[pyfunction]
 pub fn default_threads(py: Python<'_>) -> PyResult<usize> {
     let own = eaves::default_threads().map_err(to_python)?;
-    Ok(Torch::loaded(py)?.and_then(Torch::threads).map_or(own, |torch| torch.threads().min(own)))
+    Torch::loaded(py)?.map_or(Ok(own), |torch| Ok(torch.thread_count(py)?.min(own)))
 }
 
 /// The shape and dtype name of an array of any kind.

@@ -6,11 +6,13 @@
 mod array;
 mod backward;
 mod cache;
+mod drop_in;
 mod error;
 mod forward;
 mod host;
 mod inspect;
 mod numbers;
+mod once;
 mod probe;
 mod settings;
 mod torch;
@@ -19,14 +21,19 @@ use pyo3::prelude::*;
 
 type Object<'py> = Bound<'py, PyAny>;
 
-#[pymodule]
+// Borrowed arrays, torch's C interface and the cache's lock all rely on the GIL.
+#[pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
     use crate::backward::backward;
     #[pymodule_export]
     use crate::cache::Cache;
     #[pymodule_export]
-    use crate::forward::{attention, drop_in, forward, merge};
+    use crate::drop_in::drop_in;
+    #[pymodule_export]
+    use crate::forward::{attention, forward, merge};
+    #[pymodule_export]
+    use crate::host::rehearse_panic;
     #[pymodule_export]
     use crate::inspect::{backends, compute_types, default_threads, describe, explain};
     #[pymodule_export]

@@ -1,27 +1,38 @@
 //! Options that are numbers, or short lists of them.
 
 use pyo3::exceptions::{PyMemoryError, PyOverflowError, PyValueError};
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PyRange, PyTuple};
 use smallvec::SmallVec;
 
 use crate::Object;
-use crate::array::{Shape, helpers};
+use crate::array::{Shape, helpers, refuse_masked};
 use crate::error::{wrong_type, wrong_value};
+use crate::once::intern;
 
 /// NumPy's limit. It also ends the descent into a list that holds itself.
 const MAX_RANK: usize = 64;
+
+fn is_number(value: &Object<'_>) -> bool {
+    value.is_instance_of::<PyInt>() || value.is_instance_of::<PyFloat>()
+}
+
+/// A masked array of one element converts to a number, masked or not.
+fn check_unmasked(name: &str, value: &Object<'_>) -> PyResult<()> {
+    if is_number(value) { Ok(()) } else { refuse_masked(name, value) }
+}
 
 pub fn flag(name: &str, value: &Object<'_>) -> PyResult<bool> {
     value.extract().map_err(|_| wrong_type(name, value, "a bool"))
 }
 
 pub fn float(name: &str, value: &Object<'_>) -> PyResult<f64> {
+    check_unmasked(name, value)?;
     value.extract().map_err(|_| wrong_type(name, value, "a number"))
 }
 
 pub fn integer(name: &str, value: &Object<'_>) -> PyResult<i64> {
+    check_unmasked(name, value)?;
     match value.extract::<i64>() {
         Ok(integer) if !value.is_instance_of::<PyBool>() => Ok(integer),
         Err(error) if error.is_instance_of::<PyOverflowError>(value.py()) => {
@@ -29,6 +40,12 @@ pub fn integer(name: &str, value: &Object<'_>) -> PyResult<i64> {
         }
         _ => Err(wrong_type(name, value, "an integer")),
     }
+}
+
+/// Any 64 bits, signed or not.
+pub fn bits(name: &str, value: &Object<'_>) -> PyResult<u64> {
+    check_unmasked(name, value)?;
+    value.extract().or_else(|_| integer(name, value).map(i64::cast_unsigned))
 }
 
 pub fn count(name: &str, value: &Object<'_>) -> PyResult<usize> {
@@ -45,10 +62,6 @@ pub struct Numbers<T> {
 type Reader<T> = fn(&str, &Object<'_>) -> PyResult<T>;
 
 impl<T: Copy> Numbers<T> {
-    pub fn one(name: &'static str, value: T) -> Self {
-        Self { name, values: SmallVec::from_slice(&[value]), shape: Shape::new() }
-    }
-
     pub fn read(name: &'static str, value: &Object<'_>, reader: Reader<T>) -> PyResult<Self> {
         let mut numbers = Self { name, values: SmallVec::new(), shape: Shape::new() };
         numbers.gather(value, 0, reader)?;
@@ -77,8 +90,7 @@ impl<T: Copy> Numbers<T> {
             }
             return value.try_iter()?.try_for_each(|item| self.gather(&item?, depth + 1, reader));
         }
-        let is_number = value.is_instance_of::<PyInt>() || value.is_instance_of::<PyFloat>();
-        if !is_number && value.hasattr(intern!(py, "__dlpack__"))? {
+        if !is_number(value) && value.hasattr(intern!(py, "__dlpack__"))? {
             return self.gather(&helpers(py)?.call_method1("as_list", (self.name, value))?, depth, reader);
         }
         if depth != self.shape.len() {

@@ -17,7 +17,7 @@ type LoopTotal = (&'static str, f64, f64, f64, f64);
 /// Multiplies vectors in registers on every thread, and returns the operations done. The caller times it.
 #[pyfunction]
 pub fn multiply_burst(py: Python<'_>, rounds: u64, compute: &Object<'_>, threads: usize) -> PyResult<f64> {
-    let options = Options::new().compute(settings::compute(compute)?);
+    let options = Options::new().compute(settings::compute("compute", compute)?);
     host::run(py, options, Some(threads), usize::MAX, |options| probe::multiply_burst(rounds, options))
 }
 

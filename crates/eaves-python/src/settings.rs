@@ -9,34 +9,88 @@ use smallvec::SmallVec;
 use crate::Object;
 use crate::array::{Array, helpers, read_dtype};
 use crate::error::{to_python, wrong_type, wrong_value};
-use crate::numbers::{Numbers, count, flag, float, integer};
+use crate::numbers::{Numbers, bits, count, flag, float, integer};
 
-/// Owns what the core's [`Options`] borrow. An option that is `None` in Python keeps its default.
-#[derive(Default)]
-pub struct Settings<'py> {
-    pub mask: Option<Array<'py>>,
-    pub bias: Option<Array<'py>>,
-    pub causal: bool,
-    window: (Option<usize>, Option<usize>),
-    kv_lens: Option<Numbers<i64>>,
-    pub q_offset: Option<Numbers<i64>>,
-    pub scale: Option<f64>,
-    softcap: Option<f64>,
-    alibi_slopes: Option<Numbers<f64>>,
-    pub sinks: Option<Numbers<f64>>,
-    dropout_p: f64,
-    seed: u64,
-    k_scale: Option<Numbers<f64>>,
-    v_scale: Option<Numbers<f64>>,
-    pub page_table: Option<Array<'py>>,
-    cu_seqlens_q: Option<Numbers<i64>>,
-    cu_seqlens_k: Option<Numbers<i64>>,
-    compute: Compute,
-    keep_denormals: bool,
-    pub threads: Option<usize>,
-    pub return_lse: bool,
-    pub out: Option<Object<'py>>,
-    out_dtype: Option<DType>,
+/// Declares [`Settings`] from a table of `name: type = reader`. An option's name is its keyword in Python
+/// and its field, which is `None` unless it was given. The core has a method of that name too, for:
+/// - `values`, which it takes as they are;
+/// - `lists` of numbers, which it borrows;
+/// - `arrays`, of which it borrows a view.
+///
+/// `others` are applied one by one.
+macro_rules! settings {
+    (
+        values { $($value:ident: $Value:ty = $read_value:expr,)* }
+        lists { $($list:ident: $Number:ty = $read_list:expr,)* }
+        arrays { $($array:ident = $read_array:expr,)* }
+        others { $($other:ident: $Other:ty = $read_other:expr,)* }
+    ) => {
+        /// Owns what the core's [`Options`] borrow.
+        #[derive(Default)]
+        pub struct Settings<'py> {
+            $(pub $value: Option<$Value>,)*
+            $(pub $list: Option<Numbers<$Number>>,)*
+            $(pub $array: Option<Array<'py>>,)*
+            $(pub $other: Option<$Other>,)*
+        }
+
+        impl<'py> Settings<'py> {
+            pub fn set(&mut self, name: &str, given: &Object<'py>) -> PyResult<()> {
+                match name {
+                    $(stringify!($value) => self.$value = Some($read_value(stringify!($value), given)?),)*
+                    $(stringify!($list) => self.$list = Some($read_list(stringify!($list), given)?),)*
+                    $(stringify!($array) => self.$array = Some($read_array(stringify!($array), given)?),)*
+                    $(stringify!($other) => self.$other = Some($read_other(stringify!($other), given)?),)*
+                    _ => return Err(PyTypeError::new_err(format!("{name} is not an option of eaves.attention"))),
+                }
+                Ok(())
+            }
+
+            /// Lends the core's options to `call`. Threads are left to [`crate::host`].
+            pub fn with_options<T>(&self, call: impl FnOnce(Options<'_>) -> PyResult<T>) -> PyResult<T> {
+                $(let $array = self.$array.as_ref().map(Array::view).transpose()?;)*
+                let mut options = self.joint_options();
+                $(if let Some(value) = self.$value { options = options.$value(value); })*
+                $(if let Some(list) = &self.$list { options = options.$list(list.values()); })*
+                $(if let Some(view) = &$array { options = options.$array(view); })*
+                call(options)
+            }
+        }
+    };
+}
+
+settings! {
+    values {
+        causal: bool = flag,
+        scale: f64 = float,
+        softcap: f64 = float,
+        compute: Compute = compute,
+        flush_denormals: bool = flag,
+    }
+    lists {
+        kv_lens: i64 = per_item,
+        q_offset: i64 = per_item,
+        alibi_slopes: f64 = per_head,
+        sinks: f64 = per_head,
+        k_scale: f64 = per_head,
+        v_scale: f64 = per_head,
+    }
+    arrays {
+        mask = Array::input,
+        bias = Array::input,
+        page_table = page_table,
+    }
+    others {
+        window: (Option<usize>, Option<usize>) = window,
+        dropout_p: f64 = float,
+        seed: u64 = bits,
+        cu_seqlens_q: Numbers<i64> = boundaries,
+        cu_seqlens_k: Numbers<i64> = boundaries,
+        threads: usize = count,
+        return_lse: bool = flag,
+        out: Object<'py> = any,
+        out_dtype: DType = read_dtype,
+    }
 }
 
 impl<'py> Settings<'py> {
@@ -57,74 +111,16 @@ impl<'py> Settings<'py> {
         Ok(settings)
     }
 
-    fn set(&mut self, name: &str, value: &Object<'py>) -> PyResult<()> {
-        let per_item = |name| Numbers::read(name, value, integer).map(Some);
-        let per_head = |name| Numbers::read_flat(name, value, float).map(Some);
-        let boundaries = |name| Numbers::read_flat(name, value, integer).map(Some);
-        match name {
-            "mask" => self.mask = Some(Array::input("mask", value)?),
-            "bias" => self.bias = Some(Array::input("bias", value)?),
-            "causal" => self.causal = flag(name, value)?,
-            "window" => self.window = window(value)?,
-            "kv_lens" => self.kv_lens = per_item("kv_lens")?,
-            "q_offset" => self.q_offset = per_item("q_offset")?,
-            "scale" => self.scale = Some(float(name, value)?),
-            "softcap" => self.softcap = Some(float(name, value)?),
-            "alibi_slopes" => self.alibi_slopes = per_head("alibi_slopes")?,
-            "sinks" => self.sinks = per_head("sinks")?,
-            "dropout_p" => self.dropout_p = float(name, value)?,
-            "seed" => {
-                self.seed = value.extract().or_else(|_| integer(name, value).map(i64::cast_unsigned))?
-            }
-            "k_scale" => self.k_scale = per_head("k_scale")?,
-            "v_scale" => self.v_scale = per_head("v_scale")?,
-            "page_table" => self.page_table = Some(page_table(value)?),
-            "cu_seqlens_q" => self.cu_seqlens_q = boundaries("cu_seqlens_q")?,
-            "cu_seqlens_k" => self.cu_seqlens_k = boundaries("cu_seqlens_k")?,
-            "compute" => self.compute = compute(value)?,
-            "flush_denormals" => self.keep_denormals = !flag(name, value)?,
-            "threads" => self.threads = Some(count(name, value)?),
-            "return_lse" => self.return_lse = flag(name, value)?,
-            "out" => self.out = Some(value.clone()),
-            "out_dtype" => self.out_dtype = Some(read_dtype(name, value)?),
-            _ => return Err(PyTypeError::new_err(format!("{name} is not an option of eaves.attention"))),
+    /// The options that the core takes in pairs.
+    fn joint_options(&self) -> Options<'_> {
+        let (left, right) = self.window.unwrap_or_default();
+        let options = Options::new()
+            .window(left, right)
+            .dropout(self.dropout_p.unwrap_or_default(), self.seed.unwrap_or_default());
+        match (&self.cu_seqlens_q, &self.cu_seqlens_k) {
+            (Some(queries), Some(keys)) => options.varlen(queries.values(), keys.values()),
+            _ => options,
         }
-        Ok(())
-    }
-
-    /// Lends the core's options to `call`. Threads are left to [`crate::host`].
-    pub fn with_options<T>(&self, call: impl FnOnce(Options<'_>) -> PyResult<T>) -> PyResult<T> {
-        let mask = self.mask.as_ref().map(Array::view).transpose()?;
-        let bias = self.bias.as_ref().map(Array::view).transpose()?;
-        let page_table = self.page_table.as_ref().map(Array::view).transpose()?;
-        let mut options = Options::new()
-            .causal(self.causal)
-            .window(self.window.0, self.window.1)
-            .dropout(self.dropout_p, self.seed)
-            .compute(self.compute)
-            .flush_denormals(!self.keep_denormals);
-        macro_rules! set {
-            ($($option:ident),* from $read:expr) => {$(
-                if let Some(value) = self.$option.as_ref().map($read) {
-                    options = options.$option(value);
-                }
-            )*};
-        }
-        set!(scale, softcap from |number| *number);
-        set!(kv_lens, q_offset, alibi_slopes, sinks, k_scale, v_scale from Numbers::values);
-        if let Some(mask) = &mask {
-            options = options.mask(mask);
-        }
-        if let Some(bias) = &bias {
-            options = options.bias(bias);
-        }
-        if let Some(page_table) = &page_table {
-            options = options.page_table(page_table);
-        }
-        if let (Some(queries), Some(keys)) = (&self.cu_seqlens_q, &self.cu_seqlens_k) {
-            options = options.varlen(queries.values(), keys.values());
-        }
-        call(options)
     }
 
     pub fn is_varlen(&self) -> bool {
@@ -153,21 +149,37 @@ pub fn given<'py>(options: &Bound<'py, PyDict>) -> SmallVec<[(Object<'py>, Objec
     options.iter().filter(|(_, value)| !value.is_none()).collect()
 }
 
-pub fn compute(value: &Object<'_>) -> PyResult<Compute> {
-    let name = value.cast::<PyString>().map_err(|_| wrong_type("compute", value, "a str"))?;
-    name.to_str()?.parse().map_err(to_python)
+fn per_item(name: &'static str, value: &Object<'_>) -> PyResult<Numbers<i64>> {
+    Numbers::read(name, value, integer)
+}
+
+fn per_head(name: &'static str, value: &Object<'_>) -> PyResult<Numbers<f64>> {
+    Numbers::read_flat(name, value, float)
+}
+
+fn boundaries(name: &'static str, value: &Object<'_>) -> PyResult<Numbers<i64>> {
+    Numbers::read_flat(name, value, integer)
+}
+
+fn any<'py>(_: &str, value: &Object<'py>) -> PyResult<Object<'py>> {
+    Ok(value.clone())
+}
+
+pub fn compute(name: &str, value: &Object<'_>) -> PyResult<Compute> {
+    let text = value.cast::<PyString>().map_err(|_| wrong_type(name, value, "a str"))?;
+    text.to_str()?.parse().map_err(to_python)
 }
 
 fn is_sequence(value: &Object<'_>) -> bool {
     value.is_instance_of::<PyTuple>() || value.is_instance_of::<PyList>()
 }
 
-fn window(value: &Object<'_>) -> PyResult<(Option<usize>, Option<usize>)> {
+fn window(name: &str, value: &Object<'_>) -> PyResult<(Option<usize>, Option<usize>)> {
     if !is_sequence(value) {
-        return Err(wrong_type("window", value, "a pair (left, right)"));
+        return Err(wrong_type(name, value, "a pair (left, right)"));
     }
     if value.len()? != 2 {
-        return Err(wrong_value("window", value, "a pair (left, right)"));
+        return Err(wrong_value(name, value, "a pair (left, right)"));
     }
     let side = |index: usize| {
         let side = value.get_item(index)?;
@@ -175,16 +187,16 @@ fn window(value: &Object<'_>) -> PyResult<(Option<usize>, Option<usize>)> {
             return Ok(None);
         }
         let negative =
-            |_| wrong_value("window", value, "distances that are not negative (None leaves a side open)");
-        usize::try_from(integer("window", &side)?).map(Some).map_err(negative)
+            |_| wrong_value(name, value, "distances that are not negative (None leaves a side open)");
+        usize::try_from(integer(name, &side)?).map(Some).map_err(negative)
     };
     Ok((side(0)?, side(1)?))
 }
 
-fn page_table<'py>(value: &Object<'py>) -> PyResult<Array<'py>> {
+fn page_table<'py>(name: &'static str, value: &Object<'py>) -> PyResult<Array<'py>> {
     if is_sequence(value) {
-        Numbers::read("page_table", value, integer)?;
-        return Array::input("page_table", &helpers(value.py())?.call_method1("as_indices", (value,))?);
+        Numbers::read(name, value, integer)?;
+        return Array::input(name, &helpers(value.py())?.call_method1("as_indices", (value,))?);
     }
-    Array::input("page_table", value)
+    Array::input(name, value)
 }

@@ -5,7 +5,6 @@ use dlpark::python::{ImportedDlpack, from_dlpack};
 use dlpark::{DlpackFlags, TensorRef};
 use eaves::DType;
 use pyo3::exceptions::{PyException, PyTypeError, PyValueError};
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 use smallvec::SmallVec;
@@ -13,6 +12,7 @@ use smallvec::SmallVec;
 use super::{Access, Array, Layout, Source, dense_strides, ensure_input, helpers, numpy};
 use crate::Object;
 use crate::error::{wrong_dtype, wrong_type};
+use crate::once::intern;
 
 pub(super) fn borrow<'py>(name: &'static str, object: &Object<'py>, access: Access) -> PyResult<Array<'py>> {
     if !object.hasattr(intern!(object.py(), "__dlpack__"))? && !object.is_instance_of::<PyCapsule>() {
@@ -21,6 +21,10 @@ pub(super) fn borrow<'py>(name: &'static str, object: &Object<'py>, access: Acce
     let (layout, lease) = import(name, object)?;
     if lease.flags().intersects(DlpackFlags::READ_ONLY | DlpackFlags::IS_COPIED) {
         ensure_input(name, access, "read-only")?;
+    }
+    // Before DLPack 1.0 there are no flags, and that is how JAX exports its immutable arrays.
+    if matches!(lease, ImportedDlpack::Legacy(_)) {
+        ensure_input(name, access, "possibly immutable, as its DLPack export does not say otherwise")?;
     }
     if layout.is_misaligned() {
         ensure_input(name, access, "misaligned")?;

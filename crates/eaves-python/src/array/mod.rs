@@ -7,21 +7,22 @@ mod tensor;
 use eaves::{DType, View, ViewMut};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::PyModule;
 use smallvec::SmallVec;
 
+pub use self::numpy::refuse_masked;
 use crate::Object;
 use crate::error::{wrong_result, wrong_value};
-use crate::torch::Torch;
+use crate::once::Once;
+use crate::torch::{Hooks, Torch};
 
 pub type Shape = SmallVec<[usize; 5]>;
 type Strides = SmallVec<[isize; 5]>;
 
 /// The package's `_arrays` module, which does what is rare or is easier in Python.
 pub fn helpers(py: Python<'_>) -> PyResult<&Bound<'_, PyModule>> {
-    static MODULE: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
-    Ok(MODULE.get_or_try_init(py, || py.import("eaves._arrays").map(Bound::unbind))?.bind(py))
+    static MODULE: Once<Py<PyModule>> = Once::new();
+    Ok(MODULE.get_or(py, || py.import("eaves._arrays").map(Bound::unbind))?.bind(py))
 }
 
 /// Reads a torch dtype, a NumPy dtype or a name.
@@ -136,7 +137,7 @@ impl<'py> Array<'py> {
     /// Tells autograd that the array was written.
     pub fn mark_written(&self) -> PyResult<()> {
         match self.source {
-            Source::Torch(torch) => torch.increment_version(&self.object),
+            Source::Torch(_) => Hooks::get(self.object.py())?.increment_version(&self.object),
             _ => Ok(()),
         }
     }

@@ -3,14 +3,13 @@
 use std::ffi::{c_char, c_int};
 
 use eaves::DType;
-use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyCapsule, PyType};
 
 use super::{Access, Array, Layout, Shape, Source, dense_strides, ensure_input, helpers};
 use crate::Object;
 use crate::error::wrong_dtype;
+use crate::once::{Once, intern};
 
 /// The leading fields of NumPy's `PyArrayInterface`.
 #[repr(C)]
@@ -29,15 +28,24 @@ const NOT_SWAPPED: c_int = 0x200;
 const WRITEABLE: c_int = 0x400;
 
 fn ndarray(py: Python<'_>) -> PyResult<&Bound<'_, PyType>> {
-    static NDARRAY: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    static NDARRAY: Once<Py<PyType>> = Once::new();
     NDARRAY.import(py, "numpy", "ndarray")
 }
 
 /// Whether the object is an array or one of NumPy's scalars.
 pub(super) fn is_array(object: &Object<'_>) -> PyResult<bool> {
-    static SCALAR: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    static SCALAR: Once<Py<PyType>> = Once::new();
     let py = object.py();
     Ok(object.is_instance(ndarray(py)?)? || object.is_instance(SCALAR.import(py, "numpy", "generic")?)?)
+}
+
+/// Refuses an array with masked elements, which would be read as if they had values.
+pub fn refuse_masked(name: &str, object: &Object<'_>) -> PyResult<()> {
+    let py = object.py();
+    if object.get_type().is_subclass(ndarray(py)?)? {
+        helpers(py)?.call_method1("refuse_masked", (name, object))?;
+    }
+    Ok(())
 }
 
 pub(super) fn borrow<'py>(name: &'static str, object: &Object<'py>, access: Access) -> PyResult<Array<'py>> {
@@ -47,6 +55,7 @@ pub(super) fn borrow<'py>(name: &'static str, object: &Object<'py>, access: Acce
         if !object.is_instance(ndarray(py)?)? {
             ensure_input(name, access, "a scalar")?;
         }
+        refuse_masked(name, object)?;
         return through("as_numpy");
     }
 

@@ -10,7 +10,8 @@ use pyo3::prelude::*;
 
 use super::{Access, Array, Layout, Source, dense_strides, dlpack, ensure_input};
 use crate::Object;
-use crate::torch::Torch;
+use crate::once::intern;
+use crate::torch::{Hooks, Torch};
 
 pub(super) fn borrow<'py>(
     torch: &'static Torch,
@@ -18,6 +19,7 @@ pub(super) fn borrow<'py>(
     tensor: &Object<'py>,
     access: Access,
 ) -> PyResult<Array<'py>> {
+    Hooks::get(tensor.py())?; // Refuses a torch that is too old.
     let (layout, storage) = torch.with_storage(tensor, || layout(torch, name, tensor))?;
     if !layout.shape.contains(&0) {
         let (held, offset, size) = (storage.bytes, storage.offset, layout.dtype.size());
@@ -56,18 +58,33 @@ pub(super) fn allocate<'py>(
     order: &[usize],
     dtype: DType,
 ) -> PyResult<Array<'py>> {
-    let object = torch.empty(py, shape, &dense_strides(shape, order.iter().copied()), dtype)?;
+    let object = Hooks::get(py)?.empty(py, shape, &dense_strides(shape, order.iter().copied()), dtype)?;
     let layout = layout(torch, name, &object)?;
     Ok(Array { name, object, layout, source: Source::Torch(torch), access: Access::Write })
 }
 
 fn layout(torch: &Torch, name: &str, tensor: &Object<'_>) -> PyResult<Layout> {
     let Some(exchange) = torch.exchange() else {
-        return Ok(dlpack::import(name, &tensor.call_method0("detach")?)?.0);
+        return exported_layout(name, tensor);
     };
     // SAFETY: `Array::borrow` checked the type, or torch has just made the tensor.
     let description = unsafe { exchange.describe(tensor) };
     let description = description.map_err(|error| dlpack::unreadable(tensor.py(), name, error))?;
     // SAFETY: no Python code runs before the shape and strides are copied.
     dlpack::layout(name, unsafe { TensorRef::from_raw(&description) })
+}
+
+/// The layout by way of a capsule, before torch 2.10. Those versions export no fp8, so it goes as bytes.
+fn exported_layout(name: &str, tensor: &Object<'_>) -> PyResult<Layout> {
+    let py = tensor.py();
+    let (tensor, dtype) =
+        (tensor.call_method0(intern!(py, "detach"))?, tensor.getattr(intern!(py, "dtype"))?);
+    let dtype = match dtype.str()?.to_str()? {
+        "torch.float8_e4m3fn" => DType::F8E4M3,
+        "torch.float8_e5m2" => DType::F8E5M2,
+        _ => return Ok(dlpack::import(name, &tensor)?.0),
+    };
+    let bytes = tensor.call_method1("view", (py.import("torch")?.getattr("bool")?,));
+    let (layout, _) = dlpack::import(name, &bytes.map_err(|error| dlpack::unreadable(py, name, error))?)?;
+    Ok(Layout { dtype, ..layout })
 }

@@ -30,7 +30,7 @@ impl Exchange {
     /// The description borrows the tensor's shape and strides, so it is stale once Python code runs.
     ///
     /// # Safety
-    /// `tensor` must be a torch tensor.
+    /// - `tensor` is a `torch.Tensor` by its real type, as [`Torch::is_tensor`](super::Torch::is_tensor) checks.
     pub unsafe fn describe(&self, tensor: &Object<'_>) -> PyResult<DLTensor> {
         let mut description = DLTensor::default();
         // SAFETY: the caller vouches for the type, and `tensor` proves that the GIL is held.

@@ -23,7 +23,7 @@ impl Library {
     }
 
     /// # Safety
-    /// `F` must be the function pointer type that torch's header declares for `name`.
+    /// - `F` is the function pointer type that torch's header declares for `name`.
     pub unsafe fn function<F: Copy>(&self, name: &CStr) -> Option<F> {
         const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
         // SAFETY: the handle is open, and the caller vouches for the type of the address.
@@ -40,7 +40,7 @@ impl Library {
     }
 
     /// # Safety
-    /// As on Unix.
+    /// - `F` is the function pointer type that torch's header declares for the name.
     pub unsafe fn function<F: Copy>(&self, _: &CStr) -> Option<F> {
         None
     }

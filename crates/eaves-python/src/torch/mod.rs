@@ -1,35 +1,29 @@
 //! What this module needs of torch, looked up once the program has imported it.
 
 mod exchange;
+mod hooks;
 mod library;
 mod storage;
 mod threads;
 
-use eaves::DType;
-use pyo3::intern;
+use eaves::Executor;
+use pyo3::exceptions::{PyAttributeError, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyTuple, PyType};
+use pyo3::types::{PyDict, PyType};
 
 use self::exchange::Exchange;
+pub use self::hooks::Hooks;
 use self::library::Library;
 use self::storage::{Storage, StorageReader};
 use self::threads::TorchThreads;
 use crate::Object;
-use crate::error::wrong_result;
+use crate::once::{Once, intern};
 
+/// What every call may use. It comes from torch's public names, or is optional.
 pub struct Torch {
-    module: Py<PyAny>,
     tensor: Py<PyType>,
     parameter: Py<PyType>,
-    /// What inductor's graphs allocate with. It skips the dispatcher, which is most of `torch.empty`'s time.
-    empty_strided: Py<PyAny>,
-    result_dtypes: [(DType, Py<PyAny>); 4],
-    is_grad_enabled: Py<PyAny>,
-    is_autocast_enabled: Py<PyAny>,
-    forward_ad: Py<PyAny>,
-    /// Each returns something true while operators are being recorded or transformed.
-    tracers: [Py<PyAny>; 3],
+    get_num_threads: Py<PyAny>,
     exchange: Option<Exchange>,
     storage: Option<StorageReader>,
     threads: Option<TorchThreads>,
@@ -38,15 +32,20 @@ pub struct Torch {
 impl Torch {
     /// torch, if the program has imported it. This never imports it.
     pub fn loaded(py: Python<'_>) -> PyResult<Option<&'static Self>> {
-        static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
-        static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
-        if let Some(torch) = TORCH.get(py) {
+        static TORCH: Once<Torch> = Once::new();
+        static MODULES: Once<Py<PyDict>> = Once::new();
+        if let Some(torch) = TORCH.get() {
             return Ok(Some(torch));
         }
         match MODULES.import(py, "sys", "modules")?.get_item(intern!(py, "torch"))? {
             // Importing it again waits for a thread that is still running its first import.
             Some(module) if !module.is_none() => {
-                TORCH.get_or_try_init(py, || Self::look_up(py.import("torch")?.as_any())).map(Some)
+                match TORCH.get_or(py, || Self::look_up(py.import("torch")?.as_any())) {
+                    // A stub or a mock has torch's name, and no tensors.
+                    Err(error) if error.is_instance_of::<PyAttributeError>(py) => Ok(None),
+                    Err(error) if error.is_instance_of::<PyTypeError>(py) => Ok(None),
+                    torch => torch.map(Some),
+                }
             }
             _ => Ok(None),
         }
@@ -55,25 +54,11 @@ impl Torch {
     fn look_up(module: &Object<'_>) -> PyResult<Self> {
         let find = |path: &str| path.split('.').try_fold(module.clone(), |object, name| object.getattr(name));
         let tensor = find("Tensor")?.cast_into::<PyType>()?;
-        let library = Library::find(&find("__file__")?.extract::<std::path::PathBuf>()?);
+        let file = find("__file__").and_then(|file| file.extract::<std::path::PathBuf>());
+        let library = Library::find(&file.unwrap_or_default());
         Ok(Self {
-            module: module.clone().unbind(),
             parameter: find("nn.Parameter")?.cast_into::<PyType>()?.unbind(),
-            empty_strided: find("_C._dynamo.guards._empty_strided_cpu")?.unbind(),
-            result_dtypes: [
-                (DType::F32, find("float32")?.unbind()),
-                (DType::BF16, find("bfloat16")?.unbind()),
-                (DType::F16, find("float16")?.unbind()),
-                (DType::F64, find("float64")?.unbind()),
-            ],
-            is_grad_enabled: find("is_grad_enabled")?.unbind(),
-            is_autocast_enabled: find("_C._is_any_autocast_enabled")?.unbind(),
-            forward_ad: find("autograd.forward_ad")?.unbind(),
-            tracers: [
-                find("_C._len_torch_dispatch_stack")?.unbind(),
-                find("_C._is_tracing")?.unbind(),
-                find("_C._are_functorch_transforms_active")?.unbind(),
-            ],
+            get_num_threads: find("get_num_threads")?.unbind(),
             exchange: Exchange::look_up(&tensor),
             storage: library.as_ref().and_then(StorageReader::look_up),
             threads: library.as_ref().and_then(TorchThreads::look_up),
@@ -98,8 +83,17 @@ impl Torch {
         Ok((description, storage.map_or_else(|| Storage::through_python(tensor), Ok)?))
     }
 
-    pub fn threads(&self) -> Option<&TorchThreads> {
-        self.threads.as_ref()
+    /// torch's threads, where it lends them and they have not been lost to a fork.
+    pub fn executor(&self) -> Option<&TorchThreads> {
+        self.threads.as_ref().filter(|threads| !threads.are_lost())
+    }
+
+    /// What `torch.set_num_threads` has set.
+    pub fn thread_count(&self, py: Python<'_>) -> PyResult<usize> {
+        match &self.threads {
+            Some(threads) => Ok(threads.threads()),
+            None => self.get_num_threads.bind(py).call0()?.extract(),
+        }
     }
 
     /// Whether the object is a tensor, and not of a subclass with behaviour of its own.
@@ -111,54 +105,6 @@ impl Torch {
     pub fn is_tensor(&self, object: &Object<'_>) -> bool {
         self.is_plain(object) || object.get_type().is_subclass(self.tensor.bind(object.py())).unwrap_or(false)
     }
-
-    fn is_tracing(&self, py: Python<'_>) -> PyResult<bool> {
-        for tracer in &self.tracers {
-            if tracer.bind(py).call0()?.is_truthy()? {
-                return Ok(true);
-            }
-        }
-        Ok(false)
-    }
-
-    fn is_differentiated(&self, tensor: &Object<'_>) -> PyResult<bool> {
-        let py = tensor.py();
-        Ok(tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?
-            && self.is_grad_enabled.bind(py).call0()?.is_truthy()?)
-    }
-
-    fn is_autocasting(&self, py: Python<'_>) -> PyResult<bool> {
-        self.is_autocast_enabled.bind(py).call0()?.is_truthy()
-    }
-
-    /// Whether any tensor may carry a forward-mode tangent.
-    fn has_dual_level(&self, py: Python<'_>) -> PyResult<bool> {
-        Ok(self.forward_ad.bind(py).getattr(intern!(py, "_current_level"))?.extract::<i64>()? >= 0)
-    }
-
-    pub fn empty<'py>(
-        &self,
-        py: Python<'py>,
-        shape: &[usize],
-        strides: &[isize],
-        dtype: DType,
-    ) -> PyResult<Object<'py>> {
-        self.empty_strided.bind(py).call1((
-            PyTuple::new(py, shape)?,
-            PyTuple::new(py, strides)?,
-            self.dtype(dtype)?,
-        ))
-    }
-
-    pub fn increment_version(&self, tensor: &Object<'_>) -> PyResult<()> {
-        let graph = self.module.bind(tensor.py()).getattr("autograd")?.getattr("graph")?;
-        graph.call_method1("increment_version", (tensor,)).map(drop)
-    }
-
-    fn dtype(&self, dtype: DType) -> PyResult<&Py<PyAny>> {
-        let known = self.result_dtypes.iter().find(|(known, _)| *known == dtype);
-        known.map(|(_, object)| object).ok_or_else(|| wrong_result(dtype))
-    }
 }
 
 /// Whether torch must see a call on these arguments, to differentiate, cast, record or redirect it.
@@ -167,14 +113,18 @@ pub fn intercepts<'a, 'py: 'a>(
     arguments: impl IntoIterator<Item = &'a Object<'py>>,
 ) -> PyResult<bool> {
     let Some(torch) = Torch::loaded(py)? else { return Ok(false) };
-    let mut any_tensor = false;
-    for tensor in arguments.into_iter().filter(|argument| !argument.is_none() && torch.is_tensor(argument)) {
-        if !torch.is_plain(tensor) || torch.is_differentiated(tensor)? {
+    let mut tensors =
+        arguments.into_iter().filter(|object| !object.is_none() && torch.is_tensor(object)).peekable();
+    if tensors.peek().is_none() {
+        return Ok(false);
+    }
+    let hooks = Hooks::get(py)?;
+    for tensor in tensors {
+        if !torch.is_plain(tensor) || hooks.is_differentiated(tensor)? {
             return Ok(true);
         }
-        any_tensor = true;
     }
-    Ok(any_tensor && (torch.is_autocasting(py)? || torch.has_dual_level(py)? || torch.is_tracing(py)?))
+    Ok(hooks.is_autocasting(py)? || hooks.has_dual_level(py)? || hooks.is_tracing(py)?)
 }
 
 /// [`intercepts`], for Python.
@@ -188,5 +138,5 @@ pub fn is_intercepted<'py>(py: Python<'py>, arguments: Vec<Object<'py>>) -> PyRe
 pub fn is_traced(py: Python<'_>, arguments: Vec<Object<'_>>) -> PyResult<bool> {
     let Some(torch) = Torch::loaded(py)? else { return Ok(false) };
     Ok(arguments.iter().any(|object| torch.is_tensor(object) && !torch.is_plain(object))
-        || torch.is_tracing(py)?)
+        || Hooks::get(py)?.is_tracing(py)?)
 }

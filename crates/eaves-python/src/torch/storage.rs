@@ -2,11 +2,11 @@
 
 use std::ffi::c_void;
 
-use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::library::Library;
 use crate::Object;
+use crate::once::intern;
 
 pub struct Storage {
     pub bytes: usize,

@@ -69,12 +69,17 @@ impl Executor for TorchThreads {
     }
 
     fn run(&self, workers: usize, mut work: &(dyn Fn(usize) + Sync)) {
+        /// The core catches a task's panic inside `work`, so nothing unwinds into torch.
+        ///
+        /// # Safety
+        /// - `context` points at a `&(dyn Fn(usize) + Sync)`.
+        /// - That reference, and what it borrows, stay valid until this returns.
         unsafe extern "C" fn range(begin: i64, end: i64, context: *mut c_void) {
-            // SAFETY: `context` points at `work`, which outlives the parallel region.
+            // SAFETY: this function's contract.
             let work = unsafe { *context.cast::<&(dyn Fn(usize) + Sync)>() };
             (begin..end).for_each(|worker| work(worker as usize));
         }
-        // SAFETY: `range` reads the context as the type it has here, and torch returns once all calls have.
+        // SAFETY: the context is `work`, of the type that `range` reads, and torch returns once all calls have.
         let status = unsafe { (self.parallel_for)(0, workers as i64, 1, range, (&raw mut work).cast()) };
         assert!(status == 0, "torch_parallel_for failed");
     }

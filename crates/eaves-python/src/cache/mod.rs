@@ -1,13 +1,13 @@
 //! The storage behind `eaves.KVCache`.
 
-use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+mod shared;
 
 use eaves::KvCache;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::sync::RwLockExt;
 use pyo3::types::{PyDict, PyList};
 
+use self::shared::Shared;
 use crate::array::{Array, read_dtype};
 use crate::error::to_python;
 use crate::forward::Results;
@@ -15,19 +15,8 @@ use crate::numbers::{Numbers, count, float, integer};
 use crate::settings::Settings;
 use crate::{Object, host};
 
-/// Locked rather than borrowed, so that a thread that appends waits for those that attend.
 #[pyclass(frozen, module = "eaves._native")]
-pub struct Cache(RwLock<KvCache>);
-
-impl Cache {
-    fn shared(&self, py: Python<'_>) -> RwLockReadGuard<'_, KvCache> {
-        self.0.read_py_attached(py).unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn exclusive(&self, py: Python<'_>) -> RwLockWriteGuard<'_, KvCache> {
-        self.0.write_py_attached(py).unwrap_or_else(PoisonError::into_inner)
-    }
-}
+pub struct Cache(Shared);
 
 fn longest(cache: &KvCache) -> usize {
     cache.lengths().iter().copied().max().unwrap_or(0)
@@ -53,7 +42,7 @@ impl Cache {
             (k_scale.as_ref().map(Numbers::values), v_scale.as_ref().map(Numbers::values));
         let cache = KvCache::new(batch, kv_heads, head_dim, value_dim, read_dtype("dtype", dtype)?)
             .and_then(|cache| cache.with_scales(k_scale, v_scale));
-        Ok(Self(RwLock::new(cache.map_err(to_python)?)))
+        Ok(Self(Shared::new(cache.map_err(to_python)?)))
     }
 
     fn append(
@@ -66,10 +55,9 @@ impl Cache {
         let (k, v) = (Array::input("k", k)?, Array::input("v", v)?);
         let counts = counts.map(|counts| Numbers::read_flat("counts", &counts, integer)).transpose()?;
         let (keys, values) = (k.view()?, v.view()?);
-        let cache = &mut *self.exclusive(py);
         let counts = counts.as_ref().map(Numbers::values);
         let work = k.elements().saturating_add(v.elements());
-        host::detached(py, work, || cache.append(&keys, &values, counts)).map_err(to_python)
+        self.0.change(py, work, |cache| cache.append(&keys, &values, counts))
     }
 
     fn attend<'py>(&self, q: &Object<'py>, options: &Bound<'py, PyDict>) -> PyResult<Object<'py>> {
@@ -81,7 +69,7 @@ impl Cache {
             )));
         };
         let queries = q.view()?;
-        let cache = &*self.shared(options.py());
+        let cache = &*self.0.snapshot(options.py())?;
         let results =
             Results::new(&q, &[cache.lengths().len(), heads, length, cache.value_dim()], &settings, false)?;
         settings.with_options(|options| {
@@ -93,18 +81,20 @@ impl Cache {
 
     fn crop(&self, lengths: &Object<'_>) -> PyResult<()> {
         let numbers = Numbers::read_flat("lengths", lengths, integer)?;
-        self.exclusive(lengths.py()).crop(numbers.values()).map_err(to_python)
+        let values = numbers.values();
+        self.0.change(lengths.py(), 0, |cache| cache.crop(values))
     }
 
     fn reorder(&self, indices: &Object<'_>) -> PyResult<()> {
         let numbers = Numbers::read_flat("indices", indices, integer)?;
-        self.exclusive(indices.py()).reorder(numbers.values()).map_err(to_python)
+        let values = numbers.values();
+        self.0.change(indices.py(), 0, |cache| cache.reorder(values))
     }
 
     /// The real keys and values, in the arrays that `allocate(shape)` returns.
     fn read<'py>(&self, allocate: &Object<'py>) -> PyResult<(Object<'py>, Object<'py>)> {
         let py = allocate.py();
-        let cache = &*self.shared(py);
+        let cache = &*self.0.snapshot(py)?;
         let dense = |name, width| {
             Array::output(
                 name,
@@ -114,21 +104,21 @@ impl Cache {
         let (mut k, mut v) = (dense("k", cache.head_dim())?, dense("v", cache.value_dim())?);
         let work = k.elements().saturating_add(v.elements());
         let (keys, values) = (k.view_mut()?, v.view_mut()?);
-        host::detached(py, work, || cache.read(keys, values)).map_err(to_python)?;
+        host::detached(py, work, || cache.read(keys, values))?.map_err(to_python)?;
         Ok((k.object().clone(), v.object().clone()))
     }
 
     fn copy(&self, py: Python<'_>) -> PyResult<Self> {
-        Ok(Self(RwLock::new(self.shared(py).try_clone().map_err(to_python)?)))
+        Ok(Self(Shared::new(self.0.snapshot(py)?.try_clone().map_err(to_python)?)))
     }
 
     fn lengths<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
         let list = PyList::empty(py);
-        self.shared(py).lengths().iter().try_for_each(|length| list.append(length))?;
+        self.0.snapshot(py)?.lengths().iter().try_for_each(|length| list.append(length))?;
         Ok(list)
     }
 
-    fn nbytes(&self, py: Python<'_>) -> usize {
-        self.shared(py).bytes()
+    fn nbytes(&self, py: Python<'_>) -> PyResult<usize> {
+        Ok(self.0.snapshot(py)?.bytes())
     }
 }
