@@ -3,8 +3,10 @@
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
 import eaves
+import eaves.torch
 import variants
 from eaves import _dispatch, _operators
 from support import assert_close, leaves, qkv, randn, torch_math
@@ -91,6 +93,77 @@ def test_export(strict):
     program = torch.export.export(Layer(), qkv(), dynamic_shapes=shapes, strict=strict)
     assert torch.ops.eaves.attention.default in [node.target for node in program.graph.nodes]
     assert torch.equal(program.module()(*qkv(40, 33)), drop_in(*qkv(40, 33)))
+
+
+class Selected(torch.nn.Module):
+    def forward(self, x, keep):
+        x = x[keep].transpose(0, 1)
+        return eaves.scaled_dot_product_attention(x, x, x)
+
+
+def test_export_of_sizes_that_depend_on_data():
+    x = randn(9, 2, 4)
+    program = torch.export.export(Selected(), (x, x[:, 0, 0] > 0)).module()
+    for count in (1, 2, 9):
+        kept = x[:count].transpose(0, 1)
+        assert_close(program(x, torch.arange(9) < count), torch_math(kept, kept, kept))
+
+
+def test_flops_are_counted_as_for_torchs_fused_kernel():
+    q, k, v = leaves(*qkv(value_width=5))
+    scores = 2 * 4 * 9 * 21
+    with FlopCounterMode(display=False) as counter:
+        out = drop_in(q, k, v)
+        assert counter.get_total_flops() == 2 * scores * (16 + 5)
+        out.sum().backward()
+    assert counter.get_total_flops() == 2 * scores * (4 * 16 + 3 * 5)
+    with FlopCounterMode(display=False) as counter:
+        eaves.attention_varlen(*randn(3, 7, 2, 4), [0, 2, 7], [0, 4, 7])
+    assert counter.get_total_flops() == 2 * 2 * (2 * 4 + 5 * 3) * (4 + 4)
+
+
+def merged(outs, lses, sinks):
+    return eaves.merge(outs.unbind(), lses.unbind(), sinks=sinks)
+
+
+def parts(*rows):
+    heads = rows[-2] if len(rows) > 1 else 1
+    return randn(3, *rows, 2).double(), randn(3, *rows, seed=1).double(), randn(heads, seed=2).double()
+
+
+@pytest.mark.parametrize("rows", [(2, 2, 3), (3,)], ids=str)
+def test_merge_has_first_and_second_derivatives(rows):
+    inputs = leaves(*parts(*rows))
+    assert torch.autograd.gradcheck(merged, inputs)
+    assert torch.autograd.gradgradcheck(merged, inputs, fast_mode=True)
+
+
+def test_a_part_that_saw_no_key_reaches_no_gradient():
+    outs, lses, _ = parts(2, 3)
+    outs[0], lses[0], lses[:, :, 0] = torch.nan, -torch.inf, -torch.inf
+    outs, lses = leaves(outs, lses)
+    gradients = torch.autograd.grad(merged(outs, lses, None)[0].square().sum(), (outs, lses))
+    exact = (lses[1:, :, 1:].softmax(0)[..., None] * outs[1:, :, 1:]).sum(0)
+    for actual, wanted in zip(
+        gradients, torch.autograd.grad(exact.square().sum(), (outs, lses)), strict=True
+    ):
+        assert_close(actual, wanted, 1e-12)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_a_recorded_merge_has_the_bits_of_a_plain_one():
+    def loss(*inputs, function=merged):
+        return sum(x.square().sum() for x in function(*inputs))
+
+    inputs = leaves(*parts(2, 2, 3))
+    with torch.no_grad():
+        plain = merged(*inputs)
+    for function in (merged, compiled(merged, dynamic=True)):
+        assert all(map(torch.equal, function(*inputs), plain))
+    expected = torch.autograd.grad(loss(*inputs), inputs)
+    torch.testing.assert_close(torch.autograd.grad(loss(*inputs, function=function), inputs), expected)
+    mapped = torch.vmap(torch.func.grad(loss, (0, 1, 2)))(*(x[None] for x in inputs))
+    torch.testing.assert_close([x[0] for x in mapped], list(expected))
 
 
 def test_a_tracer_of_real_tensors_records_the_call():

@@ -11,10 +11,11 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as imported_earlier
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.flop_counter import FlopCounterMode
 
 import eaves.torch
 import reference
-from eaves.torch import Route, _routing
+from eaves.torch import Route, _kernels, _routing
 
 SERVED = Route("eaves")
 
@@ -45,8 +46,12 @@ def test_names_imported_earlier_reach_eaves_until_the_block_ends(mode):
     assert patch.calls == {SERVED: 1}
 
 
+def cache_tag():
+    return getattr(getattr(torch.compiler, "config", None), "cache_key_tag", None)
+
+
 def test_patches_end_in_any_order_and_count_for_themselves():
-    tag = torch.compiler.config.cache_key_tag
+    tag = cache_tag()
     first = eaves.torch.patch()
     assert runs_on_eaves()
     second = eaves.torch.patch()
@@ -57,7 +62,7 @@ def test_patches_end_in_any_order_and_count_for_themselves():
     second.undo()
     assert not runs_on_eaves()
     assert (first.calls[SERVED], second.calls[SERVED]) == (1, 2)
-    assert torch.compiler.config.cache_key_tag == tag
+    assert cache_tag() == tag
 
 
 def test_an_exception_undoes_the_patch(qkv):
@@ -130,6 +135,15 @@ def subclassed(*inputs):
     return F.scaled_dot_product_attention(*(TwoTensor(x, x) for x in inputs)).a
 
 
+def counted(*inputs):
+    with FlopCounterMode(display=False):
+        return F.scaled_dot_product_attention(*inputs)
+
+
+def without_keys(q, k, v):
+    return F.scaled_dot_product_attention(q[:1], k[:, :, :0], v[:, :, :0])
+
+
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize(
     ("call", "why"),
@@ -140,6 +154,8 @@ def subclassed(*inputs):
         (forward_mode, "forward-mode differentiation"),
         (math_only, "sdpa_kernel excludes fused attention"),
         (subclassed, "tensor subclass"),
+        (counted, "dispatch mode, as in torch.export or FlopCounterMode"),
+        (without_keys, "empty input"),
     ],
 )
 def test_what_eaves_does_not_serve_goes_to_torch(qkv, call, why):
@@ -164,6 +180,50 @@ def test_amx_keeps_bf16_prefill_only(monkeypatch):
         F.scaled_dot_product_attention(x[:, :, :1].bfloat16(), x.bfloat16(), x.bfloat16())
         F.scaled_dot_product_attention(x, x, x)
     assert patch.calls == {Route("torch", "bf16 prefill on a CPU with AMX"): 1, SERVED: 2}
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "padding", [None, torch.arange(5) >= torch.tensor([[5], [3]])], ids=["dense", "nested"]
+)
+def test_the_report_names_the_fast_path_of_an_encoder(mode, padding):
+    torch.manual_seed(0)
+    encoder = torch.nn.TransformerEncoder(
+        torch.nn.TransformerEncoderLayer(16, 2, 8, batch_first=True), 2
+    ).eval()
+    x = torch.randn(2, 5, 16)
+    with mode():
+        stock = encoder(x, src_key_padding_mask=padding)
+        with eaves.torch.patch() as patch:
+            assert torch.equal(encoder(x, src_key_padding_mask=padding), stock)
+    assert patch.report().split()[:4] == ["2", "torch", "fast", "path"]
+    assert "set_fastpath_enabled(False)" in patch.report()
+    assert patch.calls.total() == 2
+
+
+def test_the_report_names_a_graph_compiled_before_the_patch(qkv):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *inputs: imported_earlier(*inputs), backend="aot_eager")
+    stock = compiled(*qkv)
+    with eaves.torch.patch() as patch:
+        assert torch.equal(compiled(*qkv), stock)
+    assert "compiled before the patch" in patch.report()
+
+
+def test_a_report_of_no_calls_says_what_the_patch_cannot_see():
+    x = torch.randn(5, 2, 16)
+    with eaves.torch.patch() as patch:
+        torch.nn.MultiheadAttention(16, 2)(x, x, x)
+    assert patch.report().startswith("no calls")
+    assert "need_weights=False" in patch.report()
+
+
+def test_a_patch_that_cannot_start_leaves_no_kernel_behind(monkeypatch):
+    monkeypatch.setattr(_kernels, "_tell_compiler", lambda patched: 1 / 0)
+    with pytest.raises(ZeroDivisionError) as caught:
+        eaves.torch.patch()
+    assert caught.traceback and not runs_on_eaves()
 
 
 def test_multihead_attention_without_its_fast_path():

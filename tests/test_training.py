@@ -6,6 +6,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import eaves
+import eaves.torch
 import reference
 import variants
 from support import assert_close, leaves, qkv, randn, rms, run_python
@@ -164,6 +165,54 @@ def test_checkpointing_repeats_the_dropout(use_reentrant):
     torch.manual_seed(2)
     checkpoint(layer, *recomputed, use_reentrant=use_reentrant).sum().backward()
     assert all(torch.equal(a.grad, b.grad) for a, b in zip(plain, recomputed, strict=True))
+
+
+class Dropping(torch.nn.Module):
+    def __init__(self, attend):
+        super().__init__()
+        self.attend = attend
+
+    def forward(self, q, k, *values):
+        return [self.attend(q, k, v, dropout_p=0.5) for v in values]
+
+
+def with_own_seed(*tensors, **options):
+    return eaves.attention(*tensors, seed=torch.randint(1 << 40, ()), **options)
+
+
+ATTEND = {
+    "direct": eaves.scaled_dot_product_attention,
+    "exported": eaves.attention,
+    "own seed": with_own_seed,
+    "patched": torch.nn.functional.scaled_dot_product_attention,
+}
+
+
+@pytest.mark.parametrize(
+    ("way", "budget"),
+    [
+        ("direct", 0.9),
+        ("direct", 0.0),
+        ("exported", 0.1),
+        ("own seed", 0.1),
+        ("patched", 0.1),
+        ("patched", 0.0),
+    ],
+)
+def test_a_compiled_backward_pass_does_not_draw_the_seed_again(way, budget):
+    # With the identity for values, a result is the weights that dropout kept.
+    q, k, *values = leaves(randn(2, 16, 4), randn(2, 16, 4, seed=1), *torch.eye(16).expand(2, 2, 16, 16))
+    d_out, layers = randn(2, 16, 16, seed=2), Dropping(ATTEND[way])
+    if way == "exported":
+        layers = torch.export.export(layers, (q, k, *values), strict=False).module()
+    torch.compiler.reset()
+    with torch._functorch.config.patch(activation_memory_budget=budget), eaves.torch.patch() as patch:
+        outs = torch.compile(layers, fullgraph=True, backend="aot_eager_decomp_partition")(q, k, *values)
+        torch.autograd.backward(outs, [d_out, d_out])
+    assert set(patch.calls) == ({eaves.torch.Route("eaves")} if way == "patched" else set())
+    assert not torch.equal(*outs)
+    for out, v in zip(outs, values, strict=True):
+        assert_close(v.grad, out.mT @ d_out)
 
 
 def test_a_gradient_shared_by_more_items_than_one_task_takes():

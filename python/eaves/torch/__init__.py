@@ -1,6 +1,11 @@
 """Routes torch's own `scaled_dot_product_attention` to eaves."""
 
-from eaves import _operators  # noqa: F401  Loading an exported program needs them registered.
-from eaves.torch._patch import Patch, Route, patch
+from eaves import _torch_hooks  # noqa: F401  It refuses an old torch, so it comes first.
+
+# isort: split
+from eaves import _dispatch  # noqa: F401  Loading an exported program needs its operators registered.
+from eaves.torch import _flops  # noqa: F401
+from eaves.torch._patch import Patch, patch
+from eaves.torch._report import Route
 
 __all__ = ["Patch", "Route", "patch"]

@@ -1,29 +1,73 @@
 """Decides whether eaves or torch serves a call."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
+from torch._guards import CompileContext
 
-# The last two stand for plain tensors while torch.compile traces.
-_PLAIN_TYPES = frozenset({type(None), Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor})
+from eaves import _torch_hooks
+from eaves._operators import depends_on_data
 
-_HAS_AMX: bool = torch.cpu._is_amx_tile_supported()
+_PLAIN_TYPES = frozenset({type(None), Tensor, torch.nn.Parameter})
+# They stand for plain tensors while torch.compile traces.
+_STAND_INS = frozenset({"FakeTensor", "FunctionalTensor"})
+
+_HAS_AMX: bool = _torch_hooks.private("cpu._is_amx_tile_supported", lambda: False)()
 # An AMX tile has 16 rows; with fewer queries the call is bound by memory, not by products.
 _AMX_QUERIES = 16
 
 
-def reason_for_torch(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> str | None:
-    """Why torch must serve a call on dense CPU tensors, or None if eaves does."""
-    if not _PLAIN_TYPES.issuperset((type(query), type(key), type(value), type(mask))):
-        return "tensor subclass"
-    if torch._C._are_functorch_transforms_active():
+class Call(NamedTuple):
+    """The arguments of `aten::scaled_dot_product_attention`."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    attn_mask: Tensor | None = None
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
+    enable_gqa: bool = False
+
+
+def reason_for_torch(call: Call) -> str | None:
+    """Why torch must serve a call, or None if eaves is to try."""
+    query, key, value, mask = tensors = call[:4]
+    if query.is_nested:
+        return "nested tensor"
+    if not query.is_cpu:
+        return f"device {query.device.type}"
+    traced = _torch_hooks.has_dispatch_mode()
+    # Every other tracer or mode expects torch's operators, and so may whatever runs its graph later.
+    if traced and CompileContext.current_compile_id() is None:
+        return "dispatch mode, as in torch.export or FlopCounterMode"
+    for kind in {type(query), type(key), type(value), type(mask)} - _PLAIN_TYPES:
+        if not traced or kind.__name__ not in _STAND_INS:
+            return "tensor subclass"
+    if _torch_hooks.has_transform():
         return "function transform"
-    if forward_ad._current_level >= 0:
+    if _torch_hooks.dual_level() >= 0:
         return "forward-mode differentiation"
-    if not torch._C._get_flash_sdp_enabled():
+    if not torch.backends.cuda.flash_sdp_enabled():  # type: ignore[no-untyped-call]
         return "sdpa_kernel excludes fused attention"
+    if traced and any(depends_on_data(size) for x in tensors if x is not None for size in x.shape):
+        return "sizes that depend on data"
+    # Eager calls that eaves refuses go on to torch, but a compiled one would be refused only when it runs.
+    if traced and (not 0 <= call.dropout_p <= 1 or (mask is not None and _widens(mask, tensors[:3]))):
+        return "dropout_p or attn_mask out of eaves' range"
+    # The shape of the result then differs between versions of torch.
+    if query.numel() == 0 or key.numel() == 0 or value.numel() == 0:
+        return "empty input"
     if _HAS_AMX and query.dtype is torch.bfloat16 and query.dim() > 1 and query.size(-2) >= _AMX_QUERIES:
         return "bf16 prefill on a CPU with AMX"
     return None
+
+
+def _widens(mask: Tensor, inputs: Sequence[Tensor]) -> bool:
+    """Whether the mask has leading axes that no input has."""
+    return any(
+        all(x.dim() < axis or (x.shape[-axis] == 1 and mask.shape[-axis] != 1) for x in inputs)
+        for axis in range(3, mask.dim() + 1)
+    )

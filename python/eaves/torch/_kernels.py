@@ -1,0 +1,128 @@
+"""The kernels that a patch registers with torch's dispatcher.
+
+The Python function is left alone. Replacing it would miss names imported earlier, and would break
+`causal_lower_right` and every other tensor subclass that recognises the function by identity.
+"""
+
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from eaves._drop_in import DropInTypeError, DropInValueError
+from eaves.torch._report import Route, count
+from eaves.torch._routing import Call, reason_for_torch
+from eaves.torch._serving import serve
+
+_OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
+_SERVED = Route("eaves")
+_CACHE_TAG = "+eaves"
+_COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
+# A call meets its device's autograd key or, where autograd is skipped, BackendSelect. With a kernel on a
+# device's own key, torch would take the operator for a primitive and no longer decompose it.
+_KEYS = (
+    "BackendSelect",
+    *(f"Autograd{kind}" for kind in ("CPU", "CUDA", "MPS", "XPU", "Meta", "NestedTensor")),
+)
+# Operators that compute attention without `_OPERATOR`, and that eaves only counts.
+_BYPASSES = {
+    torch.ops.aten._native_multi_head_attention.default: (
+        "fast path of nn.MultiheadAttention or nn.TransformerEncoder; "
+        "call torch.backends.mha.set_fastpath_enabled(False)"
+    ),
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default: (
+        "kernel chosen in advance, as by vmap or in a graph compiled before the patch"
+    ),
+}
+
+
+class _Thread(threading.local):
+    # Whether torch is running a call that has been counted already.
+    counted = False
+
+
+_thread = _Thread()
+
+
+def install() -> Any:
+    """Registers all the kernels or none, and returns the library that holds them."""
+    library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    try:
+        for key in _KEYS:
+            library.impl(_OPERATOR, _kernel, key)
+        for operator in _BYPASSES:
+            library.impl(operator, partial(_bypass_kernel, operator), "BackendSelect", with_keyset=True)
+        _tell_compiler(patched=True)
+    except BaseException:
+        library._destroy()
+        _OPERATOR.py_kernels.pop(_COMPOSITE, None)
+        raise
+    return library
+
+
+def uninstall(library: Any) -> None:
+    library._destroy()
+    _tell_compiler(patched=False)
+
+
+def _tell_compiler(*, patched: bool) -> None:
+    # In inference mode a tracer passes none of the keys, and asks the operator for its decomposition.
+    if patched:
+        _OPERATOR.py_kernels[_COMPOSITE] = _kernel
+    else:
+        _OPERATOR.py_kernels.pop(_COMPOSITE, None)
+    # The dispatcher that tracing uses remembers which kernel each key led to.
+    for operator in (_OPERATOR, *_BYPASSES):
+        operator._dispatch_cache.clear()
+    # The caches on disk key on the graph before kernels are chosen; a tag keeps patched graphs apart.
+    # torch 2.6 has no tag, and by default no such cache.
+    config: Any = getattr(torch.compiler, "config", None)
+    if hasattr(config, "cache_key_tag"):
+        tag = config.cache_key_tag.replace(_CACHE_TAG, "")
+        config.cache_key_tag = tag + _CACHE_TAG if patched else tag
+
+
+def _hidden_from_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Where torch.compile skips a function, it would go on to compile the kernels that it calls."""
+    disabled = torch._compile._disable_dynamo(kernel)
+
+    def hidden(*args: Any, **kwargs: Any) -> Any:
+        # `disabled` imports dynamo, which takes seconds.
+        return (disabled if "torch._dynamo" in sys.modules else kernel)(*args, **kwargs)
+
+    return hidden
+
+
+@_hidden_from_dynamo
+def _kernel(*args: Any, **kwargs: Any) -> Tensor:
+    call = Call(*args, **kwargs)
+    why = reason_for_torch(call)
+    if why is None:
+        try:
+            out = serve(call)
+        except (DropInValueError, DropInTypeError) as error:
+            # torch's fused kernel does not check this, and reads past the end of the keys or drops some.
+            if call.key.shape[-2:-1] != call.value.shape[-2:-1]:
+                raise
+            why = f"eaves refuses it: {error}"
+        else:
+            count(_SERVED)
+            return out
+    count(Route("torch", why))
+    outer, _thread.counted = _thread.counted, True
+    try:
+        return cast(Tensor, _OPERATOR._op_dk(_COMPOSITE, *args, **kwargs))
+    finally:
+        _thread.counted = outer
+
+
+@_hidden_from_dynamo
+def _bypass_kernel(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    if not _thread.counted:
+        count(Route("torch", _BYPASSES[operator]))
+    below = keys & torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    return operator.redispatch(below, *args, **kwargs)
