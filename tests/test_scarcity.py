@@ -133,6 +133,8 @@ def test_running_out_of_memory_is_a_memory_error_and_changes_nothing():
     [
         ((1, (1 << 20) + 1), (1, (1 << 20) + 1), 1 << 20),
         ((1, 1), ((1 << 32) + 1, 1), 1 << 32),
+        ((1, 1, (1 << 32) + 1, 1 << 16), (1, 1, 1, 1 << 16), 1 << 32),
+        ((1, (1 << 32) + 1, 1, 1 << 16), (1, 1, 1, 1 << 16), 1 << 32),
         ((1 << 21, 1, 1, 1, 1), (1 << 20, 1, 1, 1), 1 << 40),
     ],
 )
@@ -140,3 +142,9 @@ def test_a_size_beyond_the_limits_is_refused(q, k, limit):
     q, k = (np.broadcast_to(np.float32(1), shape) for shape in (q, k))
     with pytest.raises(ValueError, match=f"limit.*{limit}"):
         eaves.attention(q, k, k)
+
+
+def test_a_cache_refuses_too_many_queries_before_it_allocates():
+    q = np.broadcast_to(np.float32(1), (1, 1, (1 << 32) + 1, 1 << 16))
+    with pytest.raises(ValueError, match=f"limit.*{1 << 32}"):
+        eaves.KVCache(1, 1, 1 << 16).attend(q)

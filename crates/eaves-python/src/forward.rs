@@ -97,14 +97,30 @@ pub fn inputs<'py>(q: &Object<'py>, k: &Object<'py>, v: &Object<'py>) -> PyResul
     Ok([Array::input("q", q)?, Array::input("k", k)?, Array::input("v", v)?])
 }
 
-/// The output's shape where nothing broadcasts, which saves a small call from being validated twice.
-fn evident_shape(q: &Array<'_>, k: &Array<'_>, v: &Array<'_>) -> Option<Shape> {
+/// The most elements that are allocated for a result before its call has been checked.
+const SMALL_RESULT: usize = 1 << 16;
+
+/// The output's shape. A small call whose shape is `evident` is not validated twice; any other is `checked`
+/// before its result is allocated.
+pub fn result_shape(
+    evident: Option<[usize; 4]>,
+    checked: impl FnOnce() -> eaves::Result<Vec<usize>>,
+) -> PyResult<Shape> {
+    let elements = |shape: &[usize; 4]| shape.iter().fold(1_usize, |n, &size| n.saturating_mul(size.max(1)));
+    match evident.filter(|shape| elements(shape) <= SMALL_RESULT) {
+        Some(shape) => Ok(Shape::from_slice(&shape)),
+        None => checked().map(Shape::from_vec).map_err(to_python),
+    }
+}
+
+/// The output's shape where nothing broadcasts.
+fn evident_shape(q: &Array<'_>, k: &Array<'_>, v: &Array<'_>) -> Option<[usize; 4]> {
     match (q.shape(), k.shape(), v.shape()) {
         _ if !is_wide_float(q.dtype()) => None,
         (&[batch, heads, queries, _], &[k_batch, _, _, _], &[v_batch, _, _, width])
             if batch == k_batch && batch == v_batch =>
         {
-            Some(Shape::from_slice(&[batch, heads, queries, width]))
+            Some([batch, heads, queries, width])
         }
         _ => None,
     }
@@ -117,13 +133,8 @@ pub fn attend<'py>(
 ) -> PyResult<Object<'py>> {
     let (queries, stored_keys, values) = (q.view()?, k.view()?, v.view()?);
     settings.with_options(|options| {
-        let shape = match evident_shape(q, k, v) {
-            Some(shape) => shape,
-            None => eaves::output_shape(&queries, &stored_keys, &values, &options)
-                .map_err(to_python)?
-                .into_iter()
-                .collect(),
-        };
+        let checked = || eaves::output_shape(&queries, &stored_keys, &values, &options);
+        let shape = result_shape(evident_shape(q, k, v), checked)?;
         let results = Results::new(q, &shape, settings, keep_stats)?;
         results.fill(q, keys(k, settings), options, settings.threads, |outputs, options| {
             eaves::attention(&queries, &stored_keys, &values, outputs, options)

@@ -3,13 +3,13 @@
 use dlpark::ffi::{DLDataTypeCode as Code, DLDeviceType};
 use dlpark::python::{ImportedDlpack, from_dlpack};
 use dlpark::{DlpackFlags, TensorRef};
-use eaves::DType;
+use eaves::{DType, row_major_strides};
 use pyo3::exceptions::{PyException, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 use smallvec::SmallVec;
 
-use super::{Access, Array, Layout, Source, dense_strides, ensure_input, helpers, numpy};
+use super::{Access, Array, Layout, Source, Strides, ensure_input, helpers, numpy};
 use crate::Object;
 use crate::error::{wrong_dtype, wrong_type};
 use crate::once::intern;
@@ -86,7 +86,7 @@ pub(super) fn layout(name: &str, tensor: Result<TensorRef<'_>, dlpark::tensor::E
     let shape = converted(tensor.shape(), |size| size as usize);
     let strides = match tensor.strides() {
         Some(strides) => converted(strides, |stride| stride as isize),
-        None => dense_strides(&shape, 0..shape.len()),
+        None => Strides::from_slice(&row_major_strides(&shape)),
     };
     let data = tensor.data_ptr().cast::<u8>().cast_mut();
     // A null pointer stays null, so that the core refuses it.

@@ -4,7 +4,7 @@ mod dlpack;
 mod numpy;
 mod tensor;
 
-use eaves::{DType, View, ViewMut};
+use eaves::{DType, View, ViewMut, row_major_strides};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyModule;
@@ -194,12 +194,10 @@ fn ensure_input(name: &str, access: Access, defect: &str) -> PyResult<()> {
 }
 
 /// The strides of a dense array whose axes lie in `order`, outermost first.
-fn dense_strides(shape: &[usize], order: impl DoubleEndedIterator<Item = usize>) -> Strides {
+fn dense_strides(shape: &[usize], order: &[usize]) -> Strides {
+    // torch strides an empty axis as if it had one element.
+    let sizes: Shape = order.iter().map(|&axis| shape[axis].max(1)).collect();
     let mut strides = Strides::from_elem(0, shape.len());
-    let mut stride = 1_isize;
-    for axis in order.rev() {
-        strides[axis] = stride;
-        stride = stride.saturating_mul(shape[axis].max(1) as isize);
-    }
+    order.iter().zip(row_major_strides(&sizes).iter()).for_each(|(&axis, &stride)| strides[axis] = stride);
     strides
 }

@@ -2,11 +2,11 @@
 
 use std::ffi::{c_char, c_int};
 
-use eaves::DType;
+use eaves::{DType, row_major_strides};
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyType};
 
-use super::{Access, Array, Layout, Shape, Source, dense_strides, ensure_input, helpers};
+use super::{Access, Array, Layout, Shape, Source, Strides, ensure_input, helpers};
 use crate::Object;
 use crate::error::wrong_dtype;
 use crate::once::{Once, intern};
@@ -66,7 +66,7 @@ pub(super) fn borrow<'py>(name: &'static str, object: &Object<'py>, access: Acce
     // SAFETY: `shape` has `rank` entries.
     let shape: Shape =
         (0..interface.rank as usize).map(|axis| unsafe { *interface.shape.add(axis) }).collect();
-    let mut strides = dense_strides(&shape, 0..shape.len());
+    let mut strides = Strides::from_slice(&row_major_strides(&shape));
     let mut odd_strides = false;
     if !interface.byte_strides.is_null() {
         for (axis, stride) in strides.iter_mut().enumerate() {

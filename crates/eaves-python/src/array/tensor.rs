@@ -58,7 +58,7 @@ pub(super) fn allocate<'py>(
     order: &[usize],
     dtype: DType,
 ) -> PyResult<Array<'py>> {
-    let object = Hooks::get(py)?.empty(py, shape, &dense_strides(shape, order.iter().copied()), dtype)?;
+    let object = Hooks::get(py)?.empty(py, shape, &dense_strides(shape, order), dtype)?;
     let layout = layout(torch, name, &object)?;
     Ok(Array { name, object, layout, source: Source::Torch(torch), access: Access::Write })
 }

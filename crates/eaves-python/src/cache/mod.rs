@@ -10,7 +10,7 @@ use pyo3::types::{PyDict, PyList};
 use self::shared::Shared;
 use crate::array::{Array, read_dtype};
 use crate::error::to_python;
-use crate::forward::Results;
+use crate::forward::{Results, result_shape};
 use crate::numbers::{Numbers, count, float, integer};
 use crate::settings::Settings;
 use crate::{Object, host};
@@ -70,9 +70,10 @@ impl Cache {
         };
         let queries = q.view()?;
         let cache = &*self.0.snapshot(options.py())?;
-        let results =
-            Results::new(&q, &[cache.lengths().len(), heads, length, cache.value_dim()], &settings, false)?;
         settings.with_options(|options| {
+            let evident = [cache.lengths().len(), heads, length, cache.value_dim()];
+            let shape = result_shape(Some(evident), || cache.output_shape(&queries, &options))?;
+            let results = Results::new(&q, &shape, &settings, false)?;
             results.fill(&q, longest(cache), options, settings.threads, |outputs, options| {
                 cache.attend(&queries, outputs, options)
             })

@@ -172,10 +172,22 @@ impl KvCache {
         outputs: impl Into<Outputs<'a>>,
         options: &Options<'_>,
     ) -> Result<()> {
-        self.attend_into(q, &outputs.into(), options)
+        let outputs = outputs.into();
+        self.with_call(q, options, &mut |call| call.attend(&outputs, None))
     }
 
-    fn attend_into(&self, q: &View<'_>, outputs: &Outputs<'_>, options: &Options<'_>) -> Result<()> {
+    /// Checks the arguments of [`attend`](Self::attend), and gives the shape of its output.
+    pub fn output_shape(&self, q: &View<'_>, options: &Options<'_>) -> Result<Vec<usize>> {
+        self.with_call(q, options, &mut |_| Ok(()))?;
+        Ok([&q.shape()[..3], &[self.value_dim()]].concat())
+    }
+
+    fn with_call(
+        &self,
+        q: &View<'_>,
+        options: &Options<'_>,
+        body: &mut dyn FnMut(&Call<'_>) -> Result<()>,
+    ) -> Result<()> {
         let (items, shape) = (self.lengths.len(), q.shape());
         ensure!(
             shape.len() == 4 && shape[0] == items,
@@ -201,7 +213,7 @@ impl KvCache {
             ..given.clone()
         };
         let options = Options { variant, ..*options };
-        Call::over(q, KeysAndValues::Cache(&self.halves, self.longest()), &options)?.attend(outputs, None)
+        body(&Call::over(q, KeysAndValues::Cache(&self.halves, self.longest()), &options)?)
     }
 
     /// Shortens the items to these lengths: one, or one for each.
