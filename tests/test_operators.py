@@ -151,7 +151,7 @@ def test_a_part_that_saw_no_key_reaches_no_gradient():
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
-def test_a_recorded_merge_has_the_bits_of_a_plain_one():
+def test_a_recorded_merge_agrees_with_a_plain_one():
     def loss(*inputs, function=merged):
         return sum(x.square().sum() for x in function(*inputs))
 
@@ -159,11 +159,13 @@ def test_a_recorded_merge_has_the_bits_of_a_plain_one():
     with torch.no_grad():
         plain = merged(*inputs)
     for function in (merged, compiled(merged, dynamic=True)):
-        assert all(map(torch.equal, function(*inputs), plain))
+        torch.testing.assert_close(function(*inputs), plain)
     expected = torch.autograd.grad(loss(*inputs), inputs)
     torch.testing.assert_close(torch.autograd.grad(loss(*inputs, function=function), inputs), expected)
     mapped = torch.vmap(torch.func.grad(loss, (0, 1, 2)))(*(x[None] for x in inputs))
     torch.testing.assert_close([x[0] for x in mapped], list(expected))
+    inputs = [x.detach() for x in inputs]
+    torch.testing.assert_close(compiled(torch.func.grad(loss, (0, 1, 2)))(*inputs), expected)
 
 
 def test_a_tracer_of_real_tensors_records_the_call():

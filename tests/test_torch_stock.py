@@ -311,9 +311,23 @@ def test_a_function_that_torch_compile_leaves_alone():
     assert patch.calls[SERVED] == 1 and patch.calls.total() == 2
 
 
+@pytest.mark.parametrize("dropout_p", [0.0, NO_DROPS])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)], ids=str)
+def test_gradients_lie_as_torchs_do(order, dropout_p):
+    def layouts():
+        q, k, v = leaves(*(randn(2, 3, 5, 4, seed=seed).permute(order) for seed in range(3)))
+        found = gradients(sdpa(q, k, v, dropout_p=dropout_p).sum(), (q, v) if dropout_p else (q, k, v))
+        return [layout(x) for x in found]
+
+    stock = layouts()
+    with eaves.torch.patch() as patch:
+        assert layouts() == stock
+    assert set(patch.calls) == {SERVED}
+
+
 def test_what_only_a_compiled_call_accepts():
     def program(q, k, v):
-        return sdpa(q, k, v, mask), sdpa(q, k, v, dropout_p=-1.0)
+        return sdpa(q, k, v, mask), sdpa(q[:, :1], k, v, mask[0]), sdpa(q, k, v, dropout_p=-1.0)
 
     def outcome():
         torch.compiler.reset()

@@ -224,3 +224,12 @@ def test_a_gradient_shared_by_more_items_than_one_task_takes():
     ].square().sum().backward()
     for got, want in zip(ours, exact, strict=True):
         assert_close(got.grad, want.grad, 1e-10)
+
+
+def test_a_second_derivative_of_batched_gradients_is_refused():
+    (x,) = leaves(randn(1, 2, 3, 4))
+    jacobian = torch.autograd.functional.jacobian(
+        lambda q: eaves.attention(q, q, q), x, vectorize=True, create_graph=True
+    )
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        (jacobian.square().sum() + x.sum()).backward()

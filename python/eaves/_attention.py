@@ -24,8 +24,9 @@ def _passes_options_on(declared: Declared) -> Declared:
                 raise TypeError(f"{name} is not an option of eaves.attention")
         return run(q, k, v, options)
 
-    attention.__kwdefaults__ = names  # `wraps` leaves them out.
-    return cast(Declared, attention)
+    function = cast(Declared, attention)
+    function.__kwdefaults__ = names  # `wraps` leaves them out.
+    return function
 
 
 @_passes_options_on

@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from . import _torch_hooks  # It refuses an old torch, so it comes first.
 
 # isort: split
-from . import _merge_operator, _native, _operators, _seed
+from . import _native, _operators, _seed
 from ._arrays import LONG_NAMES, distinct_copy, dtype_name, refuse_masked
 
 _AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
@@ -151,7 +151,10 @@ def _from_numpy(array: NDArray[Any]) -> Tensor:
 
 
 def merge(outs: Sequence[Any], lses: Sequence[Any], sinks: Any) -> tuple[Any, Any]:
-    """`eaves.merge` as an operator, where it must be differentiated or recorded."""
+    """`eaves.merge` in torch's own operators, where it must be differentiated or recorded.
+
+    Unlike an operator of our own, they work on any device and under every transform, compiled too.
+    """
     parts = [*outs, *lses, sinks]
     if not (
         torch.compiler.is_dynamo_compiling()
@@ -164,14 +167,18 @@ def merge(outs: Sequence[Any], lses: Sequence[Any], sinks: Any) -> tuple[Any, An
     if not outs or any(shape != shapes[0] for shape in shapes) or rows != [shape[:-1] for shape in shapes]:
         raise ValueError(f"outs and lses have shapes {shapes} and {rows}; they must be [..., Ev] and [...]")
 
+    logits = list(lses)
     if sinks is not None:
-        sinks, heads = torch.as_tensor(_as_tensor("sinks", sinks)), rows[0][-2:-1] or [1]
-        if sinks.ndim > 1 or [sinks.numel()] != heads:
-            raise ValueError(f"sinks has shape {list(sinks.shape)}; it must be {heads}, one per head")
-    stacked_outs, stacked_lses = torch.stack(list(outs)), torch.stack(list(lses))
-    sums = torch.float64 if torch.float64 in (stacked_outs.dtype, stacked_lses.dtype) else torch.float32
-    function: Callable[..., Any] = _merge_operator.merge
-    if not torch.compiler.is_dynamo_compiling() and _torch_hooks.has_transform():
-        function = _merge_operator.Merge.apply
-    out, lse = function(stacked_outs, stacked_lses.to(sums), sinks)
-    return out.to(outs[0].dtype), lse.to(lses[0].dtype)
+        per_head, heads = torch.as_tensor(_as_tensor("sinks", sinks), dtype=lses[0].dtype), rows[0][-2:-1]
+        if per_head.ndim > 1 or [per_head.numel()] != (heads or [1]):
+            raise ValueError(
+                f"sinks has shape {list(per_head.shape)}; it must be {heads or [1]}, one per head"
+            )
+        logits.append(per_head.reshape(*heads, 1).expand_as(lses[0]))
+    stacked = torch.stack(logits)
+    unseen = stacked.isneginf()
+    blind = unseen.all(0)
+    stacked = stacked.masked_fill(blind, 0)
+    weights = stacked.softmax(0)[: len(outs), ..., None]
+    values = torch.stack(list(outs)).masked_fill(unseen[: len(outs), ..., None], 0)
+    return (weights * values).sum(0).to(outs[0].dtype), stacked.logsumexp(0).masked_fill(blind, -torch.inf)

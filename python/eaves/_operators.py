@@ -125,6 +125,13 @@ def _backward(
     return gradients
 
 
+def _are_batched(*gradients: Tensor | None) -> bool:
+    """The gradients of `is_grads_batched` look like plain tensors, but have no storage."""
+    if torch.compiler.is_dynamo_compiling() or _native.is_traced(gradients):
+        return False
+    return not all(_torch_hooks.has_storage(d) for d in gradients if d is not None)
+
+
 def _only(wanted: int, gradients: Sequence[Tensor]) -> list[Tensor | None]:
     return [gradient if wanted >> index & 1 else None for index, gradient in enumerate(gradients)]
 
@@ -168,7 +175,9 @@ class Attention(torch.autograd.Function):
             d_out = out.new_zeros(()).expand_as(out)
         wanted = sum(1 << index for index in range(_GRADIENTS) if ctx.needs_input_grad[index])
         # Gradient mode is on here only if the caller may differentiate again.
-        function = AttentionBackward.apply if torch.is_grad_enabled() else AttentionBackward.forward
+        # Under the batching of `is_grads_batched`, only the operator records its refusal to.
+        again = torch.is_grad_enabled() and not _are_batched(d_out, d_lse)
+        function = AttentionBackward.apply if again else AttentionBackward.forward
         gradients = function(d_out, d_lse, out, stats, wanted, *tensors, *ctx.scalars)
         return (*_only(wanted, gradients), *[None] * (len(ctx.needs_input_grad) - _GRADIENTS))
 
@@ -192,10 +201,8 @@ class AttentionBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(*operands: Any) -> Any:
-        # The batched gradients of `is_grads_batched` look like plain tensors, but have no storage.
         direct = not torch.compiler.is_dynamo_compiling() and not _native.is_traced(operands)
-        stored = direct and all(_torch_hooks.has_storage(d) for d in operands[:2] if d is not None)
-        return (_backward if stored else attention_backward)(*operands)
+        return (_backward if direct and not _are_batched(*operands[:2]) else attention_backward)(*operands)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:

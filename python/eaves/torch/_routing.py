@@ -66,8 +66,9 @@ def reason_for_torch(call: Call) -> str | None:
 
 
 def _widens(mask: Tensor, inputs: Sequence[Tensor]) -> bool:
-    """Whether the mask has leading axes that no input has."""
-    return any(
+    """Whether the mask has leading axes that no input has, or more queries or keys than they."""
+    lengths = zip(reversed(mask.shape), (x.shape[-2:-1] for x in (inputs[1], inputs[0])), strict=False)
+    return any(size != 1 and own == (1,) for size, own in lengths) or any(
         all(x.dim() < axis or (x.shape[-axis] == 1 and mask.shape[-axis] != 1) for x in inputs)
         for axis in range(3, mask.dim() + 1)
     )

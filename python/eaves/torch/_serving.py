@@ -27,6 +27,8 @@ def serve(call: Call) -> Tensor:
     # The fused kernel saves a bool mask's conversion to floats, so the program may reuse the mask.
     if differentiated and mask is not None and mask.dtype is torch.bool:
         mask = _copy(mask)
+    if differentiated and not _torch_hooks.has_dispatch_mode():
+        query, key, value = map(_with_tokens_outermost, (query, key, value))
     out = _drop_in.scaled_dot_product_attention(
         query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
@@ -36,6 +38,19 @@ def serve(call: Call) -> Tensor:
         return out
     like_query = torch.empty_like(query)
     return out if out.stride() == like_query.stride() else like_query.copy_(out)
+
+
+def _with_tokens_outermost(x: Tensor) -> Tensor:
+    """The same tensor, whose gradient will lie in memory as the fused kernel's does: `[B, L, H, E]`."""
+    if not x.requires_grad or x.dim() < 3 or x.transpose(-2, -3).is_contiguous():
+        return x
+    alias = x.view_as(x)
+    alias.register_hook(  # type: ignore[no-untyped-call]
+        lambda gradient: (
+            gradient if gradient is None else gradient.transpose(-2, -3).contiguous().transpose(-2, -3)
+        )
+    )
+    return alias
 
 
 def _is_fused(call: Call) -> bool:
@@ -48,7 +63,7 @@ def _is_fused(call: Call) -> bool:
 
 
 def _train_like_math(call: Call) -> Tensor:
-    query, key, value = (x.clone() for x in call[:3])
+    query, key, value = (x.clone(memory_format=torch.contiguous_format) for x in call[:3])
     mask = None if call.attn_mask is None else _copy(call.attn_mask)
     options: dict[str, Any] = {"dropout_p": call.dropout_p, "scale": call.scale}
     out: Tensor = _drop_in.attend(query, key, value, mask, call.is_causal, call.enable_gqa, options)

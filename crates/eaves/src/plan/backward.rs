@@ -10,7 +10,7 @@ use std::ops::Range;
 use super::cost::{pair_work, task_limit};
 use crate::base::{MOST_ROWS, Result, Tensor, cut, push};
 use crate::isa::Geometry;
-use crate::mask::{Band, Mask, Queries};
+use crate::mask::{Band, ItemMask, Mask, Queries};
 use crate::micro::MAX_STRIP;
 use crate::spec::Spec;
 
@@ -138,10 +138,13 @@ impl Rounds<'_> {
     fn add_diagonal(&self, items: Range<usize>, round: usize, blocks: &mut Vec<Block>) -> Result<()> {
         let (spec, (rows, keys)) = (self.mask.spec, self.axes(items.start));
         let (fewer, more) = (rows.blocks().min(keys.blocks()), rows.blocks().max(keys.blocks()));
-        let (mask, alike) = (self.mask.item(items.start), items.len() == 1 || !self.mask.differs_by_item());
+        let first = self.mask.item(items.start);
+        let others = if self.mask.differs_by_item() { items.start + 1..items.end } else { 0..0 };
         let may_see = |groups: &Range<usize>, rows: &Range<usize>, keys: &Range<usize>| {
             let queries = Queries { first_head: 0, group: spec.group, rows: rows.clone() }.indices();
-            !alike || mask.may_see(groups.start * spec.group..groups.end * spec.group, queries, keys)
+            let heads = groups.start * spec.group..groups.end * spec.group;
+            let sees = |mask: &ItemMask<'_>| mask.may_see(heads.clone(), queries.clone(), keys);
+            sees(&first) || others.clone().any(|item| sees(&self.mask.item(item)))
         };
         let (groups_per_task, by_head) =
             (if self.sharing.groups { spec.groups() } else { 1 }, self.mask.differs_by_head());

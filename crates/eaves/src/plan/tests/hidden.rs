@@ -60,3 +60,14 @@ fn backward_under_a_dense_mask_of_documents_has_just_their_blocks() {
         assert_eq!(blocks.map(|block| block.rows.len() * block.keys.len()).sum::<usize>(), 2 * TOKENS * 512);
     });
 }
+
+#[test]
+fn items_that_share_a_gradient_have_just_the_blocks_that_one_of_them_sees() {
+    const TOKENS: usize = 8192;
+    let shown: Vec<bool> = (0..2 * TOKENS).map(|at| at % TOKENS / 256 == 5 * (at / TOKENS)).collect();
+    let mask = View::new(&shown, &[2, 1, 1, TOKENS]).unwrap();
+    on_each_geometry([2, 1, 1, TOKENS, TOKENS], &causal(false), Some(&mask), |setup| {
+        let blocks = setup.rounds(Sharing { items: true, ..Sharing::default() }).into_iter().flatten();
+        assert_eq!(blocks.map(|block| block.rows.len() * block.keys.len()).sum::<usize>(), 2 * TOKENS * 256);
+    });
+}
