@@ -28,6 +28,10 @@ pub const EAVES_BOOL: DType = 6;
 pub const EAVES_I32: DType = 7;
 /// `int64_t`, for page tables.
 pub const EAVES_I64: DType = 8;
+/// ggml's `q8_0`, for keys and values. An element is a block of 32 numbers in 34 bytes: shapes and strides count blocks.
+pub const EAVES_Q8_0: DType = 9;
+/// ggml's `q4_0`, likewise, in 18 bytes.
+pub const EAVES_Q4_0: DType = 10;
 
 pub(crate) fn dtype(name: &str, code: DType) -> Result<eaves::DType> {
     Ok(match code {
@@ -40,6 +44,8 @@ pub(crate) fn dtype(name: &str, code: DType) -> Result<eaves::DType> {
         EAVES_BOOL => eaves::DType::Bool,
         EAVES_I32 => eaves::DType::I32,
         EAVES_I64 => eaves::DType::I64,
+        EAVES_Q8_0 => eaves::DType::Q8_0,
+        EAVES_Q4_0 => eaves::DType::Q4_0,
         _ => return Err(Failure::new(EAVES_ERROR_TYPE, name, &format_args!("{code} is not an eaves_dtype"))),
     })
 }

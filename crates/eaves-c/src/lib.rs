@@ -9,6 +9,7 @@
 pub mod array;
 pub mod backward;
 pub mod cache;
+pub mod convert;
 pub mod describe;
 pub mod executor;
 pub mod forward;

@@ -313,6 +313,20 @@ static void a_plan_runs_on_many_inputs(void) {
     eaves_prepared_free(plan);
 }
 
+static void blocks_hold_what_ggml_would(void) {
+    float row[32], back[32];
+    unsigned char q8[34], q4[18];
+    for (int i = 0; i < 32; i++) row[i] = 2 * (i % 16) - 16;
+    const eaves_array *as_q8 = ARRAY(EAVES_Q8_0, q8, 1, 1), *as_q4 = ARRAY(EAVES_Q4_0, q4, 1, 1);
+    CHECK(eaves_convert(F32(row, 1, 32), as_q8, NULL) == EAVES_OK && q8[2] == (unsigned char)-127);
+    // The scale is 2, which is 0x4000 in f16.
+    CHECK(eaves_convert(F32(row, 1, 32), as_q4, NULL) == EAVES_OK && !memcmp(q4, "\x00\x40\x00\x11\x22", 5));
+    // With a single key, the output is its value.
+    CHECK(eaves_attention(F32(row, 1, 32), as_q8, as_q4, OUTPUTS(.out = F32(back, 1, 32)), NULL) == EAVES_OK);
+    CHECK(!memcmp(row, back, sizeof row));
+    FAILS(eaves_convert(F32(row, 1, 31), as_q4, NULL), EAVES_ERROR_VALUE, "multiple of 32");
+}
+
 int main(void) {
     alarm(60);
     each_option_has_its_effect();
@@ -320,6 +334,7 @@ int main(void) {
     merge_joins_parts();
     backward_matches_the_formulas();
     cache_grows_and_shrinks();
+    blocks_hold_what_ggml_would();
     a_plan_runs_on_many_inputs();
     explain_truncates_like_snprintf();
     descriptors_from_older_and_newer_headers();

@@ -111,7 +111,7 @@ static Array array(eaves_dtype dtype, Shape shape, Role role) {
     switch (below(500)) {
     case 0: given.data = NULL; break;
     case 1: given.data = made.origin + (size > 1); break;
-    case 2: given.dtype = (eaves_dtype)PICK(-1, 9, INT32_MAX); break;
+    case 2: given.dtype = (eaves_dtype)PICK(-1, 11, INT32_MAX); break;
     case 3: given.rank = (uint32_t)PICK(65, UINT32_MAX); break;
     case 4: given.shape = NULL; break;
     case 5: given.struct_size = (size_t)PICK(0, 3, -8); break;

@@ -65,11 +65,12 @@ mod base;
 #[doc(hidden)]
 pub use api::probe;
 pub use api::{
-    Gradients, KvCache, Options, Outputs, Plan, Prepared, Saved, Step, attention, backward, explain, merge,
-    output_shape,
+    Gradients, KvCache, Options, Outputs, Plan, Prepared, Saved, Step, attention, backward, convert, explain,
+    merge, output_shape,
 };
 pub use base::{
-    DType, Element, Error, ErrorKind, F8E4M3, F8E5M2, MOST_AXES, Result, View, ViewMut, row_major_strides,
+    DType, Element, Error, ErrorKind, F8E4M3, F8E5M2, MOST_AXES, Q4_0, Q8_0, Result, View, ViewMut,
+    row_major_strides,
 };
 pub use exec::{Executor, default_threads};
 pub use half::{bf16, f16};

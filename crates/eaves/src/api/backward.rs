@@ -15,7 +15,7 @@ use crate::spec::{Compute, check_like, check_per_row_type};
 /// seed included. Scores are recomputed tile by tile, and the gradients take f32 products, or f64 ones for f64 inputs.
 ///
 /// # Errors
-/// A bad argument is refused before anything is written. Paged and fp8 keys have no gradients.
+/// A bad argument is refused before anything is written. Paged, fp8 and quantised keys have no gradients.
 pub fn backward(saved: &Saved<'_>, mut gradients: Gradients<'_>, options: &Options<'_>) -> Result<()> {
     Call::new(saved.q, saved.k, saved.v, options)?.backward(saved, &mut gradients, None)
 }
@@ -71,12 +71,15 @@ impl<'a> Call<'a> {
             Value,
             "paged keys have no gradients; pass k and v without page_table"
         );
-        ensure!(
-            self.format.has_gradients(),
-            Type,
-            "k and v are {}, which has no gradients; use bf16, f16 or f32",
-            spec.kv_dtype
-        );
+        let [k, v] = self.formats;
+        for (name, format) in [(if k == v { "k and v are" } else { "k is" }, k), ("v is", v)] {
+            ensure!(
+                format.has_gradients(),
+                Type,
+                "{name} {}, which has no gradients; use bf16, f16 or f32",
+                format.dtype()
+            );
+        }
         check_per_row_type("stats", saved.stats.dtype(), spec.is_double())?;
         let tensors = SavedTensors {
             out: self.per_query("out", saved.out, Some(spec.v.width))?,

@@ -28,7 +28,7 @@ pub struct KvCache {
 }
 
 impl KvCache {
-    /// An empty cache that stores f32, bf16, f16, fp8 or f64.
+    /// An empty cache that stores f32, bf16, f16, fp8 or f64, or that quantises to q8_0 or q4_0 as it appends.
     pub fn new(
         batch: usize,
         kv_heads: usize,
@@ -40,6 +40,14 @@ impl KvCache {
             .ok_or_else(|| error!(Type, "dtype is {dtype}, but must be {}", Format::CHOICES))?;
         for (name, size) in [("kv_heads", kv_heads), ("head_dim", head_dim), ("value_dim", value_dim)] {
             ensure!((1..=WIDEST).contains(&size), Value, "{name} is {size}, but must be from 1 to {WIDEST}");
+        }
+        for (name, width) in [("head_dim", head_dim), ("value_dim", value_dim)] {
+            let per_block = dtype.numbers();
+            ensure!(
+                width.is_multiple_of(per_block),
+                Value,
+                "{name} is {width}, but {dtype} needs a multiple of {per_block}"
+            );
         }
         ensure!(batch <= MOST_ITEMS, Value, "batch is {batch}, but the limit is {MOST_ITEMS}");
         let half = |width| PagedRows::new(format, [batch, kv_heads, width]);

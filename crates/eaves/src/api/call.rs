@@ -21,7 +21,8 @@ pub(super) struct Call<'a> {
     pub options: &'a Options<'a>,
     pub isa: AnyIsa,
     pub team: Team<'a>,
-    pub format: Format,
+    /// Of k and of v.
+    pub formats: [Format; 2],
     q: Tensor<'a>,
     k: Source<'a>,
     v: Source<'a>,
@@ -51,7 +52,7 @@ impl<'a> Call<'a> {
         let (k, v, views) = match kv {
             KeysAndValues::Arrays(k, v) => (k.form(), v.form(), [Some(("k", k)), Some(("v", v))]),
             KeysAndValues::Cache(halves, longest) => {
-                shapes = halves.each_ref().map(|half| half.dense_shape(longest));
+                shapes = halves.each_ref().map(|half| half.stored_shape(longest));
                 let [k, v] = shapes.each_ref().map(|shape| Form { shape, dtype: halves[0].format.dtype() });
                 (k, v, [None; 2])
             }
@@ -60,13 +61,19 @@ impl<'a> Call<'a> {
         let forms =
             Forms { q: q.form(), k, v, mask: form(mask), bias: form(bias), page_table: form(page_table) };
         let spec = Spec::new(&forms, &options.variant)?;
-        let format = Format::of(k.dtype).ok_or_else(|| {
-            error!(Type, "k and v are {}, but must have a float dtype: {}", k.dtype, Format::CHOICES)
-        })?;
+        let format = |name: &str, dtype| {
+            Format::of(dtype).ok_or_else(|| {
+                error!(Type, "{name} {dtype}, but must have a float dtype: {}", Format::CHOICES)
+            })
+        };
+        let formats = [
+            format(if k.dtype == v.dtype { "k and v are" } else { "k is" }, k.dtype)?,
+            format("v is", v.dtype)?,
+        ];
         options.chosen_backend()?.check(options.variant.compute)?;
 
         let [k, v] = match kv {
-            KeysAndValues::Arrays(k, v) => sources(&spec, format, [k, v], page_table)?,
+            KeysAndValues::Arrays(k, v) => sources(&spec, formats, [k, v], page_table)?,
             KeysAndValues::Cache(halves, _) => halves.each_ref().map(Source::cached),
         };
         let scores = |view| {
@@ -77,7 +84,7 @@ impl<'a> Call<'a> {
             options,
             isa: options.isa(spec.is_double())?,
             team: options.team()?,
-            format,
+            formats,
             q: per_query(&spec, q, Some(spec.k.width)),
             k,
             v,
@@ -103,7 +110,7 @@ impl<'a> Call<'a> {
     }
 
     pub fn schedule(&self, summaries: &Summaries) -> Result<Schedule> {
-        Schedule::new(self.inputs(summaries).mask, self.format, self.isa.geometry(), self.team.threads)
+        Schedule::new(self.inputs(summaries).mask, self.formats, self.isa.geometry(), self.team.threads)
     }
 
     pub fn inputs<'s>(&'s self, summaries: &'s Summaries) -> Inputs<'s> {
@@ -151,19 +158,24 @@ fn per_query<'a>(spec: &Spec<'a>, view: &View<'a>, width: Option<usize>) -> Tens
 
 fn sources<'a>(
     spec: &Spec<'a>,
-    format: Format,
+    [k_format, v_format]: [Format; 2],
     [k, v]: [&View<'a>; 2],
     page_table: Option<&View<'a>>,
 ) -> Result<[Source<'a>; 2]> {
     let Some(table) = page_table.map(Tensor::whole) else {
         let layout = spec.key_layout();
-        return Ok([(k, spec.k), (v, spec.v)].map(|(view, kv)| {
-            let array =
-                Tensor::new(view, &spec.batch, layout.order(kv.heads, spec.keys, kv.width), layout, true);
+        return Ok([(k, spec.k, k_format), (v, spec.v, v_format)].map(|(view, kv, format)| {
+            let array = Tensor::new(
+                view,
+                &spec.batch,
+                layout.order(kv.heads, spec.keys, format.elements(kv.width)),
+                layout,
+                true,
+            );
             Source::new(array, format, None)
         }));
     };
-    let pages = [k, v].map(Tensor::whole);
-    check_pages(spec, &table, [pages[0].items(), pages[0].rows()])?;
-    Ok(pages.map(|pages| Source::new(pages, format, Some(table.item(0)))))
+    let [k, v] = [k, v].map(Tensor::whole);
+    check_pages(spec, &table, [k.items(), k.rows()])?;
+    Ok([(k, k_format), (v, v_format)].map(|(pages, format)| Source::new(pages, format, Some(table.item(0)))))
 }

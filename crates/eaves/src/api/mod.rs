@@ -16,6 +16,7 @@ pub mod probe;
 pub use attention::{Outputs, attention, output_shape};
 pub use backward::backward;
 pub use cache::KvCache;
+pub use copy::convert;
 pub use explain::{Plan, Step, explain};
 pub use gradients::{Gradients, Saved};
 pub use merge::merge;

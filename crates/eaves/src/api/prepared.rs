@@ -97,7 +97,7 @@ type Visitor<'v> = dyn FnMut(&str, &mut dyn Iterator<Item = i64>) -> Result<()> 
 /// Visits all that a plan is valid for.
 #[inline(never)]
 fn visit_premises(call: &Call<'_>, visit: &mut Visitor<'_>) -> Result<()> {
-    let Spec { ref batch, heads, queries, keys, k, v, q_dtype, kv_dtype, variant, .. } = call.spec;
+    let Spec { ref batch, heads, queries, keys, k, v, q_dtype, variant, .. } = call.spec;
     // Each field is named, so that a new one must be sorted here. Those left out change only a task's cost.
     let Variant {
         causal,
@@ -118,7 +118,7 @@ fn visit_premises(call: &Call<'_>, visit: &mut Visitor<'_>) -> Result<()> {
         |name, lists: [&[usize]; 2]| visit(name, &mut lists.into_iter().flatten().map(|&size| size as i64));
     sizes("the shape of q", [batch, &[heads, queries, k.width]])?;
     sizes("the shapes of k and v", [&[keys], &[k.heads, v.heads, v.width]])?;
-    sizes("the types of q, k and v", [&[q_dtype as usize], &[kv_dtype as usize]])?;
+    sizes("the types of q, k and v", [&[q_dtype as usize], &[k.dtype as usize, v.dtype as usize]])?;
     sizes("causal", [&[causal.into()], &[]])?;
     sizes("window", [&[window.0.unwrap_or(usize::MAX)], &[window.1.unwrap_or(usize::MAX)]])?;
     sizes("compute", [&[compute as usize], &[]])?;

@@ -4,6 +4,8 @@ use std::fmt;
 
 use half::{bf16, f16};
 
+use super::block::{BLOCK, Q4_0, Q8_0};
+
 /// The type of an array's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -26,17 +28,43 @@ pub enum DType {
     I32,
     /// For page tables.
     I64,
+    /// A [`Q8_0`] block of 32 numbers, for keys and values. Shapes and strides count whole blocks.
+    Q8_0,
+    /// A [`Q4_0`] block, likewise.
+    Q4_0,
 }
 
 impl DType {
-    /// Bytes per element, which is also the alignment that a view needs.
+    /// Bytes per element. A view must be aligned to that, unless it holds blocks.
     pub const fn size(self) -> usize {
         match self {
             Self::F64 | Self::I64 => 8,
             Self::F32 | Self::I32 => 4,
             Self::BF16 | Self::F16 => 2,
             Self::F8E4M3 | Self::F8E5M2 | Self::Bool => 1,
+            Self::Q8_0 => size_of::<Q8_0>(),
+            Self::Q4_0 => size_of::<Q4_0>(),
         }
+    }
+
+    /// The numbers in an element: 32 in a block, and else one.
+    pub const fn numbers(self) -> usize {
+        match self {
+            Self::Q8_0 | Self::Q4_0 => BLOCK,
+            Self::F32
+            | Self::F64
+            | Self::BF16
+            | Self::F16
+            | Self::F8E4M3
+            | Self::F8E5M2
+            | Self::Bool
+            | Self::I32
+            | Self::I64 => 1,
+        }
+    }
+
+    pub(crate) const fn is_block(self) -> bool {
+        self.numbers() > 1
     }
 
     /// The short name used in messages and plans, such as `bf16`.
@@ -51,6 +79,8 @@ impl DType {
             Self::Bool => "bool",
             Self::I32 => "i32",
             Self::I64 => "i64",
+            Self::Q8_0 => "q8_0",
+            Self::Q4_0 => "q4_0",
         }
     }
 
@@ -177,7 +207,7 @@ macro_rules! elements {
 }
 
 elements!(f32 => F32, f64 => F64, bf16 => BF16, f16 => F16, F8E4M3 => F8E4M3, F8E5M2 => F8E5M2);
-elements!(bool => Bool, i32 => I32, i64 => I64);
+elements!(bool => Bool, i32 => I32, i64 => I64, Q8_0 => Q8_0, Q4_0 => Q4_0);
 
 #[cfg(test)]
 mod tests {

@@ -21,6 +21,7 @@ pub(crate) unsafe fn read<T: Real>(dtype: DType, from: *const u8) -> T {
             DType::Bool => [T::HIDDEN, T::ZERO][usize::from(*from != 0)],
             DType::I32 => T::of(f64::from(*from.cast::<i32>())),
             DType::I64 => T::of(*from.cast::<i64>() as f64),
+            DType::Q8_0 | DType::Q4_0 => fault(),
         }
     }
 }
@@ -40,7 +41,7 @@ pub(crate) unsafe fn write<T: Real>(dtype: DType, to: *mut u8, value: T) {
             DType::F16 => *to.cast() = f32_to_f16(value.to_f32()),
             DType::F8E4M3 => *to = F8E4M3::from_f32(value.to_f32()).0,
             DType::F8E5M2 => *to = F8E5M2::from_f32(value.to_f32()).0,
-            DType::Bool | DType::I32 | DType::I64 => fault(),
+            DType::Bool | DType::I32 | DType::I64 | DType::Q8_0 | DType::Q4_0 => fault(),
         }
     }
 }

@@ -82,7 +82,11 @@ impl<'a> View<'a> {
         if !empty {
             ensure!(!origin.is_null(), Value, "the data pointer of a {shape:?} array is null");
             let size = dtype.size();
-            ensure!(origin.addr() & (size - 1) == 0, Value, "{dtype} data must be aligned to {size} bytes");
+            ensure!(
+                dtype.is_block() || origin.addr() & (size - 1) == 0,
+                Value,
+                "{dtype} data must be aligned to {size} bytes"
+            );
             let strides = view.strides();
             let span = view.span().ok_or_else(|| {
                 error!(Value, "strides {strides:?} of a {shape:?} array overflow an address")

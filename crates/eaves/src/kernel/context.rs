@@ -112,6 +112,6 @@ impl<'a, T: Real> Context<'a, T> {
     pub fn stage(&self, rows: &Rows<'_>, filter: Filter<T>, copy: &mut [T], stride: usize) {
         self.routines.widen(rows, T::ONE, copy, stride);
         filter.apply(self.routines, &mut copy[..rows.starts().len() * stride]);
-        self.packed(rows.starts().len(), rows.width(), rows.dtype().size());
+        self.packed(rows.starts().len(), rows.numbers(), rows.width() * rows.dtype().size());
     }
 }

@@ -10,10 +10,10 @@ use crate::mask::Tile;
 const SOFTMAX_OPERATIONS: usize = 21;
 
 impl<T: Real> Context<'_, T> {
-    /// After converting `rows` rows of an input into scratch memory.
+    /// After converting `rows` rows of an input, each of `stored_bytes`, into scratch memory.
     #[inline(always)]
-    pub(super) fn packed(&self, rows: usize, width: usize, stored_size: usize) {
-        self.watch.lap(Loop::Pack, || [1, stored_size, size_of::<T>()].map(|each| each * rows * width));
+    pub(super) fn packed(&self, rows: usize, width: usize, stored_bytes: usize) {
+        self.watch.lap(Loop::Pack, || [width, stored_bytes, width * size_of::<T>()].map(|each| each * rows));
     }
 
     /// After `rows` by `keys` of QK or PV. `fetched` of those keys were read where they lie, for the

@@ -31,7 +31,7 @@ pub(super) fn attend<T: Real>(
         buffers.q,
         context.padded(context.spec.k.width),
     );
-    context.packed(rows, context.spec.k.width, context.spec.q_dtype.size());
+    context.packed(rows, context.spec.k.width, context.spec.k.width * context.spec.q_dtype.size());
     result.weighted[..rows * result.stride].fill(T::ZERO);
     let (mut softmax, mut rescale) = (OnlineSoftmax::EMPTY, [T::ZERO; MAX_STRIP]);
     let scores = &mut buffers.scores[..rows * DECODE_TILE];
@@ -87,11 +87,11 @@ fn with_stream<T: Real>(
     use_it: &mut dyn FnMut(&Stream<'_, T>),
 ) -> usize {
     let (routines, count) = (context.routines, rows.starts().len());
-    let width = context.padded(rows.width());
+    let width = context.padded(rows.numbers());
     let readable = (routines.converts_on_load || T::is(rows.dtype()))
         && filter == Filter::All
         && rows.is_dense()
-        && width == rows.width();
+        && width == rows.numbers();
     let (dtype, factor) = match if readable { format.streaming() } else { Streaming::Staged } {
         Streaming::InPlace => {
             use_it(&Stream { rows, factor: T::ONE });
@@ -99,7 +99,7 @@ fn with_stream<T: Real>(
         }
         Streaming::Fp8AsF16 => {
             let factor = routines.fp8_to_f16(rows, copy);
-            context.packed(count, width, 1);
+            context.packed(count, width, width);
             (DType::F16, factor)
         }
         Streaming::Staged => {

@@ -102,7 +102,7 @@ pub(super) fn attend<T: Real>(
                     factor,
                     &mut q,
                 );
-                context.packed(q.rows, spec.k.width, spec.q_dtype.size());
+                context.packed(q.rows, spec.k.width, spec.k.width * spec.q_dtype.size());
             }
 
             let layout = ScoreLayout::QueriesInLanes(width);

@@ -10,6 +10,8 @@ pub(crate) enum Format {
     F16,
     F8E4M3,
     F8E5M2,
+    Q8_0,
+    Q4_0,
 }
 
 /// How decode gets at dense rows of a format, on a back end that converts as it loads.
@@ -25,7 +27,7 @@ pub(crate) enum Streaming {
 
 impl Format {
     /// For messages.
-    pub const CHOICES: &str = "f32, bf16, f16, f64 or fp8";
+    pub const CHOICES: &str = "f32, bf16, f16, f64, fp8, q8_0 or q4_0";
 
     /// `None` for a type that does not store keys and values.
     pub fn of(dtype: DType) -> Option<Self> {
@@ -36,6 +38,8 @@ impl Format {
             DType::F16 => Some(Self::F16),
             DType::F8E4M3 => Some(Self::F8E4M3),
             DType::F8E5M2 => Some(Self::F8E5M2),
+            DType::Q8_0 => Some(Self::Q8_0),
+            DType::Q4_0 => Some(Self::Q4_0),
             DType::Bool | DType::I32 | DType::I64 => None,
         }
     }
@@ -48,28 +52,30 @@ impl Format {
             Self::F16 => DType::F16,
             Self::F8E4M3 => DType::F8E4M3,
             Self::F8E5M2 => DType::F8E5M2,
+            Self::Q8_0 => DType::Q8_0,
+            Self::Q4_0 => DType::Q4_0,
         }
     }
 
-    /// What a row of this many numbers takes.
+    /// The elements in a row of this many numbers.
+    pub fn elements(self, width: usize) -> usize {
+        width / self.dtype().numbers()
+    }
+
     pub fn row_bytes(self, width: usize) -> usize {
-        match self {
-            Self::F32 | Self::F64 | Self::BF16 | Self::F16 | Self::F8E4M3 | Self::F8E5M2 => {
-                width * self.dtype().size()
-            }
-        }
+        self.elements(width) * self.dtype().size()
     }
 
     pub fn has_gradients(self) -> bool {
         match self {
             Self::F32 | Self::F64 | Self::BF16 | Self::F16 => true,
-            Self::F8E4M3 | Self::F8E5M2 => false,
+            Self::F8E4M3 | Self::F8E5M2 | Self::Q8_0 | Self::Q4_0 => false,
         }
     }
 
     pub fn streaming(self) -> Streaming {
         match self {
-            Self::F32 | Self::F64 | Self::BF16 | Self::F16 => Streaming::InPlace,
+            Self::F32 | Self::F64 | Self::BF16 | Self::F16 | Self::Q8_0 | Self::Q4_0 => Streaming::InPlace,
             Self::F8E4M3 | Self::F8E5M2 => Streaming::Fp8AsF16,
         }
     }

@@ -17,6 +17,7 @@ const PAGE: usize = KEY_TILE;
 pub(crate) struct PagedRows {
     pub format: Format,
     pub heads: usize,
+    /// In numbers.
     pub width: usize,
     /// Rows are stored divided by these: one, or one for each head.
     pub scales: Option<Vec<f64>>,
@@ -53,6 +54,11 @@ impl PagedRows {
         [self.pages.len(), self.heads, tokens, self.width]
     }
 
+    /// The same, with the width in elements.
+    pub fn stored_shape(&self, tokens: usize) -> [usize; 4] {
+        [self.pages.len(), self.heads, tokens, self.format.elements(self.width)]
+    }
+
     /// `items` items, each of which shares the pages of the one here that `source` names.
     pub fn picked(&self, items: usize, source: &dyn Fn(usize) -> usize) -> Result<Self> {
         let pages = collected((0..items).map(|item| copied(&self.pages[source(item)])))?;
@@ -70,7 +76,11 @@ impl PagedRows {
     /// The page that holds a token, and the token's row in it.
     pub(super) fn locate(&self, item: usize, token: usize) -> (Plane<'_>, usize) {
         let lines = self.pages[item][token / PAGE].lines();
-        (Plane::dense(lines, self.format.dtype(), [self.heads, PAGE, self.width]), token % PAGE)
+        (Plane::dense(lines, self.format.dtype(), self.page_shape()), token % PAGE)
+    }
+
+    fn page_shape(&self) -> [usize; 3] {
+        [self.heads, PAGE, self.format.elements(self.width)]
     }
 
     fn scale(&self, head: usize) -> f64 {
@@ -79,13 +89,13 @@ impl PagedRows {
 
     /// A page that no other item shares: the one there is, a copy of it, or the next.
     fn own_page(&mut self, item: usize, index: usize) -> Result<PlaneMut<'_>> {
-        let (bytes, pages) = (self.page_bytes(), &mut self.pages[item]);
+        let (bytes, shape, pages) = (self.page_bytes(), self.page_shape(), &mut self.pages[item]);
         match pages.get_mut(index) {
             Some(page) => page.unshare()?,
             None => push(pages, Page::zeroed(bytes)?)?,
         }
         let lines = pages[index].lines_mut().expect("a page that was just made or unshared");
-        Ok(PlaneMut::dense(lines, self.format.dtype(), [self.heads, PAGE, self.width]))
+        Ok(PlaneMut::dense(lines, self.format.dtype(), shape))
     }
 
     /// Stores the first `counts` rows of each item after its first `lengths`.

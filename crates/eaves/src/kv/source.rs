@@ -16,13 +16,14 @@ enum Place<'a> {
 pub(crate) struct Source<'a> {
     place: Place<'a>,
     pub format: Format,
+    /// In numbers.
     pub width: usize,
 }
 
 impl<'a> Source<'a> {
     /// With a table, `[item, page]`, the array's items are pages.
     pub fn new(array: Tensor<'a>, format: Format, table: Option<Plane<'a>>) -> Self {
-        let width = array.width();
+        let width = array.numbers();
         let place = match table {
             Some(table) => Place::Pages { pages: array, table },
             None => Place::Array(array),

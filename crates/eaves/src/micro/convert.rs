@@ -3,8 +3,16 @@
 use std::mem::MaybeUninit;
 
 use super::with_type;
-use crate::base::{DType, Real, Rows, RowsMut, fault, scalar};
+use crate::base::block::BLOCK;
+use crate::base::{DType, Q4_0, Q8_0, Real, Rows, RowsMut, fault, scalar};
 use crate::simd::{self, MAX_LANES, Simd};
+
+/// [`with_type`] for the block formats.
+macro_rules! with_block_type {
+    ($value:expr, |$dtype:ident| $body:expr) => {
+        with_type!($value, [Q8_0, Q4_0], |$dtype| $body, [F32, F64, BF16, F16, F8E4M3, F8E5M2, Bool, I32, I64] => fault())
+    };
+}
 
 /// Runs `$body` for each vector of a row at least one vector wide. The last may overlap the one before.
 macro_rules! for_vectors {
@@ -26,7 +34,7 @@ macro_rules! for_vectors {
 /// `to[row * stride..] = row * factor`, with zeros from the row's end to the stride.
 #[inline(always)]
 pub(crate) fn widen<S: Simd>(simd: S, rows: &Rows<'_>, factor: S::Real, to: &mut [S::Real], stride: usize) {
-    let (width, starts) = (rows.width(), rows.starts());
+    let (width, starts) = (rows.numbers(), rows.starts());
     let suits = stride.is_multiple_of(S::LANES) && width <= stride && starts.len() * stride <= to.len();
     if !suits {
         fault();
@@ -41,14 +49,27 @@ pub(crate) fn widen<S: Simd>(simd: S, rows: &Rows<'_>, factor: S::Real, to: &mut
             }
             column += S::LANES;
         }
-        if rows.is_dense() && width >= S::LANES {
+        if rows.dtype().is_block() {
+            with_block_type!(rows.dtype(), |dtype| {
+                for (row, &from) in starts.iter().enumerate() {
+                    for block in 0..rows.width() {
+                        let (from, to) =
+                            (from.offset(block as isize * rows.step()), to.add(row * stride + block * BLOCK));
+                        let scale = simd.mul(simd.block_scale(from), factors);
+                        for first in (0..BLOCK / S::LANES).map(|vector| vector * S::LANES) {
+                            simd.store(to.add(first), simd.mul(simd.block_codes(dtype, from, first), scale));
+                        }
+                    }
+                }
+            })
+        } else if rows.is_dense() && width >= S::LANES {
             with_type!(rows.dtype(), [F32, F64, BF16, F16, F8E4M3, F8E5M2, Bool], |dtype| {
                 for (row, &from) in starts.iter().enumerate() {
                     for_vectors!(column in width, {
                         simd.store(to.add(row * stride + column), simd.mul(simd.load_as(dtype, from.add(column * dtype.size())), factors));
                     });
                 }
-            }, [I32, I64] => fault())
+            }, [I32, I64, Q8_0, Q4_0] => fault())
         } else {
             let mut row = 0;
             while row < starts.len() {
@@ -94,7 +115,7 @@ unsafe fn widen_apart<S: Simd>(
         for_vectors!(column in width, {
             for line in 0..simd::opaque(S::LANES) {
                 let from = from.offset((column + line) as isize * step);
-                let vector = with_type!(opaque(dtype), [F32, F64, BF16, F16, F8E4M3, F8E5M2, Bool], |dtype| simd.load_as(dtype, from), [I32, I64] => fault());
+                let vector = with_type!(opaque(dtype), [F32, F64, BF16, F16, F8E4M3, F8E5M2, Bool], |dtype| simd.load_as(dtype, from), [I32, I64, Q8_0, Q4_0] => fault());
                 simd.store(square.add(line * S::LANES), simd.mul(vector, simd.splat(factor)));
             }
             simd.transpose(square, S::LANES, to.add(column), stride);
@@ -107,7 +128,7 @@ unsafe fn widen_apart<S: Simd>(
 #[inline(always)]
 pub(crate) fn fp8_to_f16<S: Simd>(_: S, rows: &Rows<'_>, to: &mut [S::Real]) -> S::Real {
     let width = rows.width();
-    let is_e4m3 = with_type!(rows.dtype(), [F8E4M3, F8E5M2], |dtype| dtype == DType::F8E4M3, [F32, F64, BF16, F16, Bool, I32, I64] => fault());
+    let is_e4m3 = with_type!(rows.dtype(), [F8E4M3, F8E5M2], |dtype| dtype == DType::F8E4M3, [F32, F64, BF16, F16, Bool, I32, I64, Q8_0, Q4_0] => fault());
     // SAFETY: any bits are both a `Real` and a `u16`.
     let to = unsafe { to.align_to_mut::<u16>().1 };
     if !(S::CONVERTS_ON_LOAD && rows.is_dense()) {
@@ -141,7 +162,7 @@ pub(crate) fn narrow<S: Simd>(
     factors: &[S::Real],
     to: &RowsMut<'_>,
 ) {
-    let (rows, width) = (to.rows(), to.rows().width());
+    let (rows, width) = (to.rows(), to.rows().numbers());
     let suits = width <= stride && rows.starts().len() * stride <= from.len();
     if !suits || rows.starts().len() > factors.len() {
         fault();
@@ -149,12 +170,41 @@ pub(crate) fn narrow<S: Simd>(
     let vectors = rows.is_dense() && width >= S::LANES;
     for (index, (&row, &factor)) in rows.starts().iter().zip(factors).enumerate() {
         let (from, row) = (from.as_ptr().wrapping_add(index * stride), row.cast_mut());
+        if rows.dtype().is_block() {
+            // SAFETY: `RowsMut` holds writable rows of this many blocks, and `from` was just checked.
+            unsafe { quantise(from, factor, rows, row) };
+            continue;
+        }
         // SAFETY: `RowsMut` holds writable rows of this width, and `from` was just checked.
         unsafe {
             with_type!(if vectors { rows.dtype() } else { DType::Bool }, [F32, BF16, F16], |dtype| for_vectors!(column in width, {
                 simd.store_as(dtype, row.add(column * dtype.size()), simd.mul(simd.load(from.add(column)), simd.splat(factor)));
-            }), [F64, F8E4M3, F8E5M2, Bool, I32, I64] => for column in 0..width {
+            }), [F64, F8E4M3, F8E5M2, Bool, I32, I64, Q8_0, Q4_0] => for column in 0..width {
                 scalar::write(opaque(rows.dtype()), row.offset(column as isize * rows.step()), *from.add(column) * factor);
+            })
+        }
+    }
+}
+
+/// [`narrow`] for one row of blocks.
+///
+/// # Safety
+/// - `row` must come from `rows`, and be writable.
+/// - `from` must hold as many numbers.
+#[inline(always)]
+unsafe fn quantise<T: Real>(from: *const T, factor: T, rows: &Rows<'_>, row: *mut u8) {
+    for block in 0..rows.width() {
+        let mut values = [0.0; BLOCK];
+        // SAFETY: the caller's promise, and blocks need no alignment.
+        unsafe {
+            for (index, value) in values.iter_mut().enumerate() {
+                *value = (*from.add(block * BLOCK + index) * factor).to_f32();
+            }
+            let to = row.offset(block as isize * rows.step());
+            with_block_type!(rows.dtype(), |dtype| if dtype == DType::Q8_0 {
+                *to.cast() = Q8_0::from_f32(&values)
+            } else {
+                *to.cast() = Q4_0::from_f32(&values)
             })
         }
     }

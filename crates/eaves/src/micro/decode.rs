@@ -6,6 +6,7 @@
 
 use super::lookahead::{Lookahead, Pace};
 use super::with_type;
+use crate::base::block::BLOCK;
 use crate::base::{DType, Real, Rows, fault};
 use crate::simd::Simd;
 
@@ -23,9 +24,9 @@ impl<T> Stream<'_, T> {
     #[inline(always)]
     fn check<S: Simd>(&self, queries: usize, wide: &[T], scores: &[T]) {
         let suits = self.rows.is_dense()
-            && self.rows.width().is_multiple_of(S::LANES)
+            && self.rows.numbers().is_multiple_of(S::LANES)
             && (1..=DECODE_TILE).contains(&self.rows.starts().len())
-            && queries * self.rows.width() <= wide.len()
+            && queries * self.rows.numbers() <= wide.len()
             && queries * DECODE_TILE <= scores.len();
         if !suits {
             fault();
@@ -37,7 +38,7 @@ impl<T> Stream<'_, T> {
 macro_rules! with_stored_type {
     ($simd:ident, $value:expr, |$dtype:ident| $body:expr) => {
         if $simd::CONVERTS_ON_LOAD {
-            with_type!($value, [F32, BF16, F16], |$dtype| $body, [F64, F8E4M3, F8E5M2, Bool, I32, I64] => fault())
+            with_type!($value, [F32, BF16, F16, Q8_0, Q4_0], |$dtype| $body, [F64, F8E4M3, F8E5M2, Bool, I32, I64] => fault())
         } else if $simd::Real::is($value) {
             let $dtype = <$simd::Real as crate::base::Element>::DTYPE;
             $body
@@ -98,6 +99,38 @@ macro_rules! outer_product {
     }};
 }
 
+/// The scale of the block at `from`, if rows are blocks.
+///
+/// # Safety
+/// An element of `dtype` must be readable.
+#[inline(always)]
+unsafe fn scale<S: Simd>(simd: S, dtype: DType, from: *const u8) -> S::Vector {
+    // SAFETY: the caller's promise.
+    if dtype.is_block() { unsafe { simd.block_scale(from) } } else { simd.zero() }
+}
+
+/// The vector that starts `first` numbers after `from`. A block's are dequantised exactly, with its `scale`.
+///
+/// # Safety
+/// - That vector must be readable, and for blocks lie within the one at `from`.
+/// - `first` must be a multiple of the lanes.
+#[inline(always)]
+unsafe fn load<S: Simd>(simd: S, dtype: DType, from: *const u8, first: usize, scale: S::Vector) -> S::Vector {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match dtype.is_block() {
+            true => simd.mul(simd.block_codes(dtype, from, first), scale),
+            false => simd.load_as(dtype, from.add(first * dtype.size())),
+        }
+    }
+}
+
+/// The registers for sums. Blocks need some for their scales and codes.
+#[inline(always)]
+const fn accumulators<S: Simd>(dtype: DType) -> usize {
+    if dtype.is_block() { S::ACCUMULATORS * 2 / 3 } else { S::ACCUMULATORS }
+}
+
 /// `scores[query][key] = q[query] · key`. Scores past the last key, up to the fourth, are junk.
 #[inline(always)]
 pub(crate) fn gemv_qk<S: Simd>(
@@ -110,7 +143,7 @@ pub(crate) fn gemv_qk<S: Simd>(
 ) {
     let ahead = &mut ahead.pace();
     keys.check::<S>(queries, q, scores);
-    let (q, scores, width) = (q.as_ptr(), scores.as_mut_ptr(), keys.rows.width());
+    let (q, scores, width) = (q.as_ptr(), scores.as_mut_ptr(), keys.rows.numbers());
     // SAFETY: `check` covered the buffers for all queries.
     with_stored_type!(S, keys.rows.dtype(), |dtype| unsafe {
         in_groups!(queries, first => qk_group(simd, dtype, keys, q.add(first * width), scores.add(first * DECODE_TILE), ahead))
@@ -132,8 +165,8 @@ unsafe fn qk_group<S: Simd, const QUERIES: usize>(
     scores: *mut S::Real,
     ahead: &mut Pace<'_, '_>,
 ) -> usize {
-    let (starts, width, factor) = (keys.rows.starts(), keys.rows.width(), keys.factor);
-    let together = (S::ACCUMULATORS / QUERIES).min(4);
+    let (starts, width, factor) = (keys.rows.starts(), keys.rows.numbers(), keys.factor);
+    let together = (accumulators::<S>(dtype) / QUERIES).min(4);
     let mut few = [std::ptr::null(); 4];
     for (index, row) in few.iter_mut().enumerate() {
         *row = *starts.get(index).or(starts.first()).unwrap_or(row);
@@ -148,13 +181,21 @@ unsafe fn qk_group<S: Simd, const QUERIES: usize>(
             for k in 0..together {
                 rows[k] = *starts.get_unchecked(first + k);
             }
-            let (mut sums, mut column) = ([[simd.zero(); 4]; QUERIES], 0);
+            let (mut sums, mut column, mut at) = ([[simd.zero(); 4]; QUERIES], 0, 0);
+            // One vector at a time, or one block.
+            let step = dtype.numbers().max(S::LANES);
             while column < width {
-                outer_product!(simd, sums,
-                    r in QUERIES => simd.load(q.add(r * width + column)),
-                    k in together => simd.load_as(dtype, rows[k].add(column * dtype.size())));
-                column += S::LANES;
-                ahead.advance(simd, QUERIES * together * S::LANES);
+                let mut scales = [simd.zero(); 4];
+                for k in 0..together {
+                    scales[k] = scale(simd, dtype, rows[k].add(at));
+                }
+                for first in (0..step / S::LANES).map(|vector| vector * S::LANES) {
+                    outer_product!(simd, sums,
+                        r in QUERIES => simd.load(q.add(r * width + column + first)),
+                        k in together => load(simd, dtype, rows[k].add(at), first, scales[k]));
+                }
+                (column, at) = (column + step, at + step / dtype.numbers() * dtype.size());
+                ahead.advance(simd, QUERIES * together * step);
             }
             for r in 0..QUERIES {
                 for k in together..4 {
@@ -187,7 +228,7 @@ pub(crate) fn gemv_pv<S: Simd>(
 ) {
     let ahead = &mut ahead.pace();
     values.check::<S>(rescale.len(), out, weights);
-    let (out, weights, width) = (out.as_mut_ptr(), weights.as_ptr(), values.rows.width());
+    let (out, weights, width) = (out.as_mut_ptr(), weights.as_ptr(), values.rows.numbers());
     // SAFETY: `check` covered the buffers for all queries.
     with_stored_type!(S, values.rows.dtype(), |dtype| unsafe {
         in_groups!(rescale.len(), first => pv_group(simd, dtype, values, (weights.add(first * DECODE_TILE), rescale.as_ptr().add(first), out.add(first * width)), ahead))
@@ -211,18 +252,20 @@ unsafe fn pv_group<S: Simd, const QUERIES: usize>(
     group: Group<S::Real>,
     ahead: &mut Pace<'_, '_>,
 ) -> usize {
-    let widest = (S::ACCUMULATORS / QUERIES).min(4);
+    let widest = (accumulators::<S>(dtype) / QUERIES).min(4);
     let mut column = 0;
     loop {
         // SAFETY: each arm takes no more vectors than the width has left.
         column += unsafe {
-            match (values.rows.width() - column) / S::LANES {
+            match (values.rows.numbers() - column) / S::LANES {
                 0 => return QUERIES,
                 4.. if widest == 4 => pv_columns::<S, QUERIES, 4>(simd, dtype, values, group, column, ahead),
-                3 | 5.. if widest == 3 || QUERIES == 1 => {
+                // Three vectors would straddle blocks.
+                3 | 5.. if (widest == 3 || QUERIES == 1) && !dtype.is_block() => {
                     pv_columns::<S, QUERIES, 3>(simd, dtype, values, group, column, ahead)
                 }
                 2.. if widest >= 2 => pv_columns::<S, QUERIES, 2>(simd, dtype, values, group, column, ahead),
+                _ if dtype.is_block() => fault(),
                 _ => pv_columns::<S, QUERIES, 1>(simd, dtype, values, group, column, ahead),
             }
         };
@@ -232,7 +275,8 @@ unsafe fn pv_group<S: Simd, const QUERIES: usize>(
 /// `VECTORS` vectors of the group's sums, from `column` on; returns how many columns that was.
 ///
 /// # Safety
-/// As for [`pv_group`], and those vectors must lie within the width.
+/// As for [`pv_group`], and those vectors must lie within the width. For blocks, `column` must be a multiple of
+/// their numbers.
 #[inline(always)]
 unsafe fn pv_columns<S: Simd, const QUERIES: usize, const VECTORS: usize>(
     simd: S,
@@ -242,15 +286,22 @@ unsafe fn pv_columns<S: Simd, const QUERIES: usize, const VECTORS: usize>(
     column: usize,
     ahead: &mut Pace<'_, '_>,
 ) -> usize {
-    let (width, factor) = (values.rows.width(), simd.splat(values.factor));
+    let (width, factor) = (values.rows.numbers(), simd.splat(values.factor));
     let mut sums = [[simd.zero(); VECTORS]; QUERIES];
     // SAFETY: `check` covered the buffers, and that each row is dense, whole vectors.
     unsafe {
+        // The vectors are a part of one block, or whole blocks.
+        let (at, first) = (column / dtype.numbers() * dtype.size(), column % dtype.numbers());
+        let per_block = if dtype.is_block() { BLOCK / S::LANES } else { VECTORS };
         for row in values.rows.starts() {
             ahead.advance(simd, QUERIES * VECTORS * S::LANES);
+            let (row, mut scales) = (row.add(at), [simd.zero(); VECTORS]);
+            for block in 0..VECTORS.div_ceil(per_block) {
+                scales[block] = scale(simd, dtype, row.add(block * dtype.size()));
+            }
             outer_product!(simd, sums,
                     r in QUERIES => simd.splat_factor(*weights.add(r * DECODE_TILE)),
-                    v in VECTORS => simd.load_as(dtype, row.add((column + v * S::LANES) * dtype.size())));
+                    v in VECTORS => load(simd, dtype, row.add(v / per_block * dtype.size()), first + v % per_block * S::LANES, scales[v / per_block]));
             weights = weights.add(1);
         }
         for r in 0..QUERIES {

@@ -88,7 +88,7 @@ unsafe fn summarise_row<S: Simd>(simd: S, rows: &Rows<'_>, row: *const u8, granu
 unsafe fn term<T: Real>(rows: &Rows<'_>, row: *const u8, key: usize) -> T {
     let from = row.wrapping_offset(key as isize * rows.step());
     // SAFETY: the caller's promise.
-    with_type!(rows.dtype(), [Bool, F32, BF16, F16, F64], |dtype| unsafe { scalar::read(dtype, from) }, [F8E4M3, F8E5M2, I32, I64] => fault())
+    with_type!(rows.dtype(), [Bool, F32, BF16, F16, F64], |dtype| unsafe { scalar::read(dtype, from) }, [F8E4M3, F8E5M2, I32, I64, Q8_0, Q4_0] => fault())
 }
 
 /// For up to 64 keys from `key`: which are visible, and which of those have no bias.
@@ -109,7 +109,13 @@ unsafe fn flags<S: Simd>(simd: S, rows: &Rows<'_>, row: *const u8, key: usize) -
                 DType::Bool => [simd.nonzero_bits(&*from.cast()); 2].into(),
                 DType::BF16 => compare(simd, from.cast(), bf16::NEG_INFINITY.to_bits()),
                 DType::F16 => compare(simd, from.cast(), f16::NEG_INFINITY.to_bits()),
-                DType::F64 | DType::F8E4M3 | DType::F8E5M2 | DType::I32 | DType::I64 => fault(),
+                DType::F64
+                | DType::F8E4M3
+                | DType::F8E5M2
+                | DType::I32
+                | DType::I64
+                | DType::Q8_0
+                | DType::Q4_0 => fault(),
             };
             return (visible >> (key - first), zero >> (key - first));
         }

@@ -64,7 +64,7 @@ pub(crate) struct Schedule {
 
 impl Schedule {
     /// For at most this many threads.
-    pub fn new(mask: Mask<'_>, format: Format, geometry: &Geometry, threads: usize) -> Result<Self> {
+    pub fn new(mask: Mask<'_>, [k, v]: [Format; 2], geometry: &Geometry, threads: usize) -> Result<Self> {
         let spec = mask.spec;
         let (width, bias) = ((spec.k.width + spec.v.width).max(geometry.lanes), &mask.arrays[1]);
         let pair = pair_work(spec, width);
@@ -83,7 +83,8 @@ impl Schedule {
                 ((items.len() * groups.len()) as f64, unit.rows as f64, unit.keys.len() as f64);
             let terms = bias.as_ref().map_or(0.0, |bias| rows * keys * bias.dtype().size() as f64);
             work += count * unit.work;
-            bytes += count * ((rows + keys) * format.row_bytes(width) as f64 + terms);
+            bytes += count
+                * ((rows + keys) * (k.row_bytes(spec.k.width) + v.row_bytes(spec.v.width)) as f64 + terms);
             Ok(())
         })?;
         let threads = threads.min(threads_worth_waking(work));

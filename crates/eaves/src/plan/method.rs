@@ -74,7 +74,7 @@ impl Method {
 }
 
 fn is_exact(product: Product, spec: &Spec<'_>) -> bool {
-    product.holds_exactly(spec.q_dtype) && product.holds_exactly(spec.kv_dtype)
+    [spec.q_dtype, spec.k.dtype, spec.v.dtype].into_iter().all(|dtype| product.holds_exactly(dtype))
 }
 
 /// Decode costs about half as much again for each row, but prefill pays for whole vectors of rows.

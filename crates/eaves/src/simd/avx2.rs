@@ -6,6 +6,7 @@ use std::mem::transmute;
 
 use super::{Multiply, Pairs, Simd, intrinsics, lanewise};
 use crate::base::DType;
+use crate::base::block::SCALE_BYTES;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(());
@@ -107,6 +108,33 @@ impl Simd for Avx2 {
                     _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector))
                 }
                 _ => lanewise::store(self, dtype, to, vector),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn block_scale(self, block: *const u8) -> __m256 {
+        // SAFETY: `self` proves the instructions, and the scale comes first.
+        unsafe { _mm256_cvtph_ps(_mm_set1_epi16(block.cast::<i16>().read_unaligned())) }
+    }
+
+    #[inline(always)]
+    unsafe fn block_codes(self, dtype: DType, block: *const u8, first: usize) -> __m256 {
+        // SAFETY: `self` proves the instructions, and each arm reads within the block's codes.
+        unsafe {
+            let codes = block.add(SCALE_BYTES);
+            match dtype {
+                DType::Q8_0 => _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(codes.add(first)))),
+                DType::Q4_0 => {
+                    let pairs = _mm256_cvtepu8_epi32(_mm_loadu_si64(codes.add(first % 16)));
+                    let nibbles = if first < 16 {
+                        _mm256_and_si256(pairs, _mm256_set1_epi32(15))
+                    } else {
+                        _mm256_srli_epi32::<4>(pairs)
+                    };
+                    _mm256_cvtepi32_ps(_mm256_sub_epi32(nibbles, _mm256_set1_epi32(8)))
+                }
+                _ => lanewise::block_codes(self, dtype, block, first),
             }
         }
     }

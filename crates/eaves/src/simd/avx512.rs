@@ -6,6 +6,7 @@ use std::mem::transmute;
 use super::avx2::{Avx2, e4m3_as_f16, e5m2_as_f16};
 use super::{Multiply, Pairs, Simd, intrinsics, lanewise};
 use crate::base::DType;
+use crate::base::block::SCALE_BYTES;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512(());
@@ -94,6 +95,37 @@ impl Simd for Avx512 {
                     _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector))
                 }
                 _ => lanewise::store(self, dtype, to, vector),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn block_scale(self, block: *const u8) -> __m512 {
+        // SAFETY: `self` proves the instructions, and the scale comes first.
+        unsafe { _mm512_cvtph_ps(_mm256_set1_epi16(block.cast::<i16>().read_unaligned())) }
+    }
+
+    #[inline(always)]
+    unsafe fn block_codes(self, dtype: DType, block: *const u8, first: usize) -> __m512 {
+        // SAFETY: `self` proves the instructions, and each arm reads within the block's codes.
+        unsafe {
+            let codes = block.add(SCALE_BYTES);
+            match dtype {
+                DType::Q8_0 => {
+                    _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(codes.add(first).cast())))
+                }
+                DType::Q4_0 => {
+                    // A permute reads only the low four bits of each index.
+                    let pairs = _mm512_cvtepu8_epi32(_mm_loadu_si128(codes.cast()));
+                    let numbers = _mm512_setr_ps(
+                        -8., -7., -6., -5., -4., -3., -2., -1., 0., 1., 2., 3., 4., 5., 6., 7.,
+                    );
+                    _mm512_permutexvar_ps(
+                        if first < 16 { pairs } else { _mm512_srli_epi32::<4>(pairs) },
+                        numbers,
+                    )
+                }
+                _ => lanewise::block_codes(self, dtype, block, first),
             }
         }
     }

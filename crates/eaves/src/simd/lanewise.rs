@@ -2,7 +2,7 @@
 
 use super::{MAX_LANES, Simd};
 use crate::base::scalar::{read, write};
-use crate::base::{DType, Real};
+use crate::base::{DType, Q4_0, Q8_0, Real, fault};
 
 /// # Safety
 /// As for [`Simd::load_as`].
@@ -32,4 +32,27 @@ pub(super) unsafe fn store<S: Simd>(simd: S, dtype: DType, to: *mut u8, vector: 
         // SAFETY: the caller's promise.
         unsafe { write(dtype, to.add(index * dtype.size()), lane) };
     }
+}
+
+/// # Safety
+/// As for [`Simd::block_codes`].
+#[inline(always)]
+pub(super) unsafe fn block_codes<S: Simd>(
+    simd: S,
+    dtype: DType,
+    block: *const u8,
+    first: usize,
+) -> S::Vector {
+    let mut lanes = [S::Real::ZERO; MAX_LANES];
+    for (index, lane) in lanes[..S::LANES].iter_mut().enumerate() {
+        // SAFETY: the caller's promise, and blocks need no alignment.
+        *lane = S::Real::of_f32(unsafe {
+            match dtype {
+                DType::Q8_0 => (*block.cast::<Q8_0>()).code(first + index),
+                DType::Q4_0 => (*block.cast::<Q4_0>()).code(first + index),
+                _ => fault(),
+            }
+        });
+    }
+    simd.get(&lanes, 0)
 }

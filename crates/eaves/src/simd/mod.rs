@@ -14,6 +14,7 @@ pub(crate) mod portable;
 
 use std::f64::consts::{LN_2, LOG2_E};
 
+use crate::base::block::scale_of;
 use crate::base::{DType, Real, fault};
 
 /// The most lanes that any back end has.
@@ -123,6 +124,28 @@ pub(crate) trait Simd: Copy {
     unsafe fn store_as(self, dtype: DType, to: *mut u8, vector: Self::Vector) {
         // SAFETY: the caller's promise.
         unsafe { lanewise::store(self, dtype, to, vector) }
+    }
+
+    /// A block's scale in every lane.
+    ///
+    /// # Safety
+    /// A block must be readable.
+    #[inline(always)]
+    unsafe fn block_scale(self, block: *const u8) -> Self::Vector {
+        // SAFETY: the caller's promise; the scale comes first.
+        self.splat(Self::Real::of_f32(scale_of(unsafe { *block.cast() })))
+    }
+
+    /// `LANES` of a block's codes from `first` on, as the numbers that its scale multiplies. Callers pass a
+    /// constant `dtype`.
+    ///
+    /// # Safety
+    /// - A block of `dtype` must be readable.
+    /// - `first` must be a multiple of `LANES` within it.
+    #[inline(always)]
+    unsafe fn block_codes(self, dtype: DType, block: *const u8, first: usize) -> Self::Vector {
+        // SAFETY: the caller's promise.
+        unsafe { lanewise::block_codes(self, dtype, block, first) }
     }
 
     /// Transposes a square of `LANES` lines.

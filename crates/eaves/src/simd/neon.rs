@@ -9,6 +9,7 @@ use std::mem::transmute;
 
 use super::{Multiply, Pairs, Simd, intrinsics, lanewise};
 use crate::base::DType;
+use crate::base::block::SCALE_BYTES;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Neon(());
@@ -98,6 +99,35 @@ impl Simd for Neon {
             match dtype {
                 DType::F16 => vst1_u16(to.cast(), self.narrow_to_f16(vector)),
                 _ => lanewise::store(self, dtype, to, vector),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn block_scale(self, block: *const u8) -> float32x4_t {
+        // SAFETY: `self` proves the instructions, and the scale comes first.
+        unsafe { self.widen_f16(vdup_n_u16(block.cast::<u16>().read_unaligned())) }
+    }
+
+    #[inline(always)]
+    unsafe fn block_codes(self, dtype: DType, block: *const u8, first: usize) -> float32x4_t {
+        // SAFETY: `self` proves the instructions, and each arm reads within the block's codes.
+        unsafe {
+            let codes = block.add(SCALE_BYTES);
+            match dtype {
+                DType::Q8_0 => vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(
+                    four_bytes(codes.add(first)),
+                ))))),
+                DType::Q4_0 => {
+                    let pairs = four_bytes(codes.add(first % 16));
+                    let nibbles =
+                        if first < 16 { vand_u8(pairs, vdup_n_u8(15)) } else { vshr_n_u8::<4>(pairs) };
+                    vcvtq_f32_s32(vmovl_s16(vget_low_s16(vsubl_s8(
+                        vreinterpret_s8_u8(nibbles),
+                        vdup_n_s8(8),
+                    ))))
+                }
+                _ => lanewise::block_codes(self, dtype, block, first),
             }
         }
     }

@@ -87,11 +87,10 @@ impl<'a> Spec<'a> {
             heads,
             queries,
             keys,
-            k: KvShape { heads: k_heads, width },
-            v: KvShape { heads: v_heads, width: v_width },
+            k: KvShape { heads: k_heads, width, dtype: k.dtype },
+            v: KvShape { heads: v_heads, width: v_width, dtype: v.dtype },
             group: group.max(1),
             q_dtype: q.dtype,
-            kv_dtype: k.dtype,
             has_heads: q.shape.len() > 2 || page_table.is_none() && k.shape.len().max(v.shape.len()) > 2,
             scale: variant.scale.unwrap_or_else(|| 1.0 / (width.max(1) as f64).sqrt()),
         };
@@ -100,7 +99,7 @@ impl<'a> Spec<'a> {
     }
 }
 
-/// An array's batch axes, and its last three in its own order. Rank 2 has one head.
+/// An array's batch axes, and its last three in its own order, with the width in numbers. Rank 2 has one head.
 fn split<'v>(name: &str, form: Form<'v>) -> Result<(&'v [usize], [usize; 3])> {
     let (batch, last) = match *form.shape {
         [ref batch @ .., heads, rows, width] => (batch, [heads, rows, width]),
@@ -112,7 +111,8 @@ fn split<'v>(name: &str, form: Form<'v>) -> Result<(&'v [usize], [usize; 3])> {
             ));
         }
     };
-    let [outer, inner, width] = last;
+    let [outer, inner, elements] = last;
+    let width = elements.saturating_mul(form.dtype.numbers());
     ensure!(
         outer.max(inner) <= LONGEST,
         Value,
@@ -120,19 +120,25 @@ fn split<'v>(name: &str, form: Form<'v>) -> Result<(&'v [usize], [usize; 3])> {
         form.shape
     );
     ensure!(width <= WIDEST, Value, "{name} has width {width}, but the limit is {WIDEST}");
-    Ok((batch, last))
+    Ok((batch, [outer, inner, width]))
 }
 
 /// Which types may store keys and values is for `kv::Format` to say.
 fn check_types(forms: &Forms<'_>) -> Result<()> {
     let [q, k, v] = [forms.q.dtype, forms.k.dtype, forms.v.dtype];
     ensure!(q.is_wide_float(), Type, "q is {q}, but must be f32, bf16, f16 or f64");
-    ensure!(k == v, Type, "k is {k} and v is {v}, but they must have the same dtype");
     ensure!(
-        (q == DType::F64) == (k == DType::F64),
+        k == v || k.is_block() || v.is_block(),
         Type,
-        "q is {q} and k is {k}, but f64 cannot be mixed with another dtype"
+        "k is {k} and v is {v}, but they must have the same dtype"
     );
+    for (name, dtype) in [("k", k), ("v", v)] {
+        ensure!(
+            (q == DType::F64) == (dtype == DType::F64),
+            Type,
+            "q is {q} and {name} is {dtype}, but f64 cannot be mixed with another dtype"
+        );
+    }
     if let Some(Form { dtype, .. }) = forms.mask {
         ensure!(dtype == DType::Bool, Type, "mask is {dtype}, but must be bool; pass numbers as bias");
     }

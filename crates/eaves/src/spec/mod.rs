@@ -11,7 +11,7 @@ mod variant;
 
 pub(crate) use arrays::Forms;
 pub use compute::Compute;
-pub(crate) use results::{check_like, check_merge, check_per_row_type};
+pub(crate) use results::{check_conversion, check_like, check_merge, check_per_row_type};
 pub(crate) use score::{ScoreOp, ScoreOps};
 pub(crate) use variant::{Variant, check_scales, each};
 
@@ -43,17 +43,18 @@ pub(crate) struct Spec<'a> {
     /// attention (GQA).
     pub group: usize,
     pub q_dtype: DType,
-    pub kv_dtype: DType,
     /// Whether the arrays have a head axis.
     has_heads: bool,
     scale: f64,
 }
 
-/// The heads and width of the keys, or of the values.
+/// The heads, width and type of the keys, or of the values.
 #[derive(Clone, Copy)]
 pub(crate) struct KvShape {
     pub heads: usize,
+    /// In numbers, whether or not they are stored in blocks.
     pub width: usize,
+    pub dtype: DType,
 }
 
 impl<'a> Spec<'a> {

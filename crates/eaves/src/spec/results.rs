@@ -12,6 +12,33 @@ pub(crate) fn check_like(name: &str, form: Form<'_>, shape: &[usize]) -> Result<
     Ok(())
 }
 
+/// Checks that two arrays hold the same numbers, whether or not in blocks.
+#[inline(never)]
+pub(crate) fn check_conversion(from: Form<'_>, to: Form<'_>) -> Result<()> {
+    let [from_numbers, to_numbers] = [from, to].map(|Form { shape, dtype }| {
+        let (width, rows) = shape.split_last().unwrap_or((&1, &[]));
+        (rows, width.saturating_mul(dtype.numbers()))
+    });
+    let ((_, width), per_block) = (from_numbers, to.dtype.numbers());
+    ensure!(width <= WIDEST, Value, "the width is {width}, but the limit is {WIDEST}");
+    ensure!(
+        width.is_multiple_of(per_block),
+        Value,
+        "the width is {width}, but {} needs a multiple of {per_block}",
+        to.dtype
+    );
+    ensure!(
+        from_numbers == to_numbers,
+        Value,
+        "{:?} in {} and {:?} in {} do not hold the same numbers",
+        from.shape,
+        from.dtype,
+        to.shape,
+        to.dtype
+    );
+    Ok(())
+}
+
 /// Checks the type of lse or stats, which is the type computed in.
 #[inline(never)]
 pub(crate) fn check_per_row_type(name: &str, dtype: DType, double: bool) -> Result<()> {

@@ -17,6 +17,11 @@ mod quick {
     }
 
     #[test]
+    fn blocks() {
+        for_all(16, cases(strategy::small()), crate::blocks::check_blocks);
+    }
+
+    #[test]
     fn backward() {
         for_all(12, cases(strategy::small()), check_backward);
     }

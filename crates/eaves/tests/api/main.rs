@@ -10,6 +10,7 @@ mod tensor;
 
 mod accuracy;
 mod backward;
+mod blocks;
 mod cache;
 mod emulated;
 mod errors;

@@ -154,6 +154,11 @@ impl<'a> Tensor<'a> {
         self.whole.columns.size
     }
 
+    /// In a row, which for blocks is more than its width.
+    pub fn numbers(&self) -> usize {
+        self.width().saturating_mul(self.dtype().numbers())
+    }
+
     /// Whether each row is one element, broadcast.
     pub fn repeats_along_rows(&self) -> bool {
         self.whole.columns.stride == 0

@@ -104,6 +104,12 @@ impl<'a> Rows<'a> {
         self.columns.size
     }
 
+    /// In a row, which for blocks is more than its width.
+    #[inline(always)]
+    pub fn numbers(&self) -> usize {
+        self.width() * self.dtype.numbers()
+    }
+
     /// Bytes from one element of a row to the next.
     #[inline(always)]
     pub fn step(&self) -> isize {
@@ -112,7 +118,7 @@ impl<'a> Rows<'a> {
 
     #[inline(always)]
     pub fn is_dense(&self) -> bool {
-        self.step() == self.dtype.size() as isize
+        self.width() == 1 || self.step() == self.dtype.size() as isize
     }
 }
 

@@ -55,7 +55,7 @@ fn causal(causal: bool) -> Variant<'static> {
 
 impl Setup<'_> {
     fn schedule(&self, threads: usize) -> Schedule {
-        Schedule::new(self.mask, Format::F32, &self.geometry, threads).unwrap()
+        Schedule::new(self.mask, [Format::F32; 2], &self.geometry, threads).unwrap()
     }
 
     /// In the order that threads take them.
