@@ -30,12 +30,12 @@ lint: $(VENV)/.has-dev
 
 clean:
 	cargo clean
-	rm -rf $(VENV) python/eaves/_native.*.so roofline.html
+	rm -rf $(VENV) python/eaves/*.so roofline.html
 
 $(VENV)/bin/maturin:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "eaves needs Python 3.10+: make PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet 'maturin>=1.9.4,<2'
+	$(VENV)/bin/python -m pip install --quiet 'maturin>=1.15,<2'
 
 # Installs the package with one of the extras of pyproject.toml.
 $(VENV)/.has-%: pyproject.toml | $(VENV)/bin/maturin

@@ -5,14 +5,14 @@ import os
 import sys
 from collections.abc import Sequence
 
-from eaves.cli import bench, check, explain, roofline, spelling
+from eaves.cli import bench, check, explain, ggml, roofline, spelling
 from eaves.cli.errors import UsageError
 from eaves.cli.machine import package_version
 from eaves.cli.report import show
 
 __all__ = ["main"]
 
-_COMMANDS = {"check": check, "bench": bench, "roofline": roofline, "explain": explain}
+_COMMANDS = {"check": check, "bench": bench, "roofline": roofline, "explain": explain, "ggml": ggml}
 _WRONG_ANSWER, _BAD_REQUEST, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
 
 
@@ -32,9 +32,13 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command line and returns its exit status: 1 for a wrong answer, 2 for a bad request."""
-    args = _parser().parse_args(spelling.with_whole_shapes(sys.argv[1:] if argv is None else argv))
+    words = list(sys.argv[1:] if argv is None else argv)
+    # What follows `ggml` may be another program's arguments, which stay as typed.
+    args = _parser().parse_args(words if words[:1] == ["ggml"] else spelling.with_whole_shapes(words))
     try:
         report = args.run(args)
+        if isinstance(report, int):
+            return report
         show(report, args.command, args.form)
     except BrokenPipeError:
         # Python flushes stdout once more at exit, and would complain again.

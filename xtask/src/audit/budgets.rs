@@ -17,6 +17,10 @@ pub const C_LIBRARY: Product =
 pub const PYTHON_EXTENSION: Product =
     Product { package: "eaves-python", file: "libeaves_python.so", stripped_bytes: 2560 * KIB };
 
+/// It has the forward pass alone, so the C library's budget is ample.
+pub const GGML_PLUGIN: Product =
+    Product { package: "eaves-ggml", file: "libeaves_ggml.so", stripped_bytes: 1536 * KIB };
+
 /// `.data`, `.bss` and their thread-local kin. Each process may pay for its own copy: four pages.
 pub const WRITABLE_BYTES: u64 = 16 * KIB;
 

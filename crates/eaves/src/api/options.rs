@@ -123,6 +123,12 @@ impl<'a> Options<'a> {
         self
     }
 
+    /// Lets k and v have different float types, which is otherwise taken for a mistake.
+    pub fn mixed_dtypes(mut self, allow: bool) -> Self {
+        self.variant.mixed_dtypes = allow;
+        self
+    }
+
     /// Whether denormal numbers count as zero, as they do by default. The caller's own floating-point
     /// state has no effect either way, and is restored.
     pub fn flush_denormals(mut self, flush: bool) -> Self {

@@ -113,6 +113,7 @@ fn visit_premises(call: &Call<'_>, visit: &mut Visitor<'_>) -> Result<()> {
         dropout: _,
         k_scale: _,
         v_scale: _,
+        mixed_dtypes: _,
     } = *variant;
     let mut sizes =
         |name, lists: [&[usize]; 2]| visit(name, &mut lists.into_iter().flatten().map(|&size| size as i64));

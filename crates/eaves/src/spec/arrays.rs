@@ -55,7 +55,7 @@ impl<'a> Spec<'a> {
             "q broadcasts to {batch:?} items of {q_last:?}, but the limit is {MOST_QUERIES} queries in all"
         );
 
-        check_types(forms)?;
+        check_types(forms, variant)?;
         ensure!(
             width == k_width,
             Value,
@@ -124,11 +124,11 @@ fn split<'v>(name: &str, form: Form<'v>) -> Result<(&'v [usize], [usize; 3])> {
 }
 
 /// Which types may store keys and values is for `kv::Format` to say.
-fn check_types(forms: &Forms<'_>) -> Result<()> {
+fn check_types(forms: &Forms<'_>, variant: &Variant<'_>) -> Result<()> {
     let [q, k, v] = [forms.q.dtype, forms.k.dtype, forms.v.dtype];
     ensure!(q.is_wide_float(), Type, "q is {q}, but must be f32, bf16, f16 or f64");
     ensure!(
-        k == v || k.is_block() || v.is_block(),
+        k == v || variant.mixed_dtypes || k.is_block() || v.is_block(),
         Type,
         "k is {k} and v is {v}, but they must have the same dtype"
     );

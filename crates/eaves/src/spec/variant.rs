@@ -23,6 +23,7 @@ pub(crate) struct Variant<'a> {
     pub v_scale: Option<&'a [f64]>,
     pub compute: Compute,
     pub keep_denormals: bool,
+    pub mixed_dtypes: bool,
 }
 
 impl Variant<'_> {

@@ -1,0 +1,37 @@
+//! The environment variables, which are read once.
+
+use std::str::FromStr;
+
+use eaves::{Compute, DType};
+
+/// llama.cpp pads its keys to a multiple of 256, so this leaves it the first such stretch.
+const MIN_KEYS: usize = 257;
+
+#[derive(Clone, Copy)]
+pub struct Settings {
+    /// The user's choice of products.
+    pub compute: Option<Compute>,
+    /// One query over fewer keys stays with ggml: so little work does not pay for splitting the graph.
+    pub min_keys: usize,
+}
+
+impl Settings {
+    pub fn read() -> Result<Self, String> {
+        Ok(Self {
+            compute: variable("EAVES_GGML_COMPUTE", "auto, f32, bf16 or int16")?,
+            min_keys: variable("EAVES_GGML_MIN_KEYS", "a whole number")?.unwrap_or(MIN_KEYS),
+        })
+    }
+
+    /// The products for keys and values of these types.
+    pub fn compute(&self, stored: [DType; 2]) -> Compute {
+        self.compute.unwrap_or(if stored.contains(&DType::F32) { Compute::Auto } else { Compute::Int16 })
+    }
+}
+
+fn variable<T: FromStr>(name: &str, choices: &str) -> Result<Option<T>, String> {
+    let value = std::env::var_os(name).unwrap_or_default();
+    let text = value.to_string_lossy().trim().to_lowercase();
+    let parse = || text.parse().map_err(|_| format!("{name} is {value:?}, but must be {choices}"));
+    (!text.is_empty()).then(parse).transpose()
+}
