@@ -19,7 +19,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     let (out, target) = (PathBuf::from(env::var_os("OUT_DIR").ok_or("no OUT_DIR")?), env::var("TARGET")?);
     let mut cargo = Command::new(env::var_os("CARGO").ok_or("no CARGO")?);
-    cargo.args(["build", "--release", "--package", "eaves-ggml", "--target", &target, "--target-dir"]).arg(&out);
+    cargo
+        .args(["build", "--release", "--package", "eaves-ggml", "--target", &target, "--target-dir"])
+        .arg(&out);
     if !cargo.env("CARGO_PROFILE_RELEASE_STRIP", "true").status()?.success() {
         return Err("cannot build the ggml plug-in".into());
     }

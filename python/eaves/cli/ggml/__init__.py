@@ -21,7 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--compare", action="store_true", help="run the llama-bench command with and without the plug-in"
     )
     parser.add_argument(
-        "--rounds", type=positive, metavar="N", help=f"how often --compare runs each (default: {compare.ROUNDS})"
+        "--rounds",
+        type=positive,
+        metavar="N",
+        help=f"how often --compare runs each (default: {compare.ROUNDS})",
     )
     parser.add_argument("program", nargs=argparse.REMAINDER, help="after --, the program and its arguments")
 
@@ -39,7 +42,9 @@ def run(args: argparse.Namespace) -> Report | int:
         return 0
     if args.compare:
         if not command:
-            raise UsageError("needs a llama-bench command, as in: eaves ggml --compare -- llama-bench -m model.gguf")
+            raise UsageError(
+                "needs a llama-bench command, as in: eaves ggml --compare -- llama-bench -m model.gguf"
+            )
         return compare.run(command, args.rounds or compare.ROUNDS)
     if not command:
         raise UsageError(f"needs --path or a program, as in: {_EXAMPLE}")

@@ -4,6 +4,7 @@ import json
 import subprocess
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import pairwise
 
 from eaves.cli.errors import UsageError
 from eaves.cli.ggml import launch
@@ -55,7 +56,7 @@ def _quantises_values(command: list[str]) -> bool:
     """llama.cpp refuses that without flash attention."""
     return any(
         kind.startswith(_BLOCK_TYPES)
-        for option, kinds in zip(command[1:], command[2:], strict=False)
+        for option, kinds in pairwise(command)
         if option.replace("_", "-") in ("-ctv", "--cache-type-v")
         for kind in kinds.split(",")
     )
@@ -72,7 +73,9 @@ def _rates(command: list[str], form: _Form) -> list[tuple[Settings, float]]:
     )
     log = done.stderr.strip().splitlines()
     if done.returncode:
-        raise UsageError("\n".join([f"{command[0]!r} ended with status {done.returncode} ({form.name})", *log[-5:]]))
+        raise UsageError(
+            "\n".join([f"{command[0]!r} ended with status {done.returncode} ({form.name})", *log[-5:]])
+        )
     try:
         rates = [
             (tuple(item for item in row.items() if not item[0].startswith(_OUTCOMES)), max(row["samples_ts"]))
@@ -85,7 +88,9 @@ def _rates(command: list[str], form: _Form) -> list[tuple[Settings, float]]:
         raise UsageError(f"--compare needs llama-bench, but {command[0]!r} printed none of its results")
     said = [line for line in log if line.startswith("eaves: ")]
     if launch.VARIABLE in form.variables and not any(line.startswith("eaves: served") for line in said):
-        raise UsageError("\n".join(["nothing to compare", *(said or [f"{command[0]!r} never loaded the plug-in"])]))
+        raise UsageError(
+            "\n".join(["nothing to compare", *(said or [f"{command[0]!r} never loaded the plug-in"])])
+        )
     return rates
 
 

@@ -43,6 +43,10 @@ def run(command: list[str]) -> int:
         variables.setdefault("LLAMA_ARG_FLASH_ATTN", "on")
         if Path(name).name.startswith("llama-bench"):  # which reads no variables
             command = [*command, "-fa", "1"]
+    # A llama.cpp with its CPU back end linked in looks for plug-ins only to resolve an option that names a
+    # device or a buffer type. This override matches no tensor.
+    if not has_option(command, ("-ot", "--override-tensor")):
+        variables.setdefault("LLAMA_ARG_OVERRIDE_TENSOR", "^$=CPU")
     with tempfile.NamedTemporaryFile(prefix="eaves-ggml-") as receipt:
         try:
             status = _wait_for(command, variables | {"EAVES_GGML_RECEIPT": receipt.name})
@@ -50,7 +54,9 @@ def run(command: list[str]) -> int:
             print(f"eaves ggml: error: cannot run {name!r}: {error.strerror}", file=sys.stderr)
             return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
         if not receipt.read(1):
-            print(f"eaves: {name!r} never loaded the plug-in, as ggml_backend_load_all() would", file=sys.stderr)
+            print(
+                f"eaves: {name!r} never loaded the plug-in, as ggml_backend_load_all() would", file=sys.stderr
+            )
     return status if status >= 0 else _SIGNALLED - status
 
 
