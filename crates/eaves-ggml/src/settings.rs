@@ -23,9 +23,11 @@ impl Settings {
         })
     }
 
-    /// The products for keys and values of these types.
+    /// The products for keys and values of these types. int16's rounding vanishes beside that of a coarse
+    /// type, but beside f16's it takes the error past stock's; docs/llama-cpp.md has the figures.
     pub fn compute(&self, stored: [DType; 2]) -> Compute {
-        self.compute.unwrap_or(if stored.contains(&DType::F32) { Compute::Auto } else { Compute::Int16 })
+        let is_coarse = stored.iter().any(|dtype| matches!(dtype, DType::BF16 | DType::Q8_0 | DType::Q4_0));
+        self.compute.unwrap_or(if is_coarse { Compute::Int16 } else { Compute::Auto })
     }
 }
 
