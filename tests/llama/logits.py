@@ -1,4 +1,4 @@
-"""Saves SmolLM2's logits for a text, by llama-cpp-python: logits.py FILE CACHE_TYPE. An f32 cache is the reference.
+"""Saves the logits of SmolLM2 for a text, by llama-cpp-python: logits.py FILE CACHE_TYPE.
 
 llama-perplexity keeps its reference in 16 bits, too few to tell apart the kernels for an f16 cache.
 """
