@@ -31,7 +31,7 @@ def stock():
     return done.stdout
 
 
-@pytest.mark.parametrize("options", [[], ["-fa", "auto", "-ctk", "q8_0", "-ctv", "bf16"]])
+@pytest.mark.parametrize("options", [["-t", 2], ["-fa", "auto", "-ctk", "q8_0", "-ctv", "bf16"]])
 def test_every_layer_is_served_and_the_text_is_stocks(stock, options):
     done = run(*EAVES, "--", *GREEDY, *options)
     assert done.stdout == stock
@@ -73,7 +73,7 @@ def test_an_unknown_ggml_runs_as_stock(tmp_path, source, cause):
 
 
 def test_the_comparison():
-    bench = [BIN / "llama-bench", "-m", MODEL, "-p", 8, "-n", 1, "-d", 0, "-r", 1, "--no-warmup"]
+    bench = [BIN / "llama-bench", "-m", MODEL, "-p", 8, "-n", 1, "-d", 0, "-r", 1, "-t", 1, "--no-warmup"]
     tests = json.loads(run(*EAVES, "--compare", "--rounds", 1, "--json", "--", *bench).stdout)["tests"]
     assert [(test["settings"]["n_prompt"], len(test["tokens_per_second"])) for test in tests] == [
         (8, 3),

@@ -11,8 +11,8 @@ MODEL = HOME / "smollm2-f32.gguf"
 LAYERS = 30
 EAVES = [sys.executable, "-m", "eaves", "ggml"]
 TEXT = Path(__file__).parents[2] / "LICENSE-APACHE"
-# On a busy machine, threads that spin at ggml's barriers make it many times slower.
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# On a busy machine, waiting at ggml's barriers makes a run many times slower. One test asks for more threads.
+os.environ.setdefault("LLAMA_ARG_THREADS", "1")
 
 
 def run(*command: object, **variables: str) -> subprocess.CompletedProcess[str]:
