@@ -5,7 +5,13 @@ VENV := .venv
 IN_VENV := VIRTUAL_ENV="$$PWD/$(VENV)" PATH="$$PWD/$(VENV)/bin:$$PATH"
 INSTALL := $(IN_VENV) python -m pip install --no-build-isolation --editable
 
-.PHONY: demo build test lint clean
+PREFIX ?= /usr/local
+LIBDIR ?= $(PREFIX)/lib
+INCLUDEDIR ?= $(PREFIX)/include
+BUILT := $(or $(CARGO_TARGET_DIR),target)/release
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+
+.PHONY: demo build test lint c-library install clean
 .NOTPARALLEL:
 
 # --no-compile keeps it under a minute. The tables name the workloads on which that leaves out FlexAttention.
@@ -27,6 +33,19 @@ lint: $(VENV)/.has-dev
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
+
+c-library:
+	cargo build --release --locked -p eaves-c
+
+# The C library, on Linux. Under sudo there may be no cargo, and what `make c-library` built is taken.
+install: $(if $(shell command -v cargo),c-library)
+	install -Dm755 "$(BUILT)/libeaves_c.so" "$(DESTDIR)$(LIBDIR)/libeaves_c.so.$(VERSION)"
+	ln -sf libeaves_c.so.$(VERSION) "$(DESTDIR)$(LIBDIR)/libeaves_c.so.0"
+	ln -sf libeaves_c.so.0 "$(DESTDIR)$(LIBDIR)/libeaves_c.so"
+	install -m644 "$(BUILT)/libeaves_c.a" "$(DESTDIR)$(LIBDIR)"
+	install -Dm644 crates/eaves-c/include/eaves.h "$(DESTDIR)$(INCLUDEDIR)/eaves.h"
+	printf '%s\n' "prefix=$(PREFIX)" "libdir=$(LIBDIR)" "includedir=$(INCLUDEDIR)" "version=$(VERSION)" \
+	  | cat - crates/eaves-c/eaves.pc.in | install -Dm644 /dev/stdin "$(DESTDIR)$(LIBDIR)/pkgconfig/eaves.pc"
 
 clean:
 	cargo clean

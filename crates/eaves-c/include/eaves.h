@@ -9,6 +9,12 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// This header's version. `eaves_version` gives the library's.
+#define EAVES_VERSION "0.1.0"
+#define EAVES_VERSION_MAJOR 0
+#define EAVES_VERSION_MINOR 1
+#define EAVES_VERSION_PATCH 0
+
 // Keys and values that grow without being copied. Calls that take it as const may run at once.
 typedef struct eaves_cache eaves_cache;
 
