@@ -211,6 +211,12 @@ typedef struct eaves_outputs {
 // `int64_t`, for page tables.
 #define EAVES_I64 8
 
+// ggml's `q8_0`, for keys and values. An element is a block of 32 numbers in 34 bytes: shapes and strides count blocks.
+#define EAVES_Q8_0 9
+
+// ggml's `q4_0`, likewise, in 18 bytes.
+#define EAVES_Q4_0 10
+
 // The call succeeded.
 #define EAVES_OK 0
 
@@ -274,6 +280,12 @@ eaves_status eaves_cache_crop(struct eaves_cache *cache, struct eaves_integers l
 
 // Makes item `i` what item `indices[i]` was, as beam search needs. The batch size may change.
 eaves_status eaves_cache_reorder(struct eaves_cache *cache, struct eaves_integers indices);
+
+// Copies an array into one of another type that stores keys and values. A row of E numbers is E / 32 blocks, which
+// are quantised as ggml does it. `options` may be null; only those from `backend` on apply.
+eaves_status eaves_convert(const struct eaves_array *from,
+                           const struct eaves_array *to,
+                           const struct eaves_options *options);
 
 // The library's version, such as "0.1.0".
 const char *eaves_version(void);
