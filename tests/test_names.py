@@ -8,8 +8,8 @@ import pytest
 import eaves
 
 MODULES = {
-    "": "KVCache Plan Step attention attention_varlen backends compute_types explain merge "
-    "scaled_dot_product_attention",
+    "": "KVCache Plan Quantized Step attention attention_varlen backends compute_types explain merge "
+    "quantize scaled_dot_product_attention",
     "distributed": "attention",
     "torch": "Patch Route patch",
     "transformers": "Cache register",
@@ -22,11 +22,16 @@ PARAMETERS = {
     eaves.attention_varlen: "q k v cu_seqlens_q cu_seqlens_k options",
     eaves.merge: "outs lses * sinks",
     eaves.explain: "q k v options",
-    eaves.KVCache: "batch kv_heads head_dim * dtype value_dim k_scale v_scale",
+    eaves.KVCache: "batch kv_heads head_dim * dtype value_dim k_scale v_scale rotate_k rotate_v",
     eaves.KVCache.append: "self k v counts",
     eaves.KVCache.attend: "self q options",
     eaves.KVCache.crop: "self lengths",
     eaves.KVCache.reorder: "self indices",
+    eaves.KVCache.read: "self dtype",
+    eaves.KVCache.save: "self path",
+    eaves.KVCache.load: "path",
+    eaves.quantize: "x format",
+    eaves.Quantized: "data format",
 }
 
 
@@ -58,7 +63,8 @@ def test_members():
     def fields(kind):
         return " ".join(public(field.name for field in dataclasses.fields(kind)))
 
-    assert " ".join(public(dir(eaves.KVCache))) == "append attend crop lengths nbytes read reorder"
+    assert " ".join(public(dir(eaves.KVCache))) == "append attend crop lengths load nbytes read reorder save"
+    assert " ".join(public(dir(eaves.Quantized))) == "data dequantize format nbytes ndim shape"
     assert fields(eaves.Step) == "name operands result"
     assert fields(eaves.Plan) == (
         "backend compute flush_denormals kernel scratch_bytes skipped steps tasks threads "

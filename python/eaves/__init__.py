@@ -10,10 +10,12 @@ from ._attention import attention, attention_varlen, merge
 from ._cache import KVCache
 from ._drop_in import scaled_dot_product_attention
 from ._plan import Plan, Step, backends, compute_types, explain
+from ._quantized import Quantized, quantize
 
 __all__ = [
     "KVCache",
     "Plan",
+    "Quantized",
     "Step",
     "attention",
     "attention_varlen",
@@ -21,6 +23,7 @@ __all__ = [
     "compute_types",
     "explain",
     "merge",
+    "quantize",
     "scaled_dot_product_attention",
 ]
 __version__: str = _native.VERSION

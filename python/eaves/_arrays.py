@@ -30,6 +30,10 @@ LONG_NAMES = {
     "fp8-e5m2": "float8_e5m2",
 }
 SHORT_NAMES = {long: short for short, long in LONG_NAMES.items()}
+# The numbers in a block, and its size in each block format.
+BLOCK = 32
+BLOCK_BYTES = {"q8_0": 34, "q4_0": 18}
+_FLOAT_BYTES = {"f32": 4, "f64": 8, "bf16": 2, "f16": 2, "fp8-e4m3fn": 1, "fp8-e5m2": 1}
 
 
 def is_tensor(value: object) -> bool:
@@ -58,6 +62,29 @@ def dtype_name(argument: str, dtype: Any) -> str:
     if name not in LONG_NAMES:
         raise TypeError(f"{argument} is {dtype!r}; it must be one of {', '.join(LONG_NAMES.values())}")
     return name
+
+
+def format_name(format: object) -> str:
+    """The name of a block format, which GGUF writes in capitals."""
+    if not isinstance(format, str):
+        raise TypeError(f"format must be a str, but got {type(format).__name__}")
+    if format.lower() not in BLOCK_BYTES:
+        raise ValueError(f"format is {format!r}; it must be one of {', '.join(BLOCK_BYTES)}")
+    return format.lower()
+
+
+def storage_name(dtype: Any) -> str:
+    """The short name of a type that a cache can store: a float type or a block format."""
+    if isinstance(dtype, str) and dtype.lower() in BLOCK_BYTES:
+        return dtype.lower()
+    try:
+        return dtype_name("dtype", dtype)
+    except TypeError as error:
+        raise TypeError(f"{error}, {', '.join(BLOCK_BYTES)}") from None
+
+
+def row_bytes(storage: str, width: int) -> int:
+    return width // BLOCK * BLOCK_BYTES[storage] if storage in BLOCK_BYTES else width * _FLOAT_BYTES[storage]
 
 
 def empty(shape: Sequence[int], order: Sequence[int], dtype: str) -> NDArray[Any]:
@@ -104,6 +131,13 @@ def distinct_copy(array: NDArray[Any]) -> NDArray[Any]:
 
 def native_copy(array: NDArray[Any]) -> NDArray[Any]:
     return np.broadcast_to(distinct_copy(array), array.shape)
+
+
+def dense_rows(array: Any) -> NDArray[Any]:
+    """An aligned, row-major copy, whose leading axes stay broadcast."""
+    array = as_numpy(array)
+    distinct = array[tuple(slice(None) if stride else slice(1) for stride in array.strides[:-1])]
+    return np.broadcast_to(distinct.copy(), array.shape)
 
 
 def as_indices(rows: Sequence[Any]) -> NDArray[np.int64]:

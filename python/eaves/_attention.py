@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 from . import _native
 from ._arrays import Array, Floats, Integers, is_compiling, is_tensor
+from ._quantized import Quantized
 
 Declared = TypeVar("Declared", bound=Callable[..., Any])
 
@@ -18,7 +19,7 @@ def _passes_options_on(declared: Declared) -> Declared:
     names = declared.__kwdefaults__ or {}
 
     @functools.wraps(declared)
-    def attention(q: Array, k: Array, v: Array, **options: Any) -> Any:
+    def attention(q: Array, k: Array | Quantized, v: Array | Quantized, **options: Any) -> Any:
         for name in options:
             if name not in names:
                 raise TypeError(f"{name} is not an option of eaves.attention")
@@ -31,8 +32,8 @@ def _passes_options_on(declared: Declared) -> Declared:
 @_passes_options_on
 def attention(
     q: Array,
-    k: Array,
-    v: Array,
+    k: Array | Quantized,
+    v: Array | Quantized,
     *,
     mask: Array | None = None,
     bias: Array | None = None,
@@ -62,8 +63,8 @@ def attention(
 
     Args:
         q: `[..., H, L, E]`, in f32, bf16, f16 or f64.
-        k: `[..., Hkv, S, E]`. Query head `h` uses head `h // (H / Hkv)`. It may also be fp8.
-        v: `[..., Hkv, S, Ev]`, in k's dtype.
+        k: `[..., Hkv, S, E]`. Query head `h` uses head `h // (H / Hkv)`. It may be fp8 or `Quantized`.
+        v: `[..., Hkv, S, Ev]`, in k's dtype unless either is `Quantized`.
         mask: Bool, broadcast to `[..., H, L, S]`. True attends.
         bias: Added to the scores, broadcast likewise. -inf hides a key.
         causal: A query sees the keys up to its position.
@@ -95,7 +96,12 @@ def attention(
 
 
 def attention_varlen(
-    q: Array, k: Array, v: Array, cu_seqlens_q: Integers, cu_seqlens_k: Integers, **options: Any
+    q: Array,
+    k: Array | Quantized,
+    v: Array | Quantized,
+    cu_seqlens_q: Integers,
+    cu_seqlens_k: Integers,
+    **options: Any,
 ) -> Any:
     """Attention over sequences packed as `[tokens, H, width]`.
 
@@ -125,7 +131,7 @@ def merge(outs: Sequence[Array], lses: Sequence[Array], *, sinks: Floats | None 
     return _native.merge(outs, lses, sinks)
 
 
-def run(q: Array, k: Array, v: Array, options: dict[str, Any]) -> Any:
+def run(q: Array, k: Array | Quantized, v: Array | Quantized, options: dict[str, Any]) -> Any:
     """Goes straight to the kernel unless torch has to differentiate, cast or record the call."""
     draw_seed(q, options)
     result = None if is_compiling() else _native.attention(q, k, v, options)

@@ -3,11 +3,25 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
+from types import NoneType
 from typing import Any
 
-from . import _native
-from ._arrays import LONG_NAMES, Array, Floats, Integers, dtype_name, empty
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _cache_file, _native
+from ._arrays import LONG_NAMES, Array, Floats, Integers, dtype_name, empty, row_bytes, storage_name
 from ._attention import draw_seed
+from ._cache_file import AnyPath, Damaged
+
+_KIND = "eaves.KVCache"
+_FIELDS: dict[str, type | tuple[type, ...]] = {
+    "dtype": str,
+    **dict.fromkeys(("kv_heads", "head_dim", "value_dim"), int),
+    **dict.fromkeys(("k_scale", "v_scale"), (list, NoneType)),
+    **dict.fromkeys(("rotate_k", "rotate_v", "as_tensors"), bool),
+}
 
 
 class KVCache:
@@ -19,10 +33,13 @@ class KVCache:
         batch: The number of sequences.
         kv_heads: The number of key/value heads.
         head_dim: The width of a key.
-        dtype: The stored type, as torch's, as NumPy's or by name.
+        dtype: The stored type, as torch's, as NumPy's or by name; or a block format, `"q8_0"` or `"q4_0"`.
         value_dim: The width of a value; by default `head_dim`.
         k_scale: A float or `[kv_heads]`. Keys are stored divided by it, to fit fp8's range.
         v_scale: The same for values.
+        rotate_k: Stores keys after a Hadamard rotation, so that a block format loses less to outlier
+            channels. Every method still takes and gives real values.
+        rotate_v: The same for values.
     """
 
     def __init__(
@@ -35,11 +52,14 @@ class KVCache:
         value_dim: int | None = None,
         k_scale: Floats | None = None,
         v_scale: Floats | None = None,
+        rotate_k: bool = False,
+        rotate_v: bool = False,
     ) -> None:
-        value_dim = head_dim if value_dim is None else value_dim
-        self._pages = _native.Cache(batch, kv_heads, head_dim, value_dim, dtype, k_scale, v_scale)
-        self._dtype = dtype
-        self._scaled = k_scale is not None or v_scale is not None
+        widths = (head_dim, head_dim if value_dim is None else value_dim)
+        self._pages = _native.Cache(
+            batch, kv_heads, widths, storage_name(dtype), (k_scale, v_scale), (rotate_k, rotate_v)
+        )
+        self._as_tensors = _is_torch_dtype(dtype)
 
     @property
     def lengths(self) -> list[int]:
@@ -73,19 +93,47 @@ class KVCache:
         """Makes item i the former item `indices[i]`, as in beam search. Items may repeat or be left out."""
         self._pages.reorder(indices)
 
-    def read(self) -> tuple[Any, Any]:
+    def read(self, dtype: object = None) -> tuple[Any, Any]:
         """A dense copy `(k, v)` of the real values, `[batch, kv_heads, longest, width]`, padded with zeros.
 
-        They are tensors if `dtype` was torch's, else NumPy arrays; in f32 if the cache is fp8 or scaled.
+        They are tensors if `dtype` is torch's, else NumPy arrays. By default it is the cache's, but f32 for a
+        cache that is fp8, in blocks, scaled or rotated.
         """
-        dtype = dtype_name("dtype", self._dtype)
-        if (self._scaled and dtype != "f64") or dtype.startswith("fp8"):
-            dtype = "f32"
-        torch = sys.modules.get("torch")
-        if torch is not None and isinstance(self._dtype, torch.dtype):
-            element = getattr(torch, LONG_NAMES[dtype])
+        if dtype is not None:
+            name, as_tensors = dtype_name("dtype", dtype), _is_torch_dtype(dtype)
+        else:
+            form, as_tensors = self._pages.form(), self._as_tensors
+            changed = any(form[option] for option in ("k_scale", "v_scale", "rotate_k", "rotate_v"))
+            exact = ("f64",) if changed else ("f64", "bf16", "f16")
+            name = form["dtype"] if form["dtype"] in exact else "f32"
+        if name.startswith("fp8"):
+            raise TypeError(f"dtype is {dtype!r}; real values are read as f32, bf16, f16 or f64")
+        if torch := as_tensors and sys.modules.get("torch"):
+            element = getattr(torch, LONG_NAMES[name])
             return self._pages.read(lambda shape: torch.empty(shape, dtype=element, device="cpu"))
-        return self._pages.read(lambda shape: empty(shape, [0, 1, 2, 3], dtype))
+        return self._pages.read(lambda shape: empty(shape, [0, 1, 2, 3], name))
+
+    def save(self, path: AnyPath) -> None:
+        """Writes a safetensors file, with the stored bits. If that fails, `path` is left as it was."""
+        _cache_file.write(path, _KIND, *taken_apart(self))
+
+    @classmethod
+    def load(cls, path: AnyPath) -> KVCache:
+        """The cache that `save` wrote. A file that is truncated, foreign or too new is a `ValueError`."""
+        with _cache_file.opened(path, _KIND) as file:
+            check_saved(file, file.description)
+            return put_together(file.description, file.array, cls)
+
+    def __getstate__(self) -> tuple[int, dict[str, Any], dict[str, NDArray[Any]]]:
+        return _cache_file.VERSION, *taken_apart(self)
+
+    def __setstate__(self, state: tuple[int, dict[str, Any], dict[str, NDArray[Any]]]) -> None:
+        version, description, arrays = state
+        if version != _cache_file.VERSION:
+            raise ValueError(
+                f"this KVCache was pickled in format version {version}; upgrade eaves to open it"
+            )
+        vars(self).update(vars(put_together(description, arrays.__getitem__)))
 
     def __copy__(self) -> KVCache:
         twin = object.__new__(type(self))
@@ -96,7 +144,55 @@ class KVCache:
         return self.__copy__()
 
     def __repr__(self) -> str:
-        return f"KVCache(lengths={self.lengths}, dtype={dtype_name('dtype', self._dtype)})"
+        return f"KVCache(lengths={self.lengths}, dtype={self._pages.form()['dtype']})"
+
+
+def taken_apart(cache: KVCache) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+    """A description that JSON can hold, and the arrays `k`, `v` and `lengths`."""
+    pages = cache._pages.copy()  # Another thread may be appending.
+    k, v = pages.read_stored(lambda shape: np.empty(shape, np.uint8))
+    description = {**pages.form(), "as_tensors": cache._as_tensors}
+    return description, {"k": k, "v": v, "lengths": np.array(pages.lengths(), np.int64)}
+
+
+def put_together(
+    description: dict[str, Any], array: Callable[[str], NDArray[Any]], kind: type[KVCache] = KVCache
+) -> KVCache:
+    """Undoes `taken_apart`."""
+    lengths = array("lengths").tolist()
+    cache = _described(description, len(lengths), kind)
+    cache._pages.append_stored(array("k"), array("v"), lengths)
+    return cache
+
+
+def _described(description: dict[str, Any], batch: int, kind: type[KVCache] = KVCache) -> KVCache:
+    options = dict(description)
+    as_tensors = options.pop("as_tensors")
+    cache = kind(batch, **options)
+    cache._as_tensors = as_tensors
+    return cache
+
+
+def check_saved(file: _cache_file.Reader, description: Any, prefix: str = "") -> list[int]:
+    """Checks that a file's tensors are the cache that it describes, and returns the lengths."""
+    form = _cache_file.fields(description, _FIELDS)
+    (batch,) = file.shape(f"{prefix}lengths", "I64", 1)
+    try:
+        dtype = _described(form, batch)._pages.form()["dtype"]
+    except (TypeError, ValueError) as error:
+        raise Damaged(error) from None
+    lengths: list[int] = file.array(f"{prefix}lengths").tolist()
+    if min(lengths, default=0) < 0:
+        raise Damaged(f"'{prefix}lengths' holds {min(lengths)}")
+    for name, width in ((f"{prefix}k", form["head_dim"]), (f"{prefix}v", form["value_dim"])):
+        needed = [batch, form["kv_heads"], max(lengths, default=0), row_bytes(dtype, width)]
+        if (shape := file.shape(name, "U8", 4)) != needed:
+            raise Damaged(f"{name!r} has shape {shape}, but its description and lengths need {needed}")
+    return lengths
+
+
+def _is_torch_dtype(dtype: object) -> bool:
+    return type(dtype).__module__ == "torch"
 
 
 def _refuse_gradients(**arguments: object) -> None:

@@ -14,8 +14,9 @@ from torch.autograd import forward_ad
 from . import _torch_hooks  # It refuses an old torch, so it comes first.
 
 # isort: split
-from . import _merge_operator, _native, _operators, _seed
+from . import _block_operators, _merge_operator, _native, _operators, _seed
 from ._arrays import LONG_NAMES, distinct_copy, dtype_name, refuse_masked
+from ._quantized import Quantized
 
 _AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -24,12 +25,21 @@ _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 def attention(q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
     q, k, v = autocast_inputs(q, k, v, options)
     arguments = {"q": q, "k": k, "v": v, **options}
+    formats = [x.format if isinstance(x, Quantized) else None for x in (k, v)]
+    for name, x in (("k", k), ("v", v)):
+        if isinstance(x, Quantized):
+            arguments[name] = x.data
     wanted = differentiated(arguments)
     compiling = torch.compiler.is_dynamo_compiling()
     traced = compiling or _native.is_traced(list(arguments.values()))
     if not wanted and not (traced and isinstance(q, Tensor)):
         return _native.forward(q, k, v, options, False)
 
+    if wanted and any(formats):
+        raise ValueError(
+            f"{wanted[0]} requires a gradient, but a call with {formats[0] or formats[1]} keys or values "
+            "has none; use torch.no_grad(), or dequantize them"
+        )
     for name in ("q", "k", "v"):
         if not isinstance(arguments[name], Tensor):
             kind = type(arguments[name]).__name__
@@ -49,11 +59,14 @@ def attention(q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
         arguments["seed"] = _seed.kept(arguments["seed"])
 
     function: Callable[..., Any] = _operators.attention
-    if not traced:
+    operands = _operands(arguments)
+    if any(formats):
+        function, operands = _block_operators.attention, [*formats, *operands]
+    elif not traced:
         function = _operators.EagerAttention.apply
     elif not compiling and _torch_hooks.has_transform():
         function = _operators.Attention.apply
-    out, lse, _ = function(*_operands(arguments))
+    out, lse, _ = function(*operands)
     if target is not None:
         if target.shape != out.shape:
             raise ValueError(f"out has shape {list(target.shape)}; it must be {list(out.shape)}")

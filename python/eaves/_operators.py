@@ -38,7 +38,7 @@ SCALARS = {
 }
 _GRADIENTS = 5
 DIFFERENTIABLE = tuple(TENSORS)[:_GRADIENTS]
-_SCHEMA = ", ".join(
+SCHEMA = ", ".join(
     [f"Tensor {name}" for name in tuple(TENSORS)[:3]]
     + [f"Tensor? {name}" for name in tuple(TENSORS)[3:]]
     + [f"{kind}? {name}" for name, kind in SCALARS.items()]
@@ -51,13 +51,13 @@ def unpack(operands: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor, dict[str, A
     return options.pop("q"), options.pop("k"), options.pop("v"), options
 
 
-def _forward(*operands: Any) -> Any:
+def forward(*operands: Any) -> Any:
     """Returns out, lse and the row statistics that the backward pass needs."""
     q, k, v, options = unpack(operands)
     return _native.forward(q, k, v, {**options, "return_lse": True}, True)
 
 
-def _fake_forward(*operands: Any) -> tuple[Tensor, Tensor, Tensor]:
+def fake_forward(*operands: Any) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v, options = unpack(operands)
     if options["cu_seqlens_q"] is not None or options["page_table"] is not None:
         rows = list(q.shape[:-1])
@@ -130,13 +130,13 @@ def _only(wanted: int, gradients: Sequence[Tensor]) -> list[Tensor | None]:
 
 
 attention = torch.library.custom_op(
-    "eaves::attention", _forward, mutates_args=(), schema=f"({_SCHEMA}) -> (Tensor, Tensor, Tensor)"
+    "eaves::attention", forward, mutates_args=(), schema=f"({SCHEMA}) -> (Tensor, Tensor, Tensor)"
 )
 attention_backward = torch.library.custom_op(
     "eaves::attention_backward",
     _backward,
     mutates_args=(),
-    schema=f"(Tensor d_out, Tensor? d_lse, Tensor out, Tensor stats, int wanted, {_SCHEMA})"
+    schema=f"(Tensor d_out, Tensor? d_lse, Tensor out, Tensor stats, int wanted, {SCHEMA})"
     f" -> ({', '.join(['Tensor'] * _GRADIENTS)})",
 )
 
@@ -178,7 +178,7 @@ class EagerAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *operands: Any) -> Any:
-        output = _forward(*operands)
+        output = forward(*operands)
         Attention.setup_context(ctx, operands, output)
         return output
 
@@ -208,7 +208,7 @@ class AttentionBackward(torch.autograd.Function):
         )
 
 
-attention.register_fake(_fake_forward)
+attention.register_fake(fake_forward)
 attention.register_autograd(Attention.backward, setup_context=Attention.setup_context)
 attention_backward.register_fake(_new_gradients)
 attention_backward.register_autograd(

@@ -7,6 +7,7 @@ from typing import Any
 
 from . import _native
 from ._arrays import Array, is_tensor
+from ._quantized import Quantized
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +60,7 @@ class Plan:
         return {**fields, "steps": list(fields["steps"])}
 
 
-def explain(q: Array, k: Array, v: Array, **options: Any) -> Plan:
+def explain(q: Array, k: Array | Quantized, v: Array | Quantized, **options: Any) -> Plan:
     """The plan that `attention(q, k, v, **options)` would run.
 
     With `cu_seqlens_q` and `cu_seqlens_k` among the options, it is that of `attention_varlen`.

@@ -205,6 +205,12 @@ typedef struct eaves_outputs {
 // `int64_t`, for page tables.
 #define EAVES_I64 8
 
+// ggml's `q8_0`, for keys and values. An element is a block of 32 numbers in 34 bytes: shapes and strides count blocks.
+#define EAVES_Q8_0 9
+
+// ggml's `q4_0`, likewise, in 18 bytes.
+#define EAVES_Q4_0 10
+
 // The call succeeded.
 #define EAVES_OK 0
 
@@ -248,11 +254,30 @@ eaves_status eaves_cache_new(size_t batch,
 // Frees a cache. Null is allowed.
 void eaves_cache_free(struct eaves_cache *cache);
 
+// Makes an empty cache store its keys, its values or both after a Hadamard rotation, so that block formats lose less
+// to outlier channels. Zero means no. Queries and results are rotated to match.
+eaves_status eaves_cache_set_rotation(struct eaves_cache *cache,
+                                      int32_t keys,
+                                      int32_t values);
+
 // Appends k and v, `[B, Hkv, n, width]`. `counts` optionally says how many of the n each item takes.
 eaves_status eaves_cache_append(struct eaves_cache *cache,
                                 const struct eaves_array *k,
                                 const struct eaves_array *v,
                                 struct eaves_integers counts);
+
+// As `eaves_cache_append`, but bit for bit from what `eaves_cache_read_stored` gave, in a cache of the same type,
+// scales and rotation.
+eaves_status eaves_cache_append_stored(struct eaves_cache *cache,
+                                       const struct eaves_array *k,
+                                       const struct eaves_array *v,
+                                       struct eaves_integers counts);
+
+// Copies the keys and values out as they are stored, to `[B, Hkv, longest, width]` arrays of the cache's type, with
+// zeros past each length.
+eaves_status eaves_cache_read_stored(const struct eaves_cache *cache,
+                                     const struct eaves_array *k,
+                                     const struct eaves_array *v);
 
 // Attention of q `[B, H, L, E]` over the cache. `options` may be null.
 eaves_status eaves_cache_attend(const struct eaves_cache *cache,
@@ -268,6 +293,12 @@ eaves_status eaves_cache_crop(struct eaves_cache *cache, struct eaves_integers l
 
 // Makes item `i` what item `indices[i]` was, as beam search needs. The batch size may change.
 eaves_status eaves_cache_reorder(struct eaves_cache *cache, struct eaves_integers indices);
+
+// Copies an array into one of another type that stores keys and values. A row of E numbers is E / 32 blocks, which
+// are quantised as ggml does it. `options` may be null; only those from `backend` on apply.
+eaves_status eaves_convert(const struct eaves_array *from,
+                           const struct eaves_array *to,
+                           const struct eaves_options *options);
 
 // The library's version, such as "0.1.0".
 const char *eaves_version(void);

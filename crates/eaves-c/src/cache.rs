@@ -2,7 +2,7 @@
 
 use eaves::KvCache;
 
-use crate::array::{Array, DType, Integers, Reals, dtype, input, list};
+use crate::array::{Array, DType, Integers, Reals, dtype, input, list, output};
 use crate::forward::{Outputs, output_views};
 use crate::options::{Options, with_options};
 use crate::pointer::{self, elements};
@@ -46,6 +46,21 @@ fn present<T>(cache: Option<T>) -> Result<T, Failure> {
     cache.ok_or_else(|| Failure::null("cache"))
 }
 
+/// Makes an empty cache store its keys, its values or both after a Hadamard rotation, so that block formats lose less
+/// to outlier channels. Zero means no. Queries and results are rotated to match.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eaves_cache_set_rotation(
+    cache: Option<&mut Cache>,
+    keys: i32,
+    values: i32,
+) -> Status {
+    guarded(|| {
+        let cache = &mut present(cache)?.0;
+        *cache = cache.try_clone()?.with_rotation(keys != 0, values != 0)?;
+        Ok(())
+    })
+}
+
 /// Appends k and v, `[B, Hkv, n, width]`. `counts` optionally says how many of the n each item takes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn eaves_cache_append(
@@ -59,6 +74,34 @@ pub unsafe extern "C" fn eaves_cache_append(
         let counts = list("counts", counts.data, counts.len)?;
         Ok(present(cache)?.0.append(&input("k", k)?, &input("v", v)?, counts)?)
     })
+}
+
+/// As `eaves_cache_append`, but bit for bit from what `eaves_cache_read_stored` gave, in a cache of the same type,
+/// scales and rotation.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eaves_cache_append_stored(
+    cache: Option<&mut Cache>,
+    k: *const Array,
+    v: *const Array,
+    counts: Integers,
+) -> Status {
+    // SAFETY: the header's rule for pointers.
+    guarded(|| unsafe {
+        let counts = list("counts", counts.data, counts.len)?;
+        Ok(present(cache)?.0.append_stored(&input("k", k)?, &input("v", v)?, counts)?)
+    })
+}
+
+/// Copies the keys and values out as they are stored, to `[B, Hkv, longest, width]` arrays of the cache's type, with
+/// zeros past each length.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eaves_cache_read_stored(
+    cache: Option<&Cache>,
+    k: *const Array,
+    v: *const Array,
+) -> Status {
+    // SAFETY: the header's rule for pointers.
+    guarded(|| unsafe { Ok(present(cache)?.0.read_stored(output("k", k)?, output("v", v)?)?) })
 }
 
 /// Attention of q `[B, H, L, E]` over the cache. `options` may be null.

@@ -139,6 +139,29 @@ static void backward_matches_the_formulas(void) {
     NEAR(dsink, (1 - out) / sum);
 }
 
+static void a_rotated_cache_is_copied_as_it_is_stored(void) {
+    const float query[] = {1, 0, 0, 0}, keys[] = {0, 4, 0, 0, 2, 0, 0, 0}, values[] = {1, 10};
+    float stored_k[8], stored_v[2];
+    const eaves_array *stored[] = {F32(stored_k, 1, 1, 2, 4), F32(stored_v, 1, 1, 2, 1)};
+    const eaves_reals plain = {0};
+    const eaves_integers all = {0};
+    eaves_cache *caches[2];
+    for (int which = 0; which < 2; which++) {
+        CHECK(eaves_cache_new(1, 1, 4, 1, EAVES_F32, plain, plain, &caches[which]) == EAVES_OK);
+        CHECK(eaves_cache_set_rotation(caches[which], 1, 0) == EAVES_OK);
+    }
+    CHECK(eaves_cache_append(caches[0], F32(keys, 1, 1, 2, 4), F32(values, 1, 1, 2, 1), all) == EAVES_OK);
+    FAILS(eaves_cache_set_rotation(caches[0], 0, 0), EAVES_ERROR_VALUE, "empty");
+    FAILS(eaves_cache_read_stored(caches[0], ARRAY(EAVES_F16, stored_k, 1, 1, 2, 4), stored[1]), EAVES_ERROR_TYPE, "stores f32");
+    CHECK(eaves_cache_read_stored(caches[0], stored[0], stored[1]) == EAVES_OK);
+    CHECK(!memcmp(stored_k, (float[]){2, -2, 2, -2, 1, 1, 1, 1}, sizeof stored_k));
+    CHECK(eaves_cache_append_stored(caches[1], stored[0], stored[1], all) == EAVES_OK);
+    CHECK(eaves_cache_attend(caches[1], F32(query, 1, 1, 1, 4), OUTPUTS(.out = OUT), NULL) == EAVES_OK);
+    NEAR(out, expected(0, 1, HIDDEN));
+    eaves_cache_free(caches[0]);
+    eaves_cache_free(caches[1]);
+}
+
 static void cache_grows_and_shrinks(void) {
     eaves_cache *cache;
     size_t lengths[2];
@@ -334,6 +357,7 @@ int main(void) {
     merge_joins_parts();
     backward_matches_the_formulas();
     cache_grows_and_shrinks();
+    a_rotated_cache_is_copied_as_it_is_stored();
     blocks_hold_what_ggml_would();
     a_plan_runs_on_many_inputs();
     explain_truncates_like_snprintf();

@@ -47,7 +47,7 @@ pub fn wrong_value(name: &str, got: &Object<'_>, needs: &str) -> PyErr {
 pub fn wrong_dtype(name: &str, got: &str) -> PyErr {
     PyTypeError::new_err(format!(
         "{name} has dtype {got}; arrays must be f32, f64, bf16, f16, fp8 e4m3fn or fp8 e5m2, \
-         masks bool, and page tables int32 or int64"
+         masks bool, page tables int32 or int64, and blocks wrapped in an eaves.Quantized"
     ))
 }
 

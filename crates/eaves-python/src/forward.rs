@@ -42,6 +42,11 @@ impl<'py> Results<'py> {
         })
     }
 
+    /// Only an output, which has been allocated.
+    pub fn only(out: Array<'py>) -> Self {
+        Self { out, callers_out: None, lse: None, stats: None }
+    }
+
     /// Runs `call` on the outputs, and returns `out` alone or in a tuple with the others.
     pub fn fill(
         mut self,
@@ -94,7 +99,7 @@ fn sum_dtype(q: &Array<'_>) -> DType {
 }
 
 pub fn inputs<'py>(q: &Object<'py>, k: &Object<'py>, v: &Object<'py>) -> PyResult<[Array<'py>; 3]> {
-    Ok([Array::input("q", q)?, Array::input("k", k)?, Array::input("v", v)?])
+    Ok([Array::input("q", q)?, Array::stored_input("k", k)?, Array::stored_input("v", v)?])
 }
 
 /// The most elements that are allocated for a result before its call has been checked.
@@ -120,7 +125,7 @@ fn evident_shape(q: &Array<'_>, k: &Array<'_>, v: &Array<'_>) -> Option<[usize; 
         (&[batch, heads, queries, _], &[k_batch, _, _, _], &[v_batch, _, _, width])
             if batch == k_batch && batch == v_batch =>
         {
-            Some([batch, heads, queries, width])
+            Some([batch, heads, queries, width.saturating_mul(v.dtype().numbers())])
         }
         _ => None,
     }

@@ -31,7 +31,7 @@ pub fn default_threads(py: Python<'_>) -> PyResult<usize> {
 /// The shape and dtype name of an array of any kind.
 #[pyfunction]
 pub fn describe(name: &str, array: &Object<'_>) -> PyResult<(Vec<usize>, &'static str)> {
-    let known = ["query", "key", "value", "attn_mask"].into_iter().find(|known| *known == name);
+    let known = ["query", "key", "value", "attn_mask", "x"].into_iter().find(|known| *known == name);
     let array = Array::input(known.unwrap_or("the array"), array)?;
     Ok((array.shape().to_vec(), array.dtype().name()))
 }

@@ -6,6 +6,7 @@
 mod array;
 mod backward;
 mod cache;
+mod convert;
 mod drop_in;
 mod error;
 mod forward;
@@ -28,6 +29,8 @@ mod _native {
     use crate::backward::backward;
     #[pymodule_export]
     use crate::cache::Cache;
+    #[pymodule_export]
+    use crate::convert::{byte_shape, convert};
     #[pymodule_export]
     use crate::drop_in::drop_in;
     #[pymodule_export]

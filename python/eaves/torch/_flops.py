@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
+from eaves import _block_operators  # noqa: F401 (It defines its operators.)
 from eaves._operators import unpack
 
 
@@ -27,6 +28,10 @@ def _forward(*operands: Any, out_val: tuple[Tensor, ...]) -> int:
     return _flops(out_val[0], operands, 1, 1)
 
 
+def _block_forward(*arguments: Any, out_val: tuple[Tensor, ...]) -> int:
+    return _flops(out_val[0], arguments[2:], 1, 1)
+
+
 def _backward(*arguments: Any, out_val: object) -> int:
     _, _, out, _, _, *operands = arguments
     # The scores again, dQ and dK; dP and dV.
@@ -34,4 +39,5 @@ def _backward(*arguments: Any, out_val: object) -> int:
 
 
 register_flop_formula(torch.ops.eaves.attention, get_raw=True)(_forward)
+register_flop_formula(torch.ops.eaves.block_attention, get_raw=True)(_block_forward)
 register_flop_formula(torch.ops.eaves.attention_backward, get_raw=True)(_backward)

@@ -66,6 +66,7 @@ pub(super) fn layout(name: &str, tensor: Result<TensorRef<'_>, dlpark::tensor::E
         return Err(PyValueError::new_err(message));
     }
     let element = tensor.dtype();
+    let is_bytes = matches!((element.code, element.bits, element.lanes), (Code::UINT, 8, 1));
     let dtype = match (element.code, element.bits, element.lanes) {
         (Code::FLOAT, 32, 1) => DType::F32,
         (Code::FLOAT, 64, 1) => DType::F64,
@@ -73,7 +74,7 @@ pub(super) fn layout(name: &str, tensor: Result<TensorRef<'_>, dlpark::tensor::E
         (Code::BFLOAT, 16, 1) => DType::BF16,
         (Code::FLOAT8_E4M3FN, 8, 1) => DType::F8E4M3,
         (Code::FLOAT8_E5M2, 8, 1) => DType::F8E5M2,
-        (Code::BOOL, 8, 1) => DType::Bool,
+        (Code::BOOL | Code::UINT, 8, 1) => DType::Bool,
         (Code::INT, 32, 1) => DType::I32,
         (Code::INT, 64, 1) => DType::I64,
         (Code::INT, bits, 1) => return Err(wrong_dtype(name, &format!("int{bits}"))),
@@ -91,7 +92,7 @@ pub(super) fn layout(name: &str, tensor: Result<TensorRef<'_>, dlpark::tensor::E
     let data = tensor.data_ptr().cast::<u8>().cast_mut();
     // A null pointer stays null, so that the core refuses it.
     let origin = if data.is_null() { data } else { data.wrapping_add(tensor.byte_offset() as usize) };
-    Ok(Layout { origin, dtype, shape, strides })
+    Ok(Layout { origin, dtype, shape, strides, is_bytes })
 }
 
 /// For a few axes, this is quicker than `collect`.

@@ -1,5 +1,6 @@
 //! Python arrays of any kind, borrowed in place.
 
+mod bytes;
 mod dlpack;
 mod numpy;
 mod tensor;
@@ -7,12 +8,12 @@ mod tensor;
 use eaves::{DType, View, ViewMut, row_major_strides};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyModule;
+use pyo3::types::{PyModule, PyString};
 use smallvec::SmallVec;
 
 pub use self::numpy::refuse_masked;
 use crate::Object;
-use crate::error::{wrong_result, wrong_value};
+use crate::error::{wrong_dtype, wrong_result, wrong_value};
 use crate::once::Once;
 use crate::torch::{Hooks, Torch};
 
@@ -25,12 +26,19 @@ pub fn helpers(py: Python<'_>) -> PyResult<&Bound<'_, PyModule>> {
     Ok(MODULE.get_or(py, || py.import("eaves._arrays").map(Bound::unbind))?.bind(py))
 }
 
-/// Reads a torch dtype, a NumPy dtype or a name.
+const STORAGE: [DType; 8] =
+    [DType::F32, DType::F64, DType::BF16, DType::F16, DType::F8E4M3, DType::F8E5M2, DType::Q8_0, DType::Q4_0];
+
+/// The type of keys and values that has this short name.
+pub fn storage_named(name: &str, short: &Bound<'_, PyString>) -> PyResult<DType> {
+    let text = short.to_str()?;
+    let known = STORAGE.into_iter().find(|known| known.name() == text);
+    known.ok_or_else(|| wrong_value(name, short, "a float type or a block format"))
+}
+
+/// Reads a float type: a torch dtype, a NumPy dtype or a name.
 pub fn read_dtype(name: &str, dtype: &Object<'_>) -> PyResult<DType> {
-    let short: String = helpers(dtype.py())?.call_method1("dtype_name", (name, dtype))?.extract()?;
-    let floats = [DType::F32, DType::F64, DType::BF16, DType::F16, DType::F8E4M3, DType::F8E5M2];
-    let known = floats.into_iter().find(|known| known.name() == short);
-    known.ok_or_else(|| wrong_value(name, dtype, "a float type"))
+    storage_named(name, helpers(dtype.py())?.call_method1("dtype_name", (name, dtype))?.cast()?)
 }
 
 /// Whether queries and results may have this type.
@@ -44,11 +52,14 @@ struct Layout {
     dtype: DType,
     shape: Shape,
     strides: Strides,
+    /// The array is uint8, for which the core has no type. `dtype` is then bool, which has its size.
+    is_bytes: bool,
 }
 
 impl Layout {
     fn is_misaligned(&self) -> bool {
-        self.origin.addr() & (self.dtype.size() - 1) != 0 && !self.shape.contains(&0)
+        let alignment = if self.dtype.numbers() > 1 { 1 } else { self.dtype.size() };
+        self.origin.addr() & (alignment - 1) != 0 && !self.shape.contains(&0)
     }
 }
 
@@ -77,12 +88,41 @@ pub struct Array<'py> {
 impl<'py> Array<'py> {
     /// Borrows an input. One that is misaligned, byte-swapped or lazily negated is copied.
     pub fn input(name: &'static str, object: &Object<'py>) -> PyResult<Self> {
-        Self::borrow(name, object, Access::Read)
+        Self::borrow(name, object, Access::Read)?.refuse_bytes()
     }
 
     /// Borrows an array to write into.
     pub fn output(name: &'static str, object: &Object<'py>) -> PyResult<Self> {
-        Self::borrow(name, object, Access::Write)
+        Self::borrow(name, object, Access::Write)?.refuse_bytes()
+    }
+
+    /// As [`input`](Self::input), for keys or values, which may be an `eaves.Quantized`.
+    pub fn stored_input(name: &'static str, object: &Object<'py>) -> PyResult<Self> {
+        bytes::borrow_quantized(name, object, Access::Read)?.map_or_else(|| Self::input(name, object), Ok)
+    }
+
+    /// The same for [`output`](Self::output).
+    pub fn stored_output(name: &'static str, object: &Object<'py>) -> PyResult<Self> {
+        bytes::borrow_quantized(name, object, Access::Write)?.map_or_else(|| Self::output(name, object), Ok)
+    }
+
+    /// Borrows a uint8 input whose rows hold elements of `dtype`.
+    pub fn input_as(name: &'static str, object: &Object<'py>, dtype: DType) -> PyResult<Self> {
+        bytes::borrow(name, object, dtype, Access::Read)
+    }
+
+    /// The same for an output.
+    pub fn output_as(name: &'static str, object: &Object<'py>, dtype: DType) -> PyResult<Self> {
+        bytes::borrow(name, object, dtype, Access::Write)
+    }
+
+    /// The shape of an array that must be uint8.
+    pub fn byte_shape(name: &'static str, object: &Object<'py>) -> PyResult<Shape> {
+        Ok(bytes::borrow_plain(name, object, Access::Read)?.layout.shape)
+    }
+
+    fn refuse_bytes(self) -> PyResult<Self> {
+        if self.layout.is_bytes { Err(wrong_dtype(self.name, "uint8")) } else { Ok(self) }
     }
 
     fn borrow(name: &'static str, object: &Object<'py>, access: Access) -> PyResult<Self> {
@@ -111,6 +151,14 @@ impl<'py> Array<'py> {
             places.iter().zip(axes).for_each(|(&place, axis)| order[place] = axis);
         }
         self.allocate(name, shape, &order, dtype)
+    }
+
+    /// A new row-major `[B, L, H, width]`, which the core is to see as `[B, H, L, width]`.
+    pub fn new_tokens_first(&self, name: &'static str, [b, h, l, width]: [usize; 4]) -> PyResult<Self> {
+        let mut array = self.allocate(name, &[b, l, h, width], &[0, 1, 2, 3], self.dtype())?;
+        array.layout.shape.swap(1, 2);
+        array.layout.strides.swap(1, 2);
+        Ok(array)
     }
 
     fn allocate(&self, name: &'static str, shape: &[usize], order: &[usize], dtype: DType) -> PyResult<Self> {
@@ -164,7 +212,7 @@ impl<'py> Array<'py> {
     }
 
     pub fn view(&self) -> PyResult<View<'_>> {
-        let Layout { origin, dtype, shape, strides } = &self.layout;
+        let Layout { origin, dtype, shape, strides, .. } = &self.layout;
         // SAFETY: the layout is the producer's own account of memory that `object` and `source` keep
         // alive; for tensors, whose account can be stale, `tensor::borrow` checks it against the storage.
         unsafe { View::from_raw(*origin, *dtype, shape, strides) }.map_err(|error| self.refuse(error))
@@ -172,7 +220,7 @@ impl<'py> Array<'py> {
 
     pub fn view_mut(&mut self) -> PyResult<ViewMut<'_>> {
         assert!(self.access == Access::Write, "{} was borrowed as an input", self.name);
-        let Layout { origin, dtype, shape, strides } = &self.layout;
+        let Layout { origin, dtype, shape, strides, .. } = &self.layout;
         // SAFETY: as in `view`. Borrowing with `Access::Write` refuses read-only memory, and the core
         // refuses an output that overlaps itself or another array of the call.
         unsafe { ViewMut::from_raw(*origin, *dtype, shape, strides) }.map_err(|error| self.refuse(error))

@@ -76,7 +76,8 @@ pub(super) fn borrow<'py>(name: &'static str, object: &Object<'py>, access: Acce
             odd_strides |= shape[axis] > 1 && bytes % dtype.size() as isize != 0;
         }
     }
-    let layout = Layout { origin: interface.data, dtype, shape, strides };
+    let is_bytes = (interface.kind.to_ne_bytes(), interface.item_size) == ([b'u'], 1);
+    let layout = Layout { origin: interface.data, dtype, shape, strides, is_bytes };
 
     if interface.flags & WRITEABLE == 0 {
         ensure_input(name, access, "read-only")?;
@@ -92,7 +93,7 @@ fn dtype(name: &str, array: &Object<'_>, interface: &Interface) -> PyResult<DTyp
     Ok(match (interface.kind.to_ne_bytes(), interface.item_size) {
         ([b'f'], 4) => DType::F32,
         ([b'f'], 8) => DType::F64,
-        ([b'b'], 1) => DType::Bool,
+        ([b'b' | b'u'], 1) => DType::Bool,
         ([b'i'], 4) => DType::I32,
         ([b'i'], 8) => DType::I64,
         // Kind and size do not tell the types of ml_dtypes apart.

@@ -25,7 +25,7 @@ pub(super) fn borrow<'py>(
         let (held, offset, size) = (storage.bytes, storage.offset, layout.dtype.size());
         if layout.origin.is_null() || layout.origin.addr() == offset.wrapping_mul(size) {
             if access == Access::Read && tensor.call_method0("_is_zerotensor")?.is_truthy()? {
-                return Array::input(name, &tensor.call_method0("clone")?);
+                return Array::borrow(name, &tensor.call_method0("clone")?, access);
             }
             let message =
                 format!("{name} has no data (it is fake, a wrapper or freed); it must be in CPU memory");
@@ -43,7 +43,7 @@ pub(super) fn borrow<'py>(
     }
     if layout.is_misaligned() || storage.negated {
         ensure_input(name, access, "misaligned or lazily negated")?;
-        return Array::input(name, &tensor.call_method0("clone")?);
+        return Array::borrow(name, &tensor.call_method0("clone")?, access);
     }
     let source = Source::Torch(torch);
     Ok(Array { name, object: tensor.clone(), layout, source, access })

@@ -2,18 +2,18 @@
 
 mod shared;
 
-use eaves::KvCache;
+use eaves::{KvCache, Options, Outputs};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList};
+use pyo3::types::{PyDict, PyList, PyString};
 
 use self::shared::Shared;
-use crate::array::{Array, read_dtype};
+use crate::array::{Array, is_wide_float, storage_named};
 use crate::error::to_python;
 use crate::forward::{Results, result_shape};
-use crate::numbers::{Numbers, count, float, integer};
+use crate::numbers::{Numbers, count, flag, float, integer};
 use crate::settings::Settings;
-use crate::{Object, host};
+use crate::{Object, host, torch};
 
 #[pyclass(frozen, module = "eaves._native")]
 pub struct Cache(Shared);
@@ -28,20 +28,20 @@ impl Cache {
     fn new(
         batch: &Object<'_>,
         kv_heads: &Object<'_>,
-        head_dim: &Object<'_>,
-        value_dim: &Object<'_>,
-        dtype: &Object<'_>,
-        k_scale: Option<Object<'_>>,
-        v_scale: Option<Object<'_>>,
+        widths: (Object<'_>, Object<'_>),
+        dtype: &Bound<'_, PyString>,
+        scales: (Option<Object<'_>>, Option<Object<'_>>),
+        rotation: (Object<'_>, Object<'_>),
     ) -> PyResult<Self> {
         let (batch, kv_heads) = (count("batch", batch)?, count("kv_heads", kv_heads)?);
-        let (head_dim, value_dim) = (count("head_dim", head_dim)?, count("value_dim", value_dim)?);
-        let k_scale = k_scale.map(|scale| Numbers::read_flat("k_scale", &scale, float)).transpose()?;
-        let v_scale = v_scale.map(|scale| Numbers::read_flat("v_scale", &scale, float)).transpose()?;
+        let (head_dim, value_dim) = (count("head_dim", &widths.0)?, count("value_dim", &widths.1)?);
+        let (rotate_k, rotate_v) = (flag("rotate_k", &rotation.0)?, flag("rotate_v", &rotation.1)?);
+        let k_scale = scales.0.map(|scale| Numbers::read_flat("k_scale", &scale, float)).transpose()?;
+        let v_scale = scales.1.map(|scale| Numbers::read_flat("v_scale", &scale, float)).transpose()?;
         let (k_scale, v_scale) =
             (k_scale.as_ref().map(Numbers::values), v_scale.as_ref().map(Numbers::values));
-        let cache = KvCache::new(batch, kv_heads, head_dim, value_dim, read_dtype("dtype", dtype)?)
-            .and_then(|cache| cache.with_scales(k_scale, v_scale));
+        let cache = KvCache::new(batch, kv_heads, head_dim, value_dim, storage_named("dtype", dtype)?)
+            .and_then(|cache| cache.with_scales(k_scale, v_scale)?.with_rotation(rotate_k, rotate_v));
         Ok(Self(Shared::new(cache.map_err(to_python)?)))
     }
 
@@ -58,6 +58,48 @@ impl Cache {
         let counts = counts.as_ref().map(Numbers::values);
         let work = k.elements().saturating_add(v.elements());
         self.0.change(py, work, |cache| cache.append(&keys, &values, counts))
+    }
+
+    /// Appends rows of bytes, as `read_stored` gives them.
+    fn append_stored(&self, k: &Object<'_>, v: &Object<'_>, counts: Vec<i64>) -> PyResult<()> {
+        let py = k.py();
+        let dtype = self.0.snapshot(py)?.dtype();
+        let (k, v) = (Array::input_as("k", k, dtype)?, Array::input_as("v", v, dtype)?);
+        let (keys, values) = (k.view()?, v.view()?);
+        self.0.change(py, k.elements(), |cache| cache.append_stored(&keys, &values, Some(&counts)))
+    }
+
+    /// A model's `append`, of states of one type. Returns the tokens added, or `None` if it did nothing because torch
+    /// must see the step or the states are unusual.
+    fn append_step(&self, k: &Object<'_>, v: &Object<'_>) -> PyResult<Option<usize>> {
+        let py = k.py();
+        if torch::intercepts(py, [k, v])? {
+            return Ok(None);
+        }
+        let (Ok(k), Ok(v)) = (Array::input("k", k), Array::input("v", v)) else { return Ok(None) };
+        if k.dtype() != v.dtype() || k.shape().len() != 4 || v.shape().get(..3) != Some(&k.shape()[..3]) {
+            return Ok(None);
+        }
+        let (keys, values) = (k.view()?, v.view()?);
+        let work = k.elements().saturating_add(v.elements());
+        self.0.change(py, work, |cache| cache.append(&keys, &values, None))?;
+        Ok(Some(k.size_from_end(2)))
+    }
+
+    /// A model's `attend` of one query over every key, as `[B, 1, H, Ev]`. Returns `None` for any other query, or if
+    /// torch must see the step.
+    fn attend_step<'py>(&self, q: &Object<'py>, scale: Option<Object<'py>>) -> PyResult<Option<Object<'py>>> {
+        let py = q.py();
+        if torch::intercepts(py, [q].into_iter().chain(&scale))? {
+            return Ok(None);
+        }
+        let (q, cache) = (Array::input("q", q)?, &*self.0.snapshot(py)?);
+        let (&[batch, heads, 1, _], true) = (q.shape(), is_wide_float(q.dtype())) else { return Ok(None) };
+        let scale = scale.map(|scale| float("scale", &scale)).transpose()?;
+        let (queries, options) = (q.view()?, scale.into_iter().fold(Options::new(), Options::scale));
+        let out = q.new_tokens_first("out", [batch, heads, 1, cache.value_dim()])?;
+        let attend = |outputs: Outputs<'_>, options: &Options<'_>| cache.attend(&queries, outputs, options);
+        Results::only(out).fill(&q, longest(cache), options, None, attend).map(Some)
     }
 
     fn attend<'py>(&self, q: &Object<'py>, options: &Bound<'py, PyDict>) -> PyResult<Object<'py>> {
@@ -107,6 +149,38 @@ impl Cache {
         let (keys, values) = (k.view_mut()?, v.view_mut()?);
         host::detached(py, work, || cache.read(keys, values))?.map_err(to_python)?;
         Ok((k.object().clone(), v.object().clone()))
+    }
+
+    /// The stored keys and values, in the uint8 arrays that `allocate(shape)` returns.
+    fn read_stored<'py>(&self, allocate: &Object<'py>) -> PyResult<(Object<'py>, Object<'py>)> {
+        let py = allocate.py();
+        let cache = &*self.0.snapshot(py)?;
+        let dtype = cache.dtype();
+        let dense = |name, width: usize| {
+            let bytes = width / dtype.numbers() * dtype.size();
+            let shape = (cache.lengths().len(), cache.kv_heads(), longest(cache), bytes);
+            Array::output_as(name, &allocate.call1((shape,))?, dtype)
+        };
+        let (mut k, mut v) = (dense("k", cache.head_dim())?, dense("v", cache.value_dim())?);
+        let work = k.elements().saturating_add(v.elements());
+        let (keys, values) = (k.view_mut()?, v.view_mut()?);
+        host::detached(py, work, || cache.read_stored(keys, values))?.map_err(to_python)?;
+        Ok((k.object().clone(), v.object().clone()))
+    }
+
+    /// The arguments of `eaves.KVCache` that would make it again, but for the batch.
+    fn form<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let (cache, form) = (self.0.snapshot(py)?, PyDict::new(py));
+        let ([k_scale, v_scale], [rotate_k, rotate_v]) = (cache.scales(), cache.rotation());
+        form.set_item("dtype", cache.dtype().name())?;
+        form.set_item("kv_heads", cache.kv_heads())?;
+        form.set_item("head_dim", cache.head_dim())?;
+        form.set_item("value_dim", cache.value_dim())?;
+        form.set_item("k_scale", k_scale)?;
+        form.set_item("v_scale", v_scale)?;
+        form.set_item("rotate_k", rotate_k)?;
+        form.set_item("rotate_v", rotate_v)?;
+        Ok(form)
     }
 
     fn copy(&self, py: Python<'_>) -> PyResult<Self> {

@@ -12,9 +12,9 @@ use crate::spec::check_per_row_type;
 #[derive(Debug)]
 #[must_use]
 pub struct Outputs<'a> {
-    out: ViewMut<'a>,
-    lse: Option<ViewMut<'a>>,
-    stats: Option<ViewMut<'a>>,
+    pub(super) out: ViewMut<'a>,
+    pub(super) lse: Option<ViewMut<'a>>,
+    pub(super) stats: Option<ViewMut<'a>>,
 }
 
 impl<'a> Outputs<'a> {

@@ -3,18 +3,23 @@
 use std::fmt;
 
 use super::call::{Call, KeysAndValues};
+use super::copy::fill_rotated;
 use super::{Options, Outputs};
 use crate::base::{
-    DType, Result, Tensor, View, ViewMut, check_apart, check_room, collected, copied, ensure, error, filled,
+    DType, Real, Result, Tensor, View, ViewMut, check_apart, check_room, collected, copied, ensure, error,
+    filled,
 };
 use crate::exec::with_float_state;
-use crate::isa::{AnyIsa, default_backend, with_isa};
+use crate::isa::{AnyIsa, Isa, default_backend, with_isa};
 use crate::kv::{Format, PagedRows};
 use crate::spec::{LONGEST, Variant, WIDEST, check_like, check_scales, each};
 
 /// Each item takes memory even while it is empty.
 const MOST_ITEMS: usize = 1 << 24;
 const NAMES: [&str; 2] = ["k", "v"];
+
+/// Stores rows in one half, given each item's length and count.
+type Write = dyn Fn(&mut PagedRows, &Tensor<'_>, &[usize], &[usize]) -> Result<()>;
 
 /// The keys and values of a batch of sequences, in pages, so that growing copies nothing.
 ///
@@ -70,6 +75,19 @@ impl KvCache {
         Ok(self)
     }
 
+    /// Stores keys, values or both after a Hadamard rotation, which spreads outlier channels over a row so that block
+    /// formats lose less. Queries and results are rotated to match, so every method still takes and gives real values.
+    /// The cache must be empty.
+    pub fn with_rotation(mut self, keys: bool, values: bool) -> Result<Self> {
+        ensure!(
+            self.longest() == 0,
+            Value,
+            "the cache holds tokens, but rotation can be set only while it is empty"
+        );
+        (self.halves[0].rotated, self.halves[1].rotated) = (keys, values);
+        Ok(self)
+    }
+
     /// Like `clone`, but gives an error where that would abort for lack of memory.
     pub fn try_clone(&self) -> Result<Self> {
         self.picked(self.lengths.len(), &|item| item)
@@ -106,6 +124,16 @@ impl KvCache {
     /// The width of a value.
     pub fn value_dim(&self) -> usize {
         self.halves[1].width
+    }
+
+    /// The scales of the keys and of the values.
+    pub fn scales(&self) -> [Option<&[f64]>; 2] {
+        self.halves.each_ref().map(|half| half.scales.as_deref())
+    }
+
+    /// Whether the keys, and whether the values, are stored rotated.
+    pub fn rotation(&self) -> [bool; 2] {
+        self.halves.each_ref().map(|half| half.rotated)
     }
 
     /// The size of the pages, with a shared one counted for each item that has it.
@@ -145,6 +173,30 @@ impl KvCache {
         for ((name, half), view) in NAMES.iter().zip(&self.halves).zip([k, v]) {
             check_like(name, view.form(), &half.dense_shape(tokens))?;
         }
+        self.extend([k, v], counts, &|half, rows, lengths, counts| {
+            converting(half.format, &mut |isa| with_isa!(isa, |isa| half.write(isa, rows, lengths, counts)))
+        })
+    }
+
+    /// As [`append`](Self::append), but bit for bit from what [`read_stored`](Self::read_stored) gave, in a cache
+    /// of the same type, scales and rotation.
+    pub fn append_stored(&mut self, k: &View<'_>, v: &View<'_>, counts: Option<&[i64]>) -> Result<()> {
+        self.check_stored([k, v], k.shape().get(2).copied().unwrap_or(0))?;
+        self.extend([k, v], counts, &PagedRows::write_stored)
+    }
+
+    fn check_stored(&self, views: [&View<'_>; 2], tokens: usize) -> Result<()> {
+        for ((name, half), view) in NAMES.iter().zip(&self.halves).zip(views) {
+            let (dtype, shape) = (self.dtype(), half.stored_shape(tokens));
+            ensure!(view.dtype() == dtype, Type, "{name} is {}, but the cache stores {dtype}", view.dtype());
+            ensure!(view.shape() == shape, Value, "{name} has shape {:?}, but needs {shape:?}", view.shape());
+        }
+        Ok(())
+    }
+
+    /// Adds the tokens of two arrays whose shapes have been checked.
+    fn extend(&mut self, views: [&View<'_>; 2], counts: Option<&[i64]>, write: &Write) -> Result<()> {
+        let tokens = views[0].shape()[2];
         let counts = self.counts("counts", counts.unwrap_or(&[tokens as i64]), |_| tokens)?;
         let mut new_pages = 0;
         for (&length, count) in self.lengths.iter().zip(&counts) {
@@ -160,11 +212,11 @@ impl KvCache {
             new_pages.saturating_mul(self.halves[0].page_bytes().saturating_add(self.halves[1].page_bytes())),
         )?;
         // Until the lengths change, nothing written here can be seen.
-        let written = self.halves.iter_mut().zip([k, v]).try_for_each(|(half, view)| {
-            converting(half.format, &mut |isa| {
-                with_isa!(isa, |isa| half.write(isa, &Tensor::whole(view), &self.lengths, &counts))
-            })
-        });
+        let written = self
+            .halves
+            .iter_mut()
+            .zip(views)
+            .try_for_each(|(half, view)| write(half, &Tensor::whole(view), &self.lengths, &counts));
         match written {
             Ok(()) => self.lengths.iter_mut().zip(counts).for_each(|(length, count)| *length += count),
             Err(_) => self.free_spare_pages(),
@@ -181,7 +233,48 @@ impl KvCache {
         options: &Options<'_>,
     ) -> Result<()> {
         let outputs = outputs.into();
-        self.with_call(q, options, &mut |call| call.attend(&outputs, None))
+        if self.rotation() == [false; 2] {
+            return self.with_call(q, options, &mut |call| call.attend(&outputs, None));
+        }
+        // The kernel will see stand-ins for q and the output, so the real ones are checked here.
+        self.with_call(q, options, &mut |call| {
+            let Outputs { out, lse, stats } = &outputs;
+            call.per_query("out", out.view(), Some(self.value_dim()))?;
+            let written = [("out", Some(out)), ("lse", lse.as_ref()), ("stats", stats.as_ref())];
+            call.check_apart(&written.map(|(name, view)| Some((name, view?.view()))))
+        })?;
+        let isa = options.isa(self.dtype() == DType::F64)?;
+        with_isa!(isa, |isa| self.attend_rotated(isa, q, outputs, options))
+    }
+
+    /// Rotates the queries as the keys were, and the result back from how the values were. Neither is rounded between.
+    fn attend_rotated<T: Real>(
+        &self,
+        isa: &Isa<T>,
+        q: &View<'_>,
+        mut outputs: Outputs<'_>,
+        options: &Options<'_>,
+    ) -> Result<()> {
+        let ([keys_rotated, values_rotated], team) = (self.rotation(), options.team()?);
+        let room_for = |shape: &[usize]| filled(shape.iter().product(), T::ZERO);
+        let (mut queries, rotated_q);
+        let q = if keys_rotated {
+            queries = room_for(q.shape())?;
+            fill_rotated(&mut ViewMut::new(&mut queries, q.shape())?, q, isa, team)?;
+            rotated_q = View::new(&queries, q.shape())?;
+            &rotated_q
+        } else {
+            q
+        };
+        if !values_rotated {
+            return self.with_call(q, options, &mut |call| call.attend(&outputs, None));
+        }
+        let shape = outputs.out.shape();
+        let mut sums = room_for(shape)?;
+        let rotated =
+            Outputs { out: ViewMut::new(&mut sums, shape)?, lse: outputs.lse, stats: outputs.stats };
+        self.with_call(q, options, &mut |call| call.attend(&rotated, None))?;
+        fill_rotated(&mut outputs.out, rotated.out.view(), isa, team)
     }
 
     /// Checks the arguments of [`attend`](Self::attend), and gives the shape of its output.
@@ -265,6 +358,17 @@ impl KvCache {
             converting(half.format, &mut |isa| {
                 with_isa!(isa, |isa| half.read(isa, &mut view, &self.lengths))
             })?;
+        }
+        Ok(())
+    }
+
+    /// As [`read`](Self::read), but bit for bit: in the stored type, with the scales and any rotation still applied.
+    /// The width of a block format counts blocks.
+    pub fn read_stored(&self, k: ViewMut<'_>, v: ViewMut<'_>) -> Result<()> {
+        self.check_stored([k.view(), v.view()], self.longest())?;
+        check_apart(&[Some(("k", k.view())), Some(("v", v.view()))], &[])?;
+        for (half, mut view) in self.halves.iter().zip([k, v]) {
+            half.read_stored(&mut view, &self.lengths);
         }
         Ok(())
     }

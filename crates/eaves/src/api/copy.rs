@@ -1,10 +1,10 @@
-//! Filling a whole array, with zeros or with another array converted.
+//! Filling a whole array, with zeros or with another array converted or rotated.
 
 use super::Options;
 use crate::base::{DType, Real, Result, Rows, Tensor, TensorMut, View, ViewMut, check_apart, ensure};
 use crate::exec::Team;
 use crate::isa::{Isa, with_isa};
-use crate::kv::Format;
+use crate::kv::{Format, rotate};
 use crate::micro::MAX_STRIP;
 use crate::spec::check_conversion;
 
@@ -42,6 +42,27 @@ pub(super) fn fill<T: Real>(
     isa: &Isa<T>,
     team: Team<'_>,
 ) -> Result<()> {
+    fill_through(to, from, isa, team, |_, _, _| ())
+}
+
+/// Writes `from`, which has the same shape, with each row rotated.
+pub(super) fn fill_rotated<T: Real>(
+    to: &mut ViewMut<'_>,
+    from: &View<'_>,
+    isa: &Isa<T>,
+    team: Team<'_>,
+) -> Result<()> {
+    fill_through(to, Some(from), isa, team, rotate)
+}
+
+/// `change` gets the rows on their way, with their stride and width.
+fn fill_through<T: Real>(
+    to: &mut ViewMut<'_>,
+    from: Option<&View<'_>>,
+    isa: &Isa<T>,
+    team: Team<'_>,
+    change: fn(&mut [T], usize, usize),
+) -> Result<()> {
     if to.view().is_empty() {
         return Ok(());
     }
@@ -60,6 +81,7 @@ pub(super) fn fill<T: Real>(
             }
             None => buffer.fill(T::ZERO),
         }
+        change(buffer, stride, shape.numbers());
         // SAFETY: each task has rows of its own.
         let mut plane = unsafe { to.claim(item) };
         isa.routines.narrow(

@@ -3,8 +3,10 @@
 mod format;
 mod page;
 mod paged;
+mod rotation;
 mod source;
 
 pub(crate) use format::{Format, Streaming};
 pub(crate) use paged::PagedRows;
+pub(crate) use rotation::rotate;
 pub(crate) use source::{Sequence, Source, check_pages};

@@ -1,9 +1,10 @@
 //! A cache's keys, or its values, in pages that are separate allocations.
 
 use super::page::Page;
-use super::{Format, Source};
+use super::{Format, Source, rotate};
 use crate::base::{
-    Plane, PlaneMut, Real, Result, Rows, Tensor, TensorMut, ViewMut, collected, copied, cut, filled, push,
+    Plane, PlaneMut, Real, Result, Rows, RowsMut, Tensor, TensorMut, ViewMut, collected, copied, cut, filled,
+    push,
 };
 use crate::isa::{Isa, KEY_TILE};
 use crate::micro::MAX_STRIP;
@@ -21,13 +22,15 @@ pub(crate) struct PagedRows {
     pub width: usize,
     /// Rows are stored divided by these: one, or one for each head.
     pub scales: Option<Vec<f64>>,
+    /// Whether rows are stored after [`rotate`].
+    pub rotated: bool,
     /// For each item.
     pages: Vec<Vec<Page>>,
 }
 
 impl PagedRows {
     pub fn new(format: Format, [items, heads, width]: [usize; 3]) -> Result<Self> {
-        Ok(Self { format, heads, width, scales: None, pages: filled(items, Vec::new())? })
+        Ok(Self { format, heads, width, scales: None, rotated: false, pages: filled(items, Vec::new())? })
     }
 
     /// The pages that hold this many tokens.
@@ -98,6 +101,56 @@ impl PagedRows {
         Ok(PlaneMut::dense(lines, self.format.dtype(), shape))
     }
 
+    /// Has `store` fill the next `counts` rows of each item, after its first `lengths`, from those of `from`. It gets
+    /// a strip of one head at a time, and that head's scale.
+    fn extend(
+        &mut self,
+        from: &Tensor<'_>,
+        [lengths, counts]: [&[usize]; 2],
+        store: &mut dyn FnMut(&Rows<'_>, RowsMut<'_>, f64),
+    ) -> Result<()> {
+        let mut list = Rows::new();
+        for (item, (&length, count)) in lengths.iter().zip(counts).enumerate() {
+            for tokens in cut(length..length + count, MAX_STRIP) {
+                let (given, first) = (tokens.start - length..tokens.end - length, tokens.start % PAGE);
+                for head in 0..self.heads {
+                    let scale = self.scale(head);
+                    let (mut page, mut rows) = (self.own_page(item, tokens.start / PAGE)?, Rows::new());
+                    store(
+                        list.clear().run(&from.item(item), head, given.clone()),
+                        page.list(&mut rows, head..head + 1, first..first + tokens.len()),
+                        scale,
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Has `load` fill all of `to` likewise. It gets no stored rows for those past each length.
+    fn visit(
+        &self,
+        to: &mut ViewMut<'_>,
+        lengths: &[usize],
+        load: &mut dyn FnMut(&Rows<'_>, RowsMut<'_>, f64),
+    ) {
+        let (to, source) = (TensorMut::new(to, Tensor::whole(to.view())), Source::cached(self));
+        let (mut stored, mut list) = (Rows::new(), Rows::new());
+        for (item, &length) in lengths.iter().enumerate() {
+            // SAFETY: the view is borrowed mutably, and this is its only claim.
+            let mut plane = unsafe { to.claim(item) };
+            for tokens in cut(0..to.layout().rows(), MAX_STRIP) {
+                for head in 0..self.heads {
+                    load(
+                        source.head(item, head).list(tokens.start..tokens.end.min(length), &mut stored),
+                        plane.list(&mut list, head..head + 1, tokens.clone()),
+                        self.scale(head),
+                    );
+                }
+            }
+        }
+    }
+
     /// Stores the first `counts` rows of each item after its first `lengths`.
     pub fn write<T: Real>(
         &mut self,
@@ -107,54 +160,40 @@ impl PagedRows {
         counts: &[usize],
     ) -> Result<()> {
         let (routines, stride) = (isa.routines, isa.geometry.padded(self.width));
-        let (mut buffer, mut list) = (filled(from.rows().min(MAX_STRIP) * stride, T::ZERO)?, Rows::new());
-        for (item, (&length, count)) in lengths.iter().zip(counts).enumerate() {
-            for tokens in cut(length..length + count, MAX_STRIP) {
-                let (given, first) = (tokens.start - length..tokens.end - length, tokens.start % PAGE);
-                for head in 0..self.heads {
-                    routines.widen(
-                        list.clear().run(&from.item(item), head, given.clone()),
-                        T::ONE,
-                        &mut buffer,
-                        stride,
-                    );
-                    let factors = [T::of(1.0 / self.scale(head)); MAX_STRIP];
-                    let (mut page, mut rows) = (self.own_page(item, tokens.start / PAGE)?, Rows::new());
-                    routines.narrow(
-                        &buffer,
-                        stride,
-                        &factors,
-                        &page.list(&mut rows, head..head + 1, first..first + tokens.len()),
-                    );
-                }
+        let (width, rotated) = (self.width, self.rotated);
+        let mut buffer = filled(from.rows().min(MAX_STRIP) * stride, T::ZERO)?;
+        self.extend(from, [lengths, counts], &mut |given, stored, scale| {
+            routines.widen(given, T::ONE, &mut buffer, stride);
+            if rotated {
+                rotate(&mut buffer[..given.starts().len() * stride], stride, width);
             }
-        }
-        Ok(())
+            routines.narrow(&buffer, stride, &[T::of(1.0 / scale); MAX_STRIP], &stored);
+        })
+    }
+
+    /// As [`write`](Self::write), for rows that are in the stored form already.
+    pub fn write_stored(&mut self, from: &Tensor<'_>, lengths: &[usize], counts: &[usize]) -> Result<()> {
+        self.extend(from, [lengths, counts], &mut |given, mut stored, _| stored.copy_from(given))
     }
 
     /// Copies the real rows out, with zeros past each length.
     pub fn read<T: Real>(&self, isa: &Isa<T>, to: &mut ViewMut<'_>, lengths: &[usize]) -> Result<()> {
         let (routines, stride) = (isa.routines, isa.geometry.padded(self.width));
-        let (to, source) = (TensorMut::new(to, Tensor::whole(to.view())), Source::cached(self));
-        let (mut buffer, mut list) = (filled(MAX_STRIP * stride, T::ZERO)?, Rows::new());
-        for (item, &length) in lengths.iter().enumerate() {
-            // SAFETY: the view is borrowed mutably, and this is its only claim.
-            let mut plane = unsafe { to.claim(item) };
-            for tokens in cut(0..to.layout().rows(), MAX_STRIP) {
-                let held = tokens.start..tokens.end.min(length);
-                buffer[held.len() * stride..].fill(T::ZERO);
-                for head in 0..self.heads {
-                    let rows = source.head(item, head).list(held.clone(), &mut list);
-                    routines.widen(rows, T::of(self.scale(head)), &mut buffer, stride);
-                    routines.narrow(
-                        &buffer,
-                        stride,
-                        &[T::ONE; MAX_STRIP],
-                        &plane.list(&mut list, head..head + 1, tokens.clone()),
-                    );
-                }
+        let mut buffer = filled(MAX_STRIP * stride, T::ZERO)?;
+        self.visit(to, lengths, &mut |stored, real, scale| {
+            let (held, beyond) = buffer.split_at_mut(stored.starts().len() * stride);
+            beyond.fill(T::ZERO);
+            routines.widen(stored, T::of(scale), held, stride);
+            if self.rotated {
+                rotate(held, stride, self.width);
             }
-        }
+            routines.narrow(&buffer, stride, &[T::ONE; MAX_STRIP], &real);
+        });
         Ok(())
+    }
+
+    /// As [`read`](Self::read), but leaves the rows in the stored form.
+    pub fn read_stored(&self, to: &mut ViewMut<'_>, lengths: &[usize]) {
+        self.visit(to, lengths, &mut |stored, mut copy, _| copy.copy_from(stored));
     }
 }

@@ -1,6 +1,6 @@
 //! `KvCache` against plain lists of rows.
 
-use eaves::{DType, KvCache};
+use eaves::{DType, ErrorKind, KvCache, Options, Q4_0, View, ViewMut};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -139,4 +139,55 @@ fn a_refused_change_leaves_it_as_it_was() {
     cache.crop(&[1, -1]).unwrap_err();
     cache.reorder(&[1, 2]).unwrap_err();
     model.assert_held_by(&cache, &case);
+}
+
+#[test]
+fn stored_blocks_go_in_and_out_bit_for_bit_at_any_strides() {
+    let (shape, lengths, mut random) = ([2, 1, 130, 2], [130, 5], Random(1));
+    let mut byte = || random.below(256) as u8;
+    let blocks: Vec<_> =
+        (0..520).map(|_| Q4_0 { scale: [byte(), byte()], codes: std::array::from_fn(|_| byte()) }).collect();
+    let mut cache = KvCache::new(2, 1, 64, 64, DType::Q4_0).unwrap();
+    let given = View::new(&blocks, &shape).unwrap();
+    cache.append_stored(&given, &given, Some(&lengths)).unwrap();
+
+    let (mut k, mut v) = (vec![blocks[0]; 520], vec![blocks[0]; 520]);
+    let transposed = ViewMut::strided(&mut v, 0, &shape, &[260, 260, 1, 130]).unwrap();
+    cache.read_stored(ViewMut::new(&mut k, &shape).unwrap(), transposed).unwrap();
+    for (at, &block) in blocks.iter().enumerate() {
+        let (item, token, column) = (at / 260, at / 2 % 130, at % 2);
+        let expected = if token < lengths[item] as usize { block } else { Q4_0::default() };
+        assert_eq!([k[at], v[item * 260 + column * 130 + token]], [expected; 2]);
+    }
+
+    let numbers = View::new(&[0.0_f32; 4], &[2, 1, 1, 2]).unwrap();
+    assert_eq!(cache.append_stored(&numbers, &numbers, None).unwrap_err().kind(), ErrorKind::Type);
+    let narrow = View::new(&blocks[..2], &[2, 1, 1, 1]).unwrap();
+    assert_eq!(cache.append_stored(&narrow, &narrow, None).unwrap_err().kind(), ErrorKind::Value);
+    assert_eq!(cache.lengths(), [130, 5]);
+}
+
+#[test]
+fn rotation_changes_what_is_stored_and_not_the_result() {
+    let mut random = Random(2);
+    let numbers: Vec<f64> = (0..9 * 24).map(|_| random.below(200) as f64 / 100.0 - 1.0).collect();
+    let (shape, options) = ([1, 1, 9, 24], Options::new().causal(true));
+    let rows = View::new(&numbers, &shape).unwrap();
+    let [plain, rotated] = [false, true].map(|rotate| {
+        let mut cache =
+            KvCache::new(1, 1, 24, 24, DType::F64).unwrap().with_rotation(rotate, rotate).unwrap();
+        cache.append(&rows, &rows, None).unwrap();
+        let [mut out, mut k, mut v] = [[0.0; 9 * 24]; 3];
+        cache.attend(&rows, ViewMut::new(&mut out, &shape).unwrap(), &options).unwrap();
+        cache
+            .read_stored(ViewMut::new(&mut k, &shape).unwrap(), ViewMut::new(&mut v, &shape).unwrap())
+            .unwrap();
+        (out, k)
+    });
+    assert!(plain.0.iter().zip(rotated.0).all(|(a, b): (&f64, f64)| (a - b).abs() < 1e-13));
+    for (at, stored) in rotated.1.into_iter().enumerate() {
+        let sign = |column: usize| if (at & column).count_ones().is_multiple_of(2) { 1.0 } else { -1.0 };
+        let sum: f64 = (0..8).map(|column| sign(column) * plain.1[at / 8 * 8 + column]).sum();
+        assert!((stored - sum / 8.0_f64.sqrt()).abs() < 1e-13);
+    }
 }

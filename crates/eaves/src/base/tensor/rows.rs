@@ -130,4 +130,27 @@ impl RowsMut<'_> {
     pub fn rows(&self) -> &Rows<'_> {
         self.0
     }
+
+    /// Copies rows of the same type and width bit for bit, and zeroes any that are left.
+    pub fn copy_from(&mut self, from: &Rows<'_>) {
+        let (to, size) = (self.0, self.0.dtype.size());
+        assert!(from.count == 0 || (from.dtype, from.width()) == (to.dtype, to.width()));
+        let (runs, bytes) = if to.is_dense() && from.is_dense() {
+            (to.width().min(1), to.width() * size)
+        } else {
+            (to.width(), size)
+        };
+        for (index, row) in to.starts().iter().enumerate() {
+            for run in 0..runs as isize {
+                // SAFETY: these rows may be written and those read, and their type and width were just compared.
+                unsafe {
+                    let target = row.offset(run * to.step()).cast_mut();
+                    match from.starts().get(index) {
+                        Some(source) => source.offset(run * from.step()).copy_to(target, bytes),
+                        None => target.write_bytes(0, bytes),
+                    }
+                }
+            }
+        }
+    }
 }
