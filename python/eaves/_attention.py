@@ -25,8 +25,9 @@ def _passes_options_on(declared: Declared) -> Declared:
                 raise TypeError(f"{name} is not an option of eaves.attention")
         return run(q, k, v, options)
 
-    attention.__kwdefaults__ = names  # `wraps` leaves them out.
-    return cast(Declared, attention)
+    wrapper = cast(Declared, attention)
+    wrapper.__kwdefaults__ = names  # `wraps` leaves them out.
+    return wrapper
 
 
 @_passes_options_on

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from eaves import attention
 from eaves.transformers._deferred import Deferred, is_traced
@@ -13,6 +14,8 @@ from eaves.transformers._pages import pages_behind
 
 _BY_INDEX = ("mask", "bias", "q_offset")
 """Options that refer to the tokens of a whole row, which `attend_packed` does not have."""
+_UNUSUAL = frozenset(["output_attentions", "head_mask", "block_indices", "cu_seq_lens_q", "cu_seq_lens_k"])
+"""The other keywords that matter to a lone query."""
 
 
 def attention_forward(
@@ -38,8 +41,25 @@ def attention_forward(
     that each query may see. `sliding_window` is not read, as in eager attention: a window comes with the
     mask, and models pass the argument even where they mean none.
     """
-    _refuse_unsupported(kwargs, attention_mask, indices)
     pages = pages_behind(key, value)
+    # Nearly every call in generation is one query that sees all of its pages.
+    if (
+        pages is not None
+        and (
+            attention_mask is None
+            or (type(attention_mask) is StructuredMask and attention_mask.hides_nothing)
+        )
+        and position_bias is softcap is s_aux is sinks is indices is None
+        and not dropout
+        and _UNUSUAL.isdisjoint(kwargs)
+        and getattr(module, "is_causal", False)
+        and not is_dynamo_compiling()
+        and (out := pages.store._pages.attend_step(query, scaling)) is not None
+    ):
+        pages.causal_length = pages.length
+        return out, None
+
+    _refuse_unsupported(kwargs, attention_mask, indices)
     if pages is None:
         key = key.dense() if isinstance(key, Deferred) else key
         value = value.dense() if isinstance(value, Deferred) else value
@@ -79,7 +99,7 @@ def attention_forward(
     if pages is not None:
         pages.note_reader(getattr(module, "is_causal", False))
     if documents is not None:
-        key, value = (key, value) if pages is None else pages.store.read()
+        key, value = (key, value) if pages is None else pages.read()
         out = attend_packed(query, key, value, documents, scale=scaling, **options)
     elif pages is None:
         out = attention(query, key, value, scale=scaling, **options)

@@ -15,10 +15,12 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from eaves._cache_file import AnyPath
 from eaves.transformers._deferred import is_traced
-from eaves.transformers._pages import KEYS, VALUES, PagedStates, Pages
+from eaves.transformers._pages import KEYS, VALUES, Pages, length_after_crop
+from eaves.transformers._stored import StoredLayer, StoredWindowLayer, storage_for
 
-_PAGED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+PAGED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _READ = "code other than eaves' attention has used the keys or values"
 
 
@@ -32,7 +34,15 @@ class Cache(DynamicCache):
             it, sliding-window layers are transformers' own, which forget what has left the window.
         offloading: Must be False. Some models pass it when they rebuild a cache.
         offload_only_non_sliding: Has no effect without offloading.
+        dtype: The type to store keys and values in: a torch dtype, fp8 included, or `"q8_0"` or `"q4_0"`.
+            By default it is the model's.
+        rotate_k: With `dtype`, whether keys are stored after a Hadamard rotation. By default they are in the
+            formats where that was measured to help.
+        rotate_v: The same for values.
     """
+
+    _storage: dict[str, Any] | None = None
+    """The options of each layer's `KVCache`, if a `dtype` was given."""
 
     def __init__(
         self,
@@ -40,6 +50,10 @@ class Cache(DynamicCache):
         config: PreTrainedConfig | None = None,
         offloading: bool = False,
         offload_only_non_sliding: bool = False,
+        *,
+        dtype: object = None,
+        rotate_k: bool | None = None,
+        rotate_v: bool | None = None,
     ) -> None:
         if offloading:
             raise ValueError("offloading must be False: an eaves cache is in CPU memory already")
@@ -50,18 +64,45 @@ class Cache(DynamicCache):
             data, config = None, data
         if config is not None and not isinstance(config, PreTrainedConfig):
             raise TypeError(f"config must be a model's configuration or None, got {type(config).__name__}")
+        self._storage = storage_for(dtype, rotate_k, rotate_v)
         super().__init__(data, config=config)
-        self.layers = [
-            InPlaceLayer.of(layer) if type(layer) is DynamicLayer else layer for layer in self.layers
-        ]
+        self.layers = [self._in_place_of(layer) for layer in self.layers]
         if self.layer_class_to_replicate is not None:
-            self.layer_class_to_replicate = InPlaceLayer
+            stored: Any = self._storage and functools.partial(StoredLayer, self._storage)
+            self.layer_class_to_replicate = stored or InPlaceLayer
+
+    def _in_place_of(self, stock: Any) -> Any:
+        if self._storage is None:
+            return InPlaceLayer.of(stock) if type(stock) is DynamicLayer else stock
+        if type(stock) is DynamicSlidingWindowLayer:
+            return StoredWindowLayer.of(stock, self._storage)
+        return StoredLayer.of(stock, self._storage) if type(stock) is DynamicLayer else stock
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the layers' states take, with spare room. A shared page counts for each holder."""
+        return sum(
+            layer.nbytes if isinstance(layer, _OURS) else _bytes_in(vars(layer)) for layer in self.layers
+        )
+
+    def save(self, path: AnyPath) -> None:
+        """Writes a safetensors file, with the stored bits. If that fails, `path` is left as it was."""
+        from eaves.transformers import _saving
+
+        _saving.save(self, path)
+
+    @classmethod
+    def load(cls, path: AnyPath, config: PreTrainedConfig | None = None) -> "Cache":
+        """The cache that `save` wrote, in pages. With `config`, one that does not fit it is refused."""
+        from eaves.transformers import _saving
+
+        return _saving.load(cls, path, config)
 
     def report(self) -> str:
         """Where the layers keep their keys and values, and why any are not in pages: a line for each way."""
         groups: dict[str, list[str]] = {}
         for index, layer in enumerate(self.layers):
-            ours = isinstance(layer, InPlaceLayer)
+            ours = isinstance(layer, _OURS)
             storage = layer.storage() if ours else f"transformers' {type(layer).__name__}"  # type: ignore[union-attr]
             groups.setdefault(storage, []).append(str(index))
         lines = [f"layers {', '.join(indices)}: {storage}" for storage, indices in groups.items()]
@@ -73,6 +114,14 @@ class Cache(DynamicCache):
             if type(layer) is DynamicSlidingWindowLayer:
                 layer.keys, layer.values, layer.is_initialized = None, None, False
         super().reset()  # type: ignore[no-untyped-call]
+
+
+def _bytes_in(value: object) -> int:
+    """Of the tensors in one of transformers' layers. Those with no axes are its counters."""
+    if isinstance(value, Tensor):
+        return value.untyped_storage().nbytes() if value.dim() else 0
+    parts = list(value.values()) if isinstance(value, dict) else value
+    return sum(map(_bytes_in, parts)) if isinstance(parts, (list, tuple)) else 0
 
 
 def _asking_for_config(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -149,7 +198,7 @@ def _obstacle_to_pages(keys: Tensor, values: Tensor) -> str | None:
         return "gradients are enabled"
     if torch.is_autocast_enabled("cpu"):
         return "autocast is enabled"
-    if keys.dtype is not values.dtype or keys.dtype not in _PAGED_DTYPES:
+    if keys.dtype is not values.dtype or keys.dtype not in PAGED_DTYPES:
         return "keys and values are not both f32, bf16 or f16"
     if not (keys.is_cpu and keys.dim() == 4 and keys.shape[:3] == values.shape[:3]):
         return "keys and values are not both [batch, heads, tokens, width] on the CPU"
@@ -183,6 +232,12 @@ class InPlaceLayer(DynamicLayer):  # type: ignore[no-untyped-call]
         if self._tensors[KEYS].states is None:
             return "empty"
         return f"tensors, since {_READ if self._is_exposed else self._why_unpaged}"
+
+    @property
+    def nbytes(self) -> int:
+        if self._pages is None:
+            return _bytes_in([tensor.states for tensor in self._tensors])
+        return _bytes_in(self._pages.unpacked) if self._pages.unpacked else self._pages.store.nbytes
 
     def _unpaged(self) -> list[_Growing]:
         if self._pages is not None:
@@ -224,6 +279,8 @@ class InPlaceLayer(DynamicLayer):  # type: ignore[no-untyped-call]
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
+        if self._pages is not None and (states := self._pages.step(key_states, value_states)):
+            return states
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
         obstacle = _obstacle_to_pages(key_states, value_states)
@@ -233,7 +290,7 @@ class InPlaceLayer(DynamicLayer):  # type: ignore[no-untyped-call]
             pages = self._live_pages()
             if pages is not None and pages.dtype is key_states.dtype:
                 pages.append(key_states, value_states)
-                return PagedStates.of(pages, KEYS), PagedStates.of(pages, VALUES)
+                return pages.states()
 
         keys, values = self._unpaged()
         keys.check(key_states, "keys")
@@ -247,9 +304,9 @@ class InPlaceLayer(DynamicLayer):  # type: ignore[no-untyped-call]
         """Moves the tensors into pages, if they are ours alone and of the new states' kind."""
         keys, values = (tensor.states for tensor in self._tensors)
         if keys is None or values is None:
-            self._pages = Pages(new_keys, new_values)
+            self._pages = Pages.shaped_for(new_keys, new_values)
         elif not self._is_exposed and keys.dtype is new_keys.dtype and not _obstacle_to_pages(keys, values):
-            pages = Pages(keys, values)
+            pages = Pages.shaped_for(keys, values)
             pages.append(keys, values)
             self._pages, self._tensors = pages, [_Growing(), _Growing()]
 
@@ -265,23 +322,18 @@ class InPlaceLayer(DynamicLayer):  # type: ignore[no-untyped-call]
 
     def crop(self, tokens_to_remove: int) -> None:
         length = self.get_seq_length()
-        kept = _length_after_crop(length, int(tokens_to_remove))
+        kept = length_after_crop(length, int(tokens_to_remove))
         if kept == length:
             return
         if (pages := self._live_pages()) is not None:
-            pages.store.crop([kept] * pages.batch)
-            pages.length = kept
-            pages.rearrangements += 1
+            pages.crop(kept)
         else:
             for tensor in self._unpaged():
                 tensor.drop_last(length - kept)
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if (pages := self._live_pages()) is not None:
-            rows = torch.arange(pages.batch)[indices].tolist()
-            pages.store.reorder(rows)
-            pages.batch = len(rows)
-            pages.rearrangements += 1
+            pages.select(indices)
         else:
             self._replace_tensors(lambda states: states[indices, ...])
 
@@ -306,7 +358,7 @@ class InPlaceLayer(DynamicLayer):  # type: ignore[no-untyped-call]
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds ordinary tensors without spare room, and the original keeps its pages."""
         if (pages := self._live_pages()) is not None:
-            tensors = [_Growing(states) for states in pages.store.read()]
+            tensors = [_Growing(states) for states in pages.read()]
         else:
             tensors = _changed(self._unpaged(), Tensor.clone)
         kept = {
@@ -315,14 +367,8 @@ class InPlaceLayer(DynamicLayer):  # type: ignore[no-untyped-call]
         return {**kept, "_pages": None, "_tensors": tensors}
 
 
+_OURS = (InPlaceLayer, StoredLayer)
+
+
 def _changed(tensors: list[_Growing], change: Callable[[Tensor], Tensor]) -> list[_Growing]:
     return [_Growing(None if tensor.states is None else change(tensor.states)) for tensor in tensors]
-
-
-def _length_after_crop(length: int, argument: int) -> int:
-    """Asks transformers: a positive argument is a length to keep in some releases, and an error in others."""
-    stock = DynamicLayer()  # type: ignore[no-untyped-call]
-    stock.keys = stock.values = torch.empty(1).expand(length, 1)
-    stock.is_initialized = True
-    stock.crop(argument)
-    return stock.keys.shape[0]

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 _Self = TypeVar("_Self", bound="Deferred")
 
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 _METADATA = frozenset(
     [getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad")]
     + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point]
@@ -32,7 +32,7 @@ class Deferred(Tensor):
 
     @classmethod
     def shaped(cls: type[_Self], shape: Sequence[int], dtype: torch.dtype) -> _Self:
-        made: _Self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=_CPU)
+        made: _Self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=CPU)
         return made
 
     def dense(self) -> Tensor:

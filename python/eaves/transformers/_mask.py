@@ -25,6 +25,8 @@ class StructuredMask(Deferred):
     documents: Tensor | None = None
     """`[B, L]`: attention also stays within these, and within each `chunk_size` tokens of them."""
     chunk_size: int | None = None
+    hides_nothing = False
+    """Known to show every key, so that a decoding step need look no further."""
     _additive: Tensor | None = None
 
     def fits(self, queries: int, keys: int) -> bool:
@@ -43,6 +45,7 @@ class StructuredMask(Deferred):
 
     def dense(self) -> Tensor:
         if self._additive is None:
+            self.hides_nothing = False  # It may now be written to.
             # An inference tensor has no version counter, by which `fits` notices writes.
             with torch.inference_mode(False):
                 shown, hidden = torch.tensor([0, torch.finfo(self.dtype).min], dtype=self.dtype)
@@ -138,6 +141,7 @@ def _structured_mask(request: _Request, kwargs: dict[str, Any]) -> StructuredMas
         mask.options |= _padding_options(padding, first_key, keys)
         chunked = pattern.chunk is not None and max(first_query + queries, first_key + keys) > pattern.chunk
         if not chunked and pattern.documents is None:
+            mask.hides_nothing = not mask.options
             return None if not mask.options and kwargs.get("allow_is_bidirectional_skip") else mask
         documents = pattern.documents
         if documents is None:

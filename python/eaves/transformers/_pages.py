@@ -2,15 +2,23 @@
 
 import copy
 import weakref
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from transformers.cache_utils import DynamicLayer
 
 from eaves import KVCache
-from eaves.transformers._deferred import Deferred
+from eaves._cache import put_together, taken_apart
+from eaves.transformers._deferred import CPU, Deferred
 
 KEYS, VALUES = 0, 1
+
+_Moment: TypeAlias = tuple[int, int]
+"""The length of some pages, and how often they had been cropped or reordered."""
+_wrapper: Any = Tensor._make_wrapper_subclass
 
 _STORES: "weakref.WeakValueDictionary[int, KVCache]" = weakref.WeakValueDictionary()
 
@@ -25,7 +33,7 @@ def _handle_of(store: KVCache) -> Tensor:
 def _read_pages(
     handle: Tensor, batch: int, heads: int, length: int, key_width: int, value_width: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    return _STORES[int(handle)].read()
+    return _STORES[int(handle)].read(dtype)
 
 
 @_read_pages.register_fake
@@ -37,31 +45,93 @@ def _(
 
 
 class Pages:
-    """A `KVCache` and what has become of it, shared by a layer and the states that it handed out."""
+    """A `KVCache` and what has become of it, shared by a layer and the states that it handed out.
 
-    def __init__(self, keys: Tensor, values: Tensor) -> None:
-        self.batch, self.heads, _, key_width = keys.shape
-        self.widths, self.dtype = (key_width, values.shape[3]), keys.dtype
-        self.store = KVCache(self.batch, self.heads, key_width, dtype=self.dtype, value_dim=self.widths[1])
-        self.length = 0
+    Args:
+        store: Its items are equally long.
+        dtype: The type in which the model has the states.
+        lasting: Other code gets copies, and the pages stay. Otherwise they give way to its tensors.
+    """
+
+    def __init__(self, store: KVCache, dtype: torch.dtype, lasting: bool = False) -> None:
+        form, lengths = store._pages.form(), store.lengths
+        self.store, self.dtype, self.lasting = store, dtype, lasting
+        self.batch, self.heads, self.length = len(lengths), form["kv_heads"], max(lengths, default=0)
+        self.widths: tuple[int, int] = (form["head_dim"], form["value_dim"])
         self.rearrangements = 0
         self.unpacked: tuple[Tensor, Tensor] | None = None
-        self._causal_length = 0
-        self._handle = _handle_of(self.store)
+        self.latest: _Moment | None = None
+        """That of the states that stand for just what the pages hold, if there are any."""
+        self.causal_length = 0
+        self._handle = None if lasting else _handle_of(store)
+
+    @classmethod
+    def shaped_for(cls, keys: Tensor, values: Tensor, storage: Mapping[str, Any] | None = None) -> "Pages":
+        """Empty pages: of the states' own type, or lasting ones with these options of `KVCache`."""
+        batch, heads, _, width = keys.shape
+        store = KVCache(batch, heads, width, value_dim=values.shape[3], **storage or {"dtype": keys.dtype})
+        return cls(store, keys.dtype, storage is not None)
 
     def append(self, keys: Tensor, values: Tensor) -> None:
         self.store.append(keys, values)
         self.length += keys.shape[2]
+        self.latest = None
+
+    def step(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor] | None:
+        """`append` and `states`, with the checks made natively. Does nothing unless the step is ordinary."""
+        if is_dynamo_compiling() or self.unpacked or keys.dtype is not self.dtype or torch.is_grad_enabled():
+            return None
+        added = self.store._pages.append_step(keys, values)
+        if added is None:
+            return None
+        self.length += added
+        return self.states()
+
+    def states(self) -> tuple[Tensor, Tensor]:
+        """Stand-ins for the keys and values that are held now."""
+        batch, heads, length, dtype = self.batch, self.heads, self.length, self.dtype
+        key_width, value_width = self.widths
+        keys = _wrapper(PagedKeys, (batch, heads, length, key_width), dtype=dtype, device=CPU)
+        values = _wrapper(PagedValues, (batch, heads, length, value_width), dtype=dtype, device=CPU)
+        self.latest = moment = (length, self.rearrangements)
+        keys.origin = values.origin = (self, moment, [])
+        return keys, values
 
     def note_reader(self, causal: bool) -> None:
         """Catches cross-attention that has appended to a decoder's own keys, as transformers lets it."""
         if causal:
-            self._causal_length = self.length
-        elif 0 < self._causal_length < self.length:
+            self.causal_length = self.length
+        elif 0 < self.causal_length < self.length:
             raise ValueError(
                 "self-attention and cross-attention have both appended to one cache; "
                 "an encoder-decoder model needs EncoderDecoderCache(Cache(), Cache())"
             )
+
+    def crop(self, length: int) -> None:
+        self.store.crop([length] * self.batch)
+        self.length, self.latest = length, None
+        self.rearrangements += 1
+
+    def select(self, indices: Tensor) -> None:
+        rows = torch.arange(self.batch)[indices].tolist()
+        self.store.reorder(rows)
+        self.batch, self.latest = len(rows), None
+        self.rearrangements += 1
+
+    def last(self, count: int) -> "Pages":
+        """These pages if they hold no more than `count` tokens, and else a copy of the last `count`."""
+        if self.length <= count:
+            return self
+        description, arrays = taken_apart(self.store)
+        parts = {name: arrays[name][:, :, self.length - count :] for name in "kv"}
+        parts["lengths"] = arrays["lengths"].clip(max=count)
+        return Pages(put_together(description, parts.__getitem__), self.dtype, self.lasting)
+
+    def read(self) -> tuple[Tensor, Tensor]:
+        """Copies of the real values, in the model's type."""
+        read = torch.compiler.disable(self.store.read) if is_dynamo_compiling() else self.store.read
+        states: tuple[Tensor, Tensor] = read(self.dtype)
+        return states
 
     def unpack(self) -> tuple[Tensor, Tensor]:
         """Gives up the pages for ordinary tensors."""
@@ -70,14 +140,15 @@ class Pages:
                 sizes = (self.batch, self.heads, self.length, *self.widths)
                 self.unpacked = _read_pages(self._handle, *sizes, self.dtype)
             else:
-                self.unpacked = self.store.read()
+                self.unpacked = self.read()
+            self.latest = None
             del self.store
         return self.unpacked
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Pages":
         twin = object.__new__(Pages)
         vars(twin).update(copy.deepcopy(vars(self), memo))
-        if twin.unpacked is None:
+        if twin.unpacked is None and not twin.lasting:
             twin._handle = _handle_of(twin.store)
         return twin
 
@@ -85,31 +156,43 @@ class Pages:
 class PagedStates(Deferred):
     """One layer's keys or values on their way from the cache to the attention function."""
 
-    pages: Pages
-    which: int
-    moment: tuple[int, int]
-
-    @classmethod
-    def of(cls, pages: Pages, which: int) -> "PagedStates":
-        states = cls.shaped((pages.batch, pages.heads, pages.length, pages.widths[which]), pages.dtype)
-        states.pages, states.which, states.moment = pages, which, (pages.length, pages.rearrangements)
-        return states
+    which: ClassVar[int]
+    origin: tuple[Pages, _Moment, list[Tensor]]
+    """Shared by the keys and the values. The list has their copies, once lasting pages have been read."""
 
     def dense(self) -> Tensor:
-        length, rearrangements = self.moment
-        if rearrangements != self.pages.rearrangements:
+        pages, (length, rearrangements), copies = self.origin
+        if not copies and rearrangements != pages.rearrangements:
             raise RuntimeError(
                 "these keys or values came from an eaves cache that has since been cropped or reordered; "
                 "clone them first to keep them"
             )
-        return self.pages.unpack()[self.which][:, :, :length]
+        if pages.lasting and not copies:
+            copies += pages.read()
+        return (copies or pages.unpack())[self.which][:, :, :length]
+
+
+class PagedKeys(PagedStates):
+    which = KEYS
+
+
+class PagedValues(PagedStates):
+    which = VALUES
 
 
 def pages_behind(key: Tensor, value: Tensor) -> Pages | None:
     """The pages whose present contents are exactly `key` and `value`, if there are any."""
-    if not (isinstance(key, PagedStates) and isinstance(value, PagedStates)):
-        return None
-    pages = key.pages
-    paired = value.pages is pages and (key.which, value.which) == (KEYS, VALUES)
-    current = key.moment == value.moment == (pages.length, pages.rearrangements)
-    return pages if paired and current and pages.unpacked is None else None
+    if type(key) is PagedKeys and type(value) is PagedValues:
+        pages, moment, copies = origin = key.origin
+        if origin is value.origin and moment is pages.latest and not copies:
+            return pages
+    return None
+
+
+def length_after_crop(length: int, argument: int) -> int:
+    """Asks transformers: a positive argument is a length to keep in some releases, and an error in others."""
+    stock = DynamicLayer()  # type: ignore[no-untyped-call]
+    stock.keys = stock.values = torch.empty(1).expand(length, 1)
+    stock.is_initialized = True
+    stock.crop(argument)
+    return stock.keys.shape[0]

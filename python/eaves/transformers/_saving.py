@@ -1,0 +1,191 @@
+"""A `Cache` as a file: each layer's kind, and its states as a `KVCache`. See docs/transformers.md."""
+
+from types import NoneType
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig, cache_utils
+from transformers.cache_utils import DynamicSlidingWindowLayer
+
+from eaves import _cache_file
+from eaves._arrays import LONG_NAMES, dtype_name
+from eaves._cache import check_saved, put_together, taken_apart
+from eaves._cache_file import AnyPath, Damaged, Reader, fields
+from eaves.transformers._cache import PAGED_DTYPES, Cache, InPlaceLayer
+from eaves.transformers._pages import Pages
+from eaves.transformers._stored import StoredLayer, StoredWindowLayer
+
+_KIND = "eaves.transformers.Cache"
+_DUMMY: Any = getattr(cache_utils, "DummyLayer", None)
+_LAYER_KINDS = {
+    **dict.fromkeys((InPlaceLayer, StoredLayer), "full"),
+    **dict.fromkeys((DynamicSlidingWindowLayer, StoredWindowLayer), "sliding"),
+    **({} if _DUMMY is None else {_DUMMY: "none"}),
+}
+_MODEL_DTYPES = {name: getattr(torch, LONG_NAMES[name]) for name in ("f32", "f64", "bf16", "f16")}
+_STORAGE_FIELDS = {"dtype": str, "rotate_k": bool, "rotate_v": bool}
+_LAYER_FIELDS: dict[str, type | tuple[type, ...]] = {
+    "kind": str,
+    "window": (int, NoneType),
+    "seen": int,
+    "model_dtypes": (list, NoneType),
+    "cache": (dict, NoneType),
+}
+
+
+def save(cache: Cache, path: AnyPath) -> None:
+    for index, layer in enumerate(cache.layers):
+        if type(layer) not in _LAYER_KINDS:
+            raise ValueError(
+                f"layer {index} is a {type(layer).__name__}, but a file holds only the keys and values of "
+                "full and sliding-window attention; pickle this cache instead"
+            )
+    layers, arrays = [], {}
+    for index, layer in enumerate(cache.layers):
+        entry = {**_kind_of(layer), "seen": 0, "model_dtypes": None, "cache": None}
+        try:
+            held = _held_by(layer)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"the keys and values of layer {index} cannot be saved: {error}") from None
+        if held is not None:
+            pages, dtypes = held
+            entry["cache"], parts = taken_apart(pages.store)
+            entry["seen"] = int(layer.get_seq_length())  # type: ignore[union-attr]
+            entry["model_dtypes"] = [dtype_name("dtype", dtype) for dtype in dtypes]
+            arrays |= {f"layers.{index}.{name}": array for name, array in parts.items()}
+        layers.append(entry)
+    grows = cache.layer_class_to_replicate is not None
+    _cache_file.write(path, _KIND, {"storage": cache._storage, "grows": grows, "layers": layers}, arrays)
+
+
+def _kind_of(layer: Any) -> dict[str, Any]:
+    kind = _LAYER_KINDS.get(type(layer), type(layer).__name__)
+    return {"kind": kind, "window": int(layer.sliding_window) if kind == "sliding" else None}
+
+
+def _held_by(layer: Any) -> tuple[Pages, list[torch.dtype]] | None:
+    """A layer's states in pages, and the types in which the model has them. The layer is left as it is."""
+    if isinstance(layer, StoredLayer):
+        pages = layer.pages()
+        return None if pages is None else (pages, [pages.dtype] * 2)
+    if isinstance(layer, InPlaceLayer) and (pages := layer._live_pages()):
+        return pages, [pages.dtype] * 2
+    keys, values = (
+        [x.states for x in layer._unpaged()] if type(layer) is InPlaceLayer else (layer.keys, layer.values)
+    )
+    if keys is None or values is None or keys.shape == values.shape == (0,):
+        return None
+    if keys.dim() != 4 or values.dim() != 4:
+        raise ValueError(f"they have shapes {list(keys.shape)} and {list(values.shape)}, not four axes")
+    # Under autocast the two may differ.
+    pages = Pages.shaped_for(keys, values, {"dtype": torch.promote_types(keys.dtype, values.dtype)})
+    pages.append(keys.detach(), values.detach())
+    return pages, [keys.dtype, values.dtype]
+
+
+def load(kind: type[Cache], path: AnyPath, config: PreTrainedConfig | None) -> Cache:
+    if not isinstance(config, PreTrainedConfig | None):
+        raise TypeError(f"config must be a model's configuration or None, got {type(config).__name__}")
+    with _cache_file.opened(path, _KIND) as file:
+        whole = fields(file.description, {"storage": (dict, NoneType), "grows": bool, "layers": list})
+        storage = {} if whole["storage"] is None else fields(whole["storage"], _STORAGE_FIELDS)
+        try:
+            cache = kind(**storage)
+        except TypeError as error:
+            raise Damaged(error) from None
+        entries = whole["layers"]
+        for index, entry in enumerate(entries):
+            _check(file, entry, index, storage)
+        if config is not None and not entries:
+            return kind(config, **storage)
+        if config is not None and (misfit := _misfit(entries, config)):
+            raise ValueError(f"{file.path} was not saved from a model with this config: {misfit}")
+        cache.layers = [_layer(file, entry, index, storage) for index, entry in enumerate(entries)]
+    if not whole["grows"]:
+        cache.layer_class_to_replicate = None
+    return cache
+
+
+def _check(file: Reader, entry: Any, index: int, storage: dict[str, Any]) -> None:
+    kind, window, seen, dtypes, form = map(fields(entry, _LAYER_FIELDS).__getitem__, _LAYER_FIELDS)
+    if kind not in _LAYER_KINDS.values():
+        raise ValueError(f"{file.path} has a layer of the kind {kind!r:.40}, which this transformers lacks")
+    if (window is not None) != (kind == "sliding") or not 0 <= (window or 0) < 1 << 63:
+        raise Damaged(f"layer {index} is {kind}, with a window of {window}")
+    lengths = [] if form is None else check_saved(file, form, f"layers.{index}.")
+    held = max(lengths, default=0)
+    least = seen if window is None else min(seen, window - 1)
+    if min(lengths, default=0) != held or not least <= held <= seen:
+        raise Damaged(f"layer {index} has seen {seen} tokens, but holds {lengths!r:.100}")
+    if form is None:
+        return
+    if len(dtypes or ()) != 2 or any(name not in list(_MODEL_DTYPES) for name in dtypes):
+        raise Damaged(f"layer {index} has {dtypes!r:.100} as the model's dtypes")
+    widest = torch.promote_types(*(_MODEL_DTYPES[name] for name in dtypes))
+    for name, needed in (storage or {"dtype": dtype_name("dtype", widest)}).items():
+        if form[name] != needed:
+            raise Damaged(f"layer {index} has {form[name]} as {name}, but the cache has {needed}")
+
+
+def _misfit(entries: list[dict[str, Any]], config: PreTrainedConfig) -> str | None:
+    """How the layers differ from those that the model would fill, as far as its configuration tells."""
+    wanted = [_kind_of(layer) for layer in Cache(config).layers]
+    # A cache without a configuration has no entries for last layers that store nothing.
+    storing = max((index + 1 for index, layer in enumerate(wanted) if layer["kind"] != "none"), default=0)
+    if wanted and not storing <= len(entries) <= len(wanted):
+        return f"it has {len(entries)} layers, and the config {len(wanted)}"
+    for index, (entry, layer) in enumerate(zip(entries, wanted, strict=False)):
+        # A full layer can stand in for a sliding one, as it does in a cache without a configuration.
+        stands_in = entry["kind"] == "full" and layer["kind"] in _LAYER_KINDS.values()
+        if not stands_in and any(entry[name] != layer[name] for name in layer):
+            return f"layer {index} is {_in_words(entry)}, and the config's is {_in_words(layer)}"
+    forms = [entry["cache"] for entry in entries if entry["cache"]]
+    shapes, shape = [(form["kv_heads"], form["head_dim"]) for form in forms], _key_shape(config)
+    # Some models give a few of their layers another shape.
+    if shapes and shape is not None and shape not in shapes:
+        return "its keys have {} heads of width {}, and the config's {} of width {}".format(
+            *shapes[0], *shape
+        )
+    return None
+
+
+def _in_words(layer: dict[str, Any]) -> str:
+    return str(layer["kind"]) if layer["window"] is None else f"a window of {layer['window']}"
+
+
+def _key_shape(config: PreTrainedConfig) -> tuple[int, int] | None:
+    """The heads and width of the keys, unless the architecture has a rule of its own for them."""
+    text = config.get_text_config(decoder=True)
+    if any(
+        getattr(text, name, None)
+        for name in ("is_heterogeneous", "kv_lora_rank", "multi_query", "num_kv_heads")
+    ):
+        return None
+    heads, hidden = getattr(text, "num_attention_heads", None), getattr(text, "hidden_size", None)
+    if not isinstance(heads, int) or not isinstance(hidden, int):
+        return None
+    width = getattr(text, "head_dim", None) or getattr(text, "d_kv", None) or hidden // heads
+    return getattr(text, "num_key_value_heads", None) or heads, width
+
+
+def _layer(file: Reader, entry: dict[str, Any], index: int, storage: dict[str, Any]) -> Any:
+    if entry["kind"] == "none":
+        return _DUMMY()
+    layer: Any
+    if (window := entry["window"]) is None:
+        layer = StoredLayer(storage) if storage else InPlaceLayer()
+    else:
+        layer = StoredWindowLayer(storage, window) if storage else DynamicSlidingWindowLayer(window)
+        layer.cumulative_length = entry["seen"]
+    if entry["cache"] is None:
+        return layer
+
+    store = put_together(entry["cache"], lambda name: file.array(f"layers.{index}.{name}"))
+    keys, values = (torch.empty(0, dtype=_MODEL_DTYPES[name], device="cpu") for name in entry["model_dtypes"])
+    layer.lazy_initialization(keys, values)
+    if storage or (window is None and keys.dtype is values.dtype and keys.dtype in PAGED_DTYPES):
+        layer._pages = Pages(store, keys.dtype, lasting=bool(storage))
+    else:
+        wide = store.read(torch.promote_types(keys.dtype, values.dtype))
+        layer.keys, layer.values = wide[0].to(keys.dtype), wide[1].to(values.dtype)
+    return layer

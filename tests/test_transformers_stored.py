@@ -1,0 +1,224 @@
+"""`eaves.transformers.Cache` with a dtype of its own, and in files."""
+
+import copy
+import json
+import pickle
+
+import pytest
+import safetensors.numpy
+import torch
+from transformers import DynamicCache
+
+import eaves
+from eaves.transformers import Cache, _attention
+from support import randn
+from test_cache_files import parts
+from tiny_models import (
+    assert_same,
+    batch,
+    eager_and_eaves,
+    generated_logits,
+    skip_without_special_layers,
+    tiny_config,
+)
+
+TOKENS = batch(length=14)["input_ids"]
+PLAIN = {"rotate_k": False, "rotate_v": False}
+
+
+@pytest.fixture(scope="module")
+def models():
+    """gemma2 has a sliding layer and a full one."""
+    return {name: eager_and_eaves(tiny_config(name, head_dim=32)) for name in ("llama", "gemma2")}
+
+
+@pytest.fixture(autouse=True)
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
+class Rounding(DynamicCache):
+    """What a cache with a dtype means, in transformers' own layers."""
+
+    def __init__(self, config, dtype):
+        super().__init__(config=config)
+        self.rounded = lambda x: (
+            eaves.quantize(x, dtype).dequantize() if isinstance(dtype, str) else x.to(dtype).float()
+        )
+
+    def update(self, keys, values, *args, **kwargs):
+        return super().update(self.rounded(keys), self.rounded(values), *args, **kwargs)
+
+
+def logits(model, cache, *parts):
+    return torch.cat([model(TOKENS[:, part], past_key_values=cache).logits for part in parts], 1)
+
+
+PROMPT, REST = slice(9), (slice(9, 10), slice(10, 13), slice(13, 14))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, "q8_0", "q4_0"], ids=str)
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_any_attention_sees_the_rounded_states(models, name, dtype):
+    eager, _ = models[name]
+    cache = Cache(eager.config, dtype=dtype, **PLAIN)
+    expected = logits(eager, Rounding(eager.config, dtype), PROMPT, *REST)
+    assert torch.equal(logits(eager, cache, PROMPT, *REST), expected)
+    assert cache.report().startswith("layers 0, 1: ") and cache.report().endswith(" pages")
+
+
+@pytest.mark.parametrize("options", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 2}], ids=str)
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_generation_from_rotated_pages(models, name, options):
+    """f32 loses nothing, so no rounding can tip the other way."""
+    eager, ours = models[name]
+    inputs = batch("left") if "num_beams" in options else {"input_ids": torch.arange(3, 99).repeat(1, 2)}
+    cache = Cache(ours.config, dtype=torch.float32, rotate_k=True, rotate_v=True)
+    expected = generated_logits(eager, inputs, num_beams=options.get("num_beams", 1))
+    assert_same(generated_logits(ours, inputs, past_key_values=cache, **options), expected)
+
+
+def test_size_and_default_rotation():
+    k, v = randn(2, 1, 2, 256, 64)
+    k[..., 3] += 20
+    caches = [Cache([(k, v)], dtype=dtype) for dtype in (None, torch.half, "q8_0", "q4_0")]
+    assert [cache.nbytes for cache in caches] == [2 * 2 * 256 * size for size in (256, 128, 68, 36)]
+    assert ["rotated" in cache.report() for cache in caches] == [False, False, True, True]
+    assert (caches[2].layers[0].keys - k).norm() < (eaves.quantize(k, "q8_0").dequantize() - k).norm() / 1.5
+    assert caches[2].nbytes == 2 * 2 * 256 * 68  # Reading has left it in its pages.
+
+
+def test_assigned_states_replace_the_stored_ones():
+    k, v = randn(2, 1, 2, 9, 32).half().float()
+    cache = Cache([(k, v)], dtype=torch.half)
+    layer = cache.layers[0]
+    layer.keys = layer.keys[:, :, 4:]
+    layer.values = layer.values[:, :, 4:]
+    assert cache.get_seq_length() == 5
+    assert torch.equal(cache.update(k, v, 0)[1] + 0, torch.cat([v[:, :, 4:], v], 2))
+    cache.reset()
+    assert (cache.get_seq_length(), cache.nbytes, layer.keys) == (0, 0, None)
+
+
+def test_autocast_and_compilation_keep_the_stored_type(models):
+    _, ours = models["llama"]
+    cache = Cache(dtype="q8_0")
+    logits(ours, cache, PROMPT)
+    twin = copy.deepcopy(cache)
+    with torch.autocast("cpu"):
+        logits(ours, twin, *REST)
+    assert "q8_0 pages" in twin.report() and twin.get_seq_length() == 14
+
+    k, v = randn(2, 2, 2, 1, 32)
+    torch.compiler.reset()
+    keys = torch.compile(lambda: cache.update(k, v, 0)[0] * 2, backend="eager")()
+    assert torch.equal(keys, cache.layers[0].keys * 2) and keys.shape[2] == 10
+
+
+def test_refusals(models):
+    with torch.enable_grad(), pytest.raises(ValueError, match=r"require a gradient.*q8_0.*no_grad"):
+        logits(models["llama"][1], Cache(dtype="q8_0"), PROMPT)
+    with pytest.raises(ValueError, match="head_dim is 8, but q4_0 needs a multiple of 32"):
+        Cache(dtype="q4_0").update(*randn(2, 1, 1, 1, 8), 0)
+    with pytest.raises(TypeError, match=r"dtype is torch\.int8.*q8_0"):
+        Cache(dtype=torch.int8)
+    with pytest.raises(ValueError, match="rotate_k needs a dtype"):
+        Cache(rotate_k=True)
+
+
+def test_a_decoding_step_takes_the_short_way(models, monkeypatch):
+    eager, ours = models["llama"]
+    cache = Cache()
+    logits(ours, cache, PROMPT)
+    monkeypatch.delattr(_attention, "marked_documents")
+    monkeypatch.delattr("eaves.transformers._cache._obstacle_to_pages")
+    assert_same(logits(ours, cache, REST[0]), logits(eager, DynamicCache(), PROMPT, REST[0])[:, -1:])
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float8_e5m2, "q4_0"], ids=str)
+@pytest.mark.parametrize("configured", [False, True])
+def test_a_loaded_copied_or_unpickled_cache_goes_on_with_the_same_bits(models, dtype, configured, tmp_path):
+    _, ours = models["gemma2"]
+    cache, path = Cache(ours.config if configured else None, dtype=dtype), tmp_path / "cache"
+    logits(ours, cache, PROMPT)
+    report = cache.report()
+    cache.save(path)
+    twins = [Cache.load(path), Cache.load(str(path), ours.config)]
+    assert [one.report() for one in (cache, *twins)] == [report] * 3
+    twins += [copy.deepcopy(twins[0]), pickle.loads(pickle.dumps(cache))]
+    expected = logits(ours, cache, *REST)
+    for twin in twins:
+        assert torch.equal(logits(ours, twin, *REST), expected)
+        assert twin.report() == report
+
+
+def test_layers_that_are_tensors_empty_or_unequal_are_saved(tmp_path):
+    pairs = [
+        randn(2, 3, 2, 5, 4),
+        (None, None),
+        randn(2, 3, 1, 2, 6).double(),
+        (randn(3, 1, 1, 4), randn(3, 1, 1, 2).half()),
+    ]
+    cache = Cache()
+    for index, (k, v) in enumerate(pairs):
+        if k is not None:
+            with torch.enable_grad():
+                cache.update(k, v, index)
+    cache.save(tmp_path / "cache")
+    loaded = Cache.load(tmp_path / "cache")
+    assert loaded.report().startswith("layers 0: pages\nlayers 1: empty")
+    torch.testing.assert_close(
+        [(x.keys, x.values) for x in loaded.layers], list(map(tuple, pairs)), rtol=0, atol=0
+    )
+
+    Cache(dtype="q8_0").save(tmp_path / "cache")
+    loaded = Cache.load(tmp_path / "cache")
+    loaded.update(*randn(2, 1, 1, 1, 32), 0)
+    assert "q8_0" in loaded.report()
+
+
+@pytest.fixture
+def path(models, tmp_path):
+    _, ours = models["gemma2"]
+    cache = Cache(ours.config, dtype="q8_0")
+    logits(ours, cache, PROMPT)
+    cache.save(tmp_path / "cache")
+    return tmp_path / "cache"
+
+
+MISFITS = {
+    "2 layers, and the config 3": {"num_hidden_layers": 3},
+    "a window of 4, and the config's is a window of 5": {"sliding_window": 5},
+    "2 heads of width 32, and the config's 1 of width 32": {"num_key_value_heads": 1},
+    "the config's 2 of width 64": {"head_dim": 64},
+}
+FAULTS = {
+    "has seen 3 tokens": {"seen": 3},
+    "kind 'ring'": {"kind": "ring"},
+    "with a window of 7": {"window": 7},
+    "the model's dtypes": {"model_dtypes": ["f32", {}]},
+}
+
+
+def test_another_models_file_or_a_damaged_one_is_refused(path):
+    for message, settings in MISFITS.items():
+        with pytest.raises(ValueError, match=f"not saved from a model with this config.*{message}"):
+            Cache.load(path, tiny_config("gemma2", **{"head_dim": 32} | settings))
+    with pytest.raises(ValueError, match=r"open it with eaves\.transformers\.Cache\.load"):
+        eaves.KVCache.load(path)
+    arrays, metadata = parts(path)
+    for message, changes in FAULTS.items():
+        description = json.loads(metadata["cache"])
+        description["layers"][1] |= changes
+        safetensors.numpy.save_file(arrays, path, metadata | {"cache": json.dumps(description)})
+        with pytest.raises(ValueError, match=message):
+            Cache.load(path)
+
+
+def test_a_recurrent_state_is_refused_by_name(path):
+    skip_without_special_layers()
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match=r"layer 0 is a LinearAttentionLayer.*pickle"):
+        Cache(tiny_config("lfm2", layer_types=["conv", "full_attention"])).save(path)
+    assert path.read_bytes() == before
