@@ -34,6 +34,15 @@ def cached_as(dtype: torch.dtype, tensors: Inputs) -> torch.Tensor:
     return out
 
 
+def in_blocks(format: str, rotated: bool, tensors: Inputs) -> torch.Tensor:
+    q, k, v = tensors
+    batch, heads, _, width = k.shape
+    cache = eaves.KVCache(batch, heads, width, dtype=format, rotate_k=rotated, rotate_v=rotated)
+    cache.append(k, v)
+    out: torch.Tensor = cache.attend(q, causal=True, compute="f32")
+    return out
+
+
 def by_torch(dtype: torch.dtype, tensors: Inputs) -> torch.Tensor:
     q, k, v = (x.to(dtype) for x in tensors)
     return scaled_dot_product_attention(q, k, v, is_causal=True)
@@ -50,6 +59,9 @@ def methods() -> dict[tuple[str, str, str], Method]:
         rows[name, name, "torch's own"] = partial(by_torch, dtype)
     for name, dtype in narrow.items():
         rows.setdefault(("f32", name, "f32"), partial(cached_as, dtype))
+    for format in ("q8_0", "q4_0"):
+        rows["f32", format, "f32"] = partial(in_blocks, format, False)
+        rows["f32", f"{format}, rotated", "f32"] = partial(in_blocks, format, True)
     return rows
 
 

@@ -8,6 +8,7 @@ import torch
 
 import reference
 from eaves.cli import reference as cli_reference
+from eaves.cli.contenders.ours import eaves_call
 from eaves.cli.inputs import make_inputs, visible
 from eaves.cli.probes import keys_probe
 from eaves.cli.workloads import WORKLOADS, Workload
@@ -71,3 +72,16 @@ def test_pages_are_shuffled_and_hold_the_keys():
     table = inputs.pages.table
     assert table.flatten().tolist() != list(range(table.numel()))
     assert torch.equal(inputs.pages.k[table[2, 7]], inputs.k[2, :, 70:80])
+
+
+@pytest.mark.parametrize(("kv_dtype", "row_bytes"), [(None, 384), ("q8_0", 102), ("q4_0", 54)])
+@pytest.mark.parametrize("latent", [None, 64])
+def test_blocks_and_values_inside_the_keys(kv_dtype, row_bytes, latent):
+    w = replace(BASE, width=96, kv_dtype=kv_dtype, latent=latent, page_size=10, compute="f32")
+    inputs = make_inputs(w)
+    (exact,) = cli_reference.exact_answer(w, inputs)
+    expected, _ = reference.attention(inputs.q.double(), inputs.k.double(), inputs.v.double())
+    np.testing.assert_allclose(exact, expected, rtol=0, atol=1e-12)
+    np.testing.assert_allclose(eaves_call(w, inputs, 1)[1](), exact, rtol=0, atol=1e-5)
+    assert w.seen_bytes() == keys_probe(w, inputs, 1).amount == 3 * 2 * 300 * row_bytes * (1 if latent else 2)
+    assert w.flops() == 2 * 3 * 4 * 20 * 300 * (96 + (latent or 96))

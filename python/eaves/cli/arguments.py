@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from eaves._arrays import BLOCK
 from eaves.cli import spelling
 from eaves.cli.contenders import Lineup
 from eaves.cli.contenders.ggml import find_library
@@ -134,6 +135,10 @@ def _conflict(w: Workload) -> str | None:
         return f"--dropout must be at least 0 and below 1, got {w.dropout}"
     if w.softcap is not None and not 0 < w.softcap < float("inf"):
         return f"--softcap must be positive and finite, got {w.softcap}"
+    if w.blocks and w.width % BLOCK:
+        return f"--kv-dtype {w.blocks} needs a width that is a multiple of {BLOCK}, got {w.width}"
+    if w.train and w.latent:
+        return "--train does not go with values that lie inside the keys"
     if w.train and w.kv_dtype:
         return f"--train needs q, k and v of one type, not {w.dtype} and {w.kv_dtype}; see --kv-dtype"
     if w.train and w.page_size:

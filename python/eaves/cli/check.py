@@ -31,15 +31,23 @@ CASES = (
     replace(_ODD, name="softcap", softcap=2.0),
     _DECODE,
     replace(_DECODE, name="paged", page_size=16),
+    Workload("ungrouped", 2, 3, 3, 1, 700, 72),
+    Workload("latent", 1, 16, 1, 1, 700, 576, latent=512),
+    replace(_DECODE, name="speculative", queries=4, pattern="follow-up"),
     replace(_ODD, name="bf16", dtype="bf16"),
     replace(_ODD, name="f16", dtype="f16"),
     replace(_DECODE, name="fp8", kv_dtype="fp8"),
+    replace(_DECODE, name="q8_0", kv_dtype="q8_0", compute="f32"),
+    replace(_DECODE, name="q4_0", kv_dtype="q4_0", compute="f32", page_size=16),
+    replace(_ODD, name="q4_0-prefill", width=96, kv_dtype="q4_0", compute="f32", pattern="causal"),
+    replace(_DECODE, name="q4_0-auto", kv_dtype="q4_0"),
+    replace(_ODD, name="q8_0-auto", width=96, kv_dtype="q8_0"),
     replace(_ODD, name="int16", compute="int16"),
     replace(_ODD, name="gradients", train=True),
 )
 
 # The largest absolute error allowed against float64. Outputs here stay below 4, and mostly below 1.
-_LIMITS = {"f32": 1e-5, "int16": 1e-3, "f16": 1e-3, "bf16": 8e-3}
+_LIMITS = {"f32": 1e-5, "int16": 1e-3, "f16": 1e-3, "bf16": 8e-3, "blocks": 8e-3}
 
 
 @dataclass(frozen=True)
@@ -107,5 +115,5 @@ def _compare(w: Workload, threads: int) -> _Outcome:
     ):
         theirs = arrays_of(torch_call())
         against_torch, torch_error = largest_error(ours, theirs), largest_error(theirs, exact)
-    limit = _LIMITS[w.dtype if w.compute == "auto" else w.compute]
+    limit = _LIMITS["blocks" if w.may_round_to_blocks else w.dtype if w.compute == "auto" else w.compute]
     return _Outcome(w, limit, largest_error(ours, exact), against_torch, torch_error)

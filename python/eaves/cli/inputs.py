@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import eaves
+from eaves._arrays import row_bytes
 from eaves.cli.arrays import Array, can_store, stored
 from eaves.cli.optional import installed
 from eaves.cli.workloads import Workload
@@ -30,13 +31,16 @@ class Inputs:
     mask: Array | None
     bias: Array | None
     pages: Pages | None  # k and v once more, in shuffled pages
+    blocks: tuple[eaves.Quantized, eaves.Quantized] | None = (
+        None  # k and v then have their values, in q's type
+    )
 
 
 def obstacle(w: Workload) -> str | None:
     """Why this machine cannot run the workload, if it cannot."""
     if w.train and not installed("torch"):
         return "gradients need torch"
-    for dtype in (w.dtype, w.kv_dtype):
+    for dtype in (w.dtype, w.without_blocks().kv_dtype):
         if dtype and not can_store(dtype):
             return f"{dtype} arrays need torch or ml_dtypes"
     if w.compute not in eaves.compute_types():
@@ -53,22 +57,34 @@ def make_inputs(w: Workload) -> Inputs:
             values[random.random(shape) < _DENORMAL_SHARE] *= _DENORMAL_SCALE
         return values
 
-    pages = None
+    def kept(arrays: list[NDArray[np.float32]]) -> list[Array]:
+        """k and v as they are stored, from one array if v lies inside k."""
+        if w.blocks:
+            k, *v = (eaves.quantize(stored(x), w.blocks) for x in arrays)
+            inside = k.data[..., : row_bytes(w.blocks, w.value_width)]
+            return [k, *(v or [eaves.Quantized(inside, w.blocks)])]
+        k, *v = (stored(x, w.kv_dtype or w.dtype) for x in arrays)
+        return [k, *(v or [k[..., : w.latent]])]
+
+    pages = blocks = None
     if w.fused_qkv:
         packed = stored(draw(w.batch, w.keys, 3, w.heads, w.width), w.dtype)
         q, k, v = (packed[:, :, part].swapaxes(1, 2) for part in range(3))
     else:
         spread = np.float32(_PEAKED_SCALE if w.data == "peaked" else 1)
         q = stored(draw(w.batch, w.heads, w.queries, w.width) * spread, w.dtype)
-        values = [draw(w.batch, w.kv_heads, w.keys, w.width) for _ in "kv"]
-        k, v = (stored(x, w.kv_dtype or w.dtype) for x in values)
+        values = [draw(w.batch, w.kv_heads, w.keys, w.width) for _ in ("k" if w.latent else "kv")]
+        k, v = kept(values)
+        if w.blocks:
+            blocks = k, v
+            k, v = (stored(np.asarray(x.dequantize()), w.dtype) for x in blocks)
         if w.page_size:
             table = random.permutation(w.batch * w.keys // w.page_size)
-            k_pages, v_pages = (stored(_paged(x, table), w.kv_dtype or w.dtype) for x in values)
+            k_pages, v_pages = kept([_paged(x, table) for x in values])
             pages = Pages(k_pages, v_pages, stored(table.reshape(w.batch, -1)))
     mask = stored(visible(w)) if w.has_mask else None
     bias = stored(draw(1, w.heads, w.queries, w.keys), w.dtype) if w.bias else None
-    return Inputs(q, k, v, mask, bias, pages)
+    return Inputs(q, k, v, mask, bias, pages, blocks)
 
 
 def visible(w: Workload, rows: slice = slice(None)) -> NDArray[np.bool_]:

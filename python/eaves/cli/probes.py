@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from eaves import _native
-from eaves.cli.arrays import Array, contiguous
+from eaves.cli.arrays import Array, as_numpy, contiguous
 from eaves.cli.inputs import Inputs
 from eaves.cli.timing import Timer, seconds_of, timer_of
 from eaves.cli.workloads import Workload
@@ -44,8 +44,11 @@ def read_probe(first: Array, second: Array, threads: int, passes: int = 1) -> Pr
 
 def keys_probe(w: Workload, inputs: Inputs, threads: int) -> Probe:
     """Reads as much of K and V as some query sees. A little is read often, to dwarf the call's cost."""
-    count = w.seen_bytes() // (2 * inputs.k.itemsize)
-    k, v = (contiguous(x).reshape(-1)[:count] for x in (inputs.k, inputs.v))
+    k, v = (as_numpy(x.data).view("f2") for x in inputs.blocks) if inputs.blocks else (inputs.k, inputs.v)
+    count = w.seen_bytes() // (2 * k.itemsize)
+    k = contiguous(k).reshape(-1)
+    # Where v lies inside k, the two halves of k are all that there is to read.
+    k, v = k[:count], k[count : 2 * count] if w.latent else contiguous(v).reshape(-1)[:count]
     return read_probe(k, v, threads, min(_MOST_PASSES, max(1, _LEAST_READ_BYTES // w.seen_bytes())))
 
 

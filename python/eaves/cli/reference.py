@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from eaves.cli.arrays import Array, as_float64
+from eaves import Quantized
+from eaves._arrays import BLOCK_BYTES
+from eaves.cli.arrays import Array, as_float64, as_numpy
 from eaves.cli.inputs import Inputs, visible
 from eaves.cli.workloads import Workload
 
@@ -19,8 +21,9 @@ def exact_answer(w: Workload, inputs: Inputs) -> list[Exact]:
 
     Dropout is left out. Queries are taken in bands, so that long inputs fit in memory.
     """
-    q, k, v = (as_float64(x) for x in (inputs.q, inputs.k, inputs.v))
-    out = np.zeros_like(q)
+    q = as_float64(inputs.q)
+    k, v = map(_values_of, inputs.blocks) if inputs.blocks else map(as_float64, (inputs.k, inputs.v))
+    out = np.zeros((*q.shape[:-1], w.value_width))
     gradients = [np.zeros_like(x) for x in (q, k, v)] if w.train else []
     scale, group, band = w.width**-0.5, w.heads // w.kv_heads, max(1, _SCORES_AT_ONCE // w.keys)
     for start in range(0, w.queries, band):
@@ -43,6 +46,17 @@ def exact_answer(w: Workload, inputs: Inputs) -> list[Exact]:
                 gradients[1][item, head // group] += d_scores.T @ queries
                 gradients[2][item, head // group] += weights.T @ queries
     return gradients or [out]
+
+
+def _values_of(blocks: Quantized) -> Exact:
+    """Decodes ggml's bytes without eaves. A block is an f16 scale and then its codes."""
+    rows = as_numpy(blocks.data).reshape(-1, BLOCK_BYTES[blocks.format])
+    scales, packed = rows[:, :2].copy().view("<f2").astype(np.float64), rows[:, 2:]
+    if blocks.format == "q8_0":
+        codes = packed.view(np.int8)
+    else:
+        codes = np.hstack([packed & 15, packed >> 4]).view(np.int8) - np.int8(8)
+    return (scales * codes).reshape(blocks.shape)
 
 
 def _softmax(scores: Exact, seen: NDArray[np.bool_]) -> Exact:

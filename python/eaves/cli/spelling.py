@@ -10,6 +10,8 @@ _OTHER_TYPE_NAMES = {
     "bf16": ("bfloat16", "bfloat"),
     "f16": ("fp16", "float16", "half"),
     "fp8": ("f8", "float8", "e4m3", "e4m3fn", "f8e4m3", "fp8-e4m3", "fp8-e4m3fn", "float8-e4m3fn"),
+    "q8_0": ("q8", "q8-0"),
+    "q4_0": ("q4", "q4-0"),
     "int16": ("i16",),
 }
 _TYPES = {other: name for name, others in _OTHER_TYPE_NAMES.items() for other in others}

@@ -12,6 +12,7 @@ from eaves.cli.reference import Exact, arrays_of, relative_error
 from eaves.cli.workloads import Workload
 
 _LIMITS = {"f32": 1e-4, "int16": 2e-3, "f16": 2e-2, "bf16": 2e-2}  # relative RMS errors
+_BLOCK_LIMIT = 1e-2  # a little over what storing k and v as q8_0 costs
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ def checked_error(answer: Answer, expected: list[Exact], w: Workload, *, is_ours
     error = relative_error(got, expected)
     # A peer may round its queries to the keys' type, as llama.cpp does.
     limit = max(_LIMITS[w.dtype], _LIMITS.get(w.compute if is_ours else w.kv_dtype or w.dtype, 0))
+    if w.may_round_to_blocks if is_ours else w.blocks:
+        limit = max(limit, _BLOCK_LIMIT)
     # Each library drops other weights, so dropout is judged by the noise that it should add.
     noise = (w.dropout / (1 - w.dropout)) ** 0.5
     if not noise / 2 <= error <= limit + 2 * noise:

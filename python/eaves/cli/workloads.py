@@ -5,7 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-ITEM_BYTES = {"f32": 4, "bf16": 2, "f16": 2, "fp8": 1}
+from eaves._arrays import BLOCK, BLOCK_BYTES
+
+ITEM_BYTES = {"f32": 4, "bf16": 2, "f16": 2, "fp8": 1} | {
+    name: size / BLOCK for name, size in BLOCK_BYTES.items()
+}
 PATTERNS = ("full", "causal", "follow-up", "one-pad", "window", "padded")
 WINDOW = 256
 
@@ -30,6 +34,25 @@ class Workload:
     fused_qkv: bool = False  # q, k and v are views of one [B, L, 3, H, E] projection
     train: bool = False  # forward and backward
     dropout: float = 0.0
+    latent: int | None = None  # v is this many of k's first columns, as in multi-head latent attention
+
+    @property
+    def value_width(self) -> int:
+        return self.latent or self.width
+
+    @property
+    def blocks(self) -> str | None:
+        """The block format of k and v, if they have one."""
+        return self.kv_dtype if self.kv_dtype in BLOCK_BYTES else None
+
+    @property
+    def may_round_to_blocks(self) -> bool:
+        """Whether eaves may use products as coarse as q8_0."""
+        return self.blocks is not None and self.compute == "auto"
+
+    def without_blocks(self) -> "Workload":
+        """The call that a library with no block formats runs instead: on their values, in q's type."""
+        return replace(self, kv_dtype=None, page_size=None) if self.blocks else self
 
     @property
     def is_causal(self) -> bool:
@@ -65,26 +88,32 @@ class Workload:
         """Useful work: visible pairs only. Backward adds five products to forward's two."""
         first, end = self.key_range()
         pairs = float((end - first).mean()) * self.queries
-        return (14 if self.train else 4) * self.batch * self.heads * pairs * self.width
+        return (7 if self.train else 2) * self.batch * self.heads * pairs * (self.width + self.value_width)
 
     def least_bytes(self) -> int:
         """The traffic that no kernel avoids: each input read once and each output written once."""
-        q = self.batch * self.heads * self.queries * self.width * ITEM_BYTES[self.dtype]
-        k = self.batch * self.kv_heads * self.keys * self.width * ITEM_BYTES[self.kv_dtype or self.dtype]
+        rows = self.batch * self.heads * self.queries
+        q_and_out = rows * (self.width + self.value_width) * ITEM_BYTES[self.dtype]
+        k_and_v = self.batch * self.keys * self._token_bytes()
         mask = self.key_range()[0].size * self.keys if self.has_mask else 0
         bias = self.heads * self.queries * self.keys * ITEM_BYTES[self.dtype] if self.bias else 0
         # Backward reads q, k, v, the output and its gradient, and writes three gradients.
-        return (3 if self.train else 1) * 2 * (q + k) + mask + bias
+        return round((3 if self.train else 1) * (q_and_out + k_and_v) + mask + bias)
 
     def seen_bytes(self) -> int:
         """Of the keys and values that some query sees."""
         first, end = self.key_range()
         keys = round(float((end.max(2) - first.min(2)).mean()) * self.batch)
-        return 2 * keys * self.kv_heads * self.width * ITEM_BYTES[self.kv_dtype or self.dtype]
+        return keys * self._token_bytes()
+
+    def _token_bytes(self) -> int:
+        numbers = self.kv_heads * self.width * (1 if self.latent else 2)
+        return round(numbers * ITEM_BYTES[self.kv_dtype or self.dtype])
 
     def allowed_products(self) -> list[str]:
-        """The types that hold the inputs exactly, and the one that was asked for. fp8 fits in bf16."""
-        narrow = {"bf16": self.dtype == "bf16" and self.kv_dtype in (None, "fp8"), "int16": False}
+        """The types that hold the inputs exactly or are fine enough for blocks, and the one asked for."""
+        in_bf16 = self.dtype == "bf16" and self.kv_dtype in (None, "fp8")
+        narrow = {"bf16": in_bf16 or self.may_round_to_blocks, "int16": self.may_round_to_blocks}
         return ["f32", *(kind for kind, fits in narrow.items() if fits or kind == self.compute)]
 
     def forward_bytes(self) -> int:
@@ -102,6 +131,7 @@ class Workload:
         traits = {
             self.pattern: self.pattern != "full",
             f"{self.kv_dtype} K and V": self.kv_dtype is not None,
+            f"V in K's first {self.latent}": self.latent is not None,
             f"{self.compute} products": self.compute != "auto",
             f"{self.data} data": self.data != "normal",
             "bias": self.bias,
@@ -145,13 +175,24 @@ WORKLOADS = {
         replace(_LARGE, name="large-f16", dtype="f16"),
         replace(_LONG, name="long-int16", compute="int16"),
         replace(_LLAMA, name="llama-int16", compute="int16"),
+        Workload("llama-q8", 1, 32, 8, 512, 4096, 128, "f16", "follow-up", "q8_0"),
         _DECODE,
         _DECODE_BF16,
         replace(_DECODE_BF16, name="decode-f16", dtype="f16"),
         replace(_DECODE_BF16, name="decode-fp8", kv_dtype="fp8"),
+        replace(_DECODE_BF16, name="decode-q8", dtype="f16", kv_dtype="q8_0"),
+        replace(_DECODE_BF16, name="decode-q4", dtype="f16", kv_dtype="q4_0"),
         replace(_DECODE, name="decode-paged", page_size=16),
         Workload("decode-in-cache", 1, 9, 3, 1, 4000, 64),
         Workload("decode-mqa", 1, 8, 1, 1, 32768, 128),
+        Workload("decode-ungrouped", 1, 12, 12, 1, 1024, 64),
+        Workload("decode-odd-width", 2, 16, 16, 1, 700, 72),
+        Workload("decode-f16-2k", 1, 32, 8, 1, 2048, 128, "f16"),
+        Workload("decode-short", 1, 14, 2, 1, 256, 64, "bf16"),
+        Workload("decode-group8", 1, 32, 4, 1, 8192, 128, "bf16"),
+        Workload("decode-batch", 32, 32, 8, 1, 512, 128, "bf16"),
+        Workload("decode-latent", 1, 16, 1, 1, 16384, 576, "bf16", latent=512),
+        Workload("speculative", 1, 32, 8, 4, 8192, 128, "bf16", "follow-up"),
         replace(_LARGE, name="train", train=True),
         replace(_LARGE, name="train-dropout", train=True, dropout=0.1),
     )

@@ -42,7 +42,7 @@ def folded(form: Form, w: Workload, inputs: Inputs, threads: int) -> Call | None
         call = form(rows, replace(inputs, q=q), threads)
     except ContenderError:  # a refusal, which the form itself has reported
         return None
-    return None if call is None else lambda: call().reshape(w.batch, w.heads, 1, w.width)
+    return None if call is None else lambda: call().reshape(w.batch, w.heads, 1, w.value_width)
 
 
 def additive_mask(w: Workload, inputs: Inputs) -> NDArray[np.float32] | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from eaves.cli.errors import UsageError
 
-TYPES = {"f32": 0, "f16": 1, "bf16": 30}  # fixed by the GGUF file format
+TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}  # fixed by the GGUF file format
 _CPU_LIBRARIES = ("libggml-cpu.so", "libggml-cpu.dylib")
 _FOLDERS = (".", "lib", "bin", "build/bin")
 _VECTOR_UNITS = ("avx512", "avx2", "neon")

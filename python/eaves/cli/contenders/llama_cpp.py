@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from eaves import Quantized
 from eaves.cli.arrays import as_bits, as_float64
 from eaves.cli.contenders import ggml
 from eaves.cli.contenders.forms import Call, Contender, additive_mask, folded
@@ -33,7 +34,8 @@ def _flash(path: str, w: Workload, inputs: Inputs, threads: int) -> Call:
     library, run, kv_dtype = ggml.library(path), ggml.graph_runner(path, threads), w.kv_dtype or w.dtype
     # Its queries and its output are f32 whatever the cache holds.
     q = as_float64(inputs.q).astype(np.float32)
-    operands = [(q, "f32"), (as_bits(inputs.k), kv_dtype), (as_bits(inputs.v), kv_dtype)]
+    k, v = (x.data for x in inputs.blocks) if inputs.blocks else (inputs.k, inputs.v)
+    operands = [(q, "f32"), (as_bits(k), kv_dtype), (as_bits(v), kv_dtype)]
     if w.pattern != "full" or w.bias:
         operands.append((_mask(w, inputs), "f16"))
     arena = np.empty(sum(x.nbytes for x, _ in operands) + q.nbytes + _GRAPH_BYTES, np.uint8)
@@ -42,12 +44,13 @@ def _flash(path: str, w: Workload, inputs: Inputs, threads: int) -> Call:
 
     tensors = [None] * 4
     for index, (array, dtype) in enumerate(operands):
-        tensors[index] = library.ggml_new_tensor_4d(context, ggml.TYPES[dtype], *array.shape[::-1])
+        shape = Quantized(array, dtype).shape if dtype == w.blocks else array.shape
+        tensors[index] = library.ggml_new_tensor_4d(context, ggml.TYPES[dtype], *shape[::-1])
         ctypes.memmove(library.ggml_get_data(tensors[index]), array.ctypes.data, array.nbytes)
     node = library.ggml_flash_attn_ext(context, *tensors, w.width**-0.5, 0.0, w.softcap or 0.0)
     graph = library.ggml_new_graph(context)
     library.ggml_build_forward_expand(graph, node)
-    shape = (w.batch, w.queries, w.heads, w.width)
+    shape = (w.batch, w.queries, w.heads, w.value_width)
     offset = library.ggml_get_data(node) - arena.ctypes.data
     out = np.frombuffer(arena, np.float32, math.prod(shape), offset).reshape(shape).swapaxes(1, 2)
 

@@ -28,7 +28,7 @@ def attention(w: Workload, inputs: Inputs, threads: int) -> Call | None:
 
 def multi_head(w: Workload, inputs: Inputs, threads: int) -> Call | None:
     """Padding goes in as lengths, and a mask that it has no word for as a bias."""
-    if not _is_supported(w) or w.dtype != "f32" or w.heads != w.kv_heads or w.softcap:
+    if not _is_supported(w) or w.dtype != "f32" or w.heads != w.kv_heads or w.softcap or w.latent:
         return None
     lengths = _lengths(w) if w.pattern == "padded" else None
     bias = additive_mask(w, inputs) if w.has_mask and lengths is None else inputs.bias
@@ -42,7 +42,7 @@ def grouped(w: Workload, inputs: Inputs, threads: int) -> Call | None:
     is_causal = w.queries == 1 or w.pattern not in ("full", "padded")
     # Several new tokens can follow past ones only in a batch of one.
     fits = w.queries in (1, w.keys) or (w.queries < w.keys and w.batch == 1)
-    if not (_is_supported(w) and is_causal and fits and w.width % 8 == 0):
+    if not (_is_supported(w) and is_causal and fits and w.width % 8 == 0) or w.latent:
         return None
     lengths = _lengths(w)
     cache = [np.array(as_numpy(x)) for x in (inputs.k, inputs.v)]  # copies, since it writes to them
@@ -76,6 +76,7 @@ def grouped(w: Workload, inputs: Inputs, threads: int) -> Call | None:
 
 
 def _is_supported(w: Workload) -> bool:
+    w = w.without_blocks()
     return not (w.train or w.dropout or w.kv_dtype or w.page_size) and w.dtype in ("f32", "f16")
 
 

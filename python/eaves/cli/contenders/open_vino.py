@@ -14,7 +14,7 @@ _TELEMETRY = ("openvino.tools.ovc", "openvino_telemetry")
 
 
 def sdpa(w: Workload, inputs: Inputs, threads: int) -> Call | None:
-    if w.train or w.dropout or not w.is_standard or w.kv_heads not in (1, w.heads):
+    if w.train or w.dropout or not w.without_blocks().is_standard or w.kv_heads not in (1, w.heads):
         return None
     openvino = _import_without_telemetry()
     element = getattr(openvino.Type, w.dtype)
@@ -51,7 +51,7 @@ def per_group(w: Workload, inputs: Inputs, threads: int) -> Call | None:
     groups = replace(w, batch=w.batch * w.kv_heads, heads=w.heads // w.kv_heads, kv_heads=1)
     q, k, v = (x.reshape(groups.batch, -1, *x.shape[2:]) for x in (inputs.q, inputs.k, inputs.v))
     call = sdpa(groups, replace(inputs, q=q, k=k, v=v), threads)
-    return None if call is None else lambda: call().reshape(inputs.q.shape)
+    return None if call is None else lambda: call().reshape(*inputs.q.shape[:-1], w.value_width)
 
 
 def _import_without_telemetry() -> Any:

@@ -25,7 +25,8 @@ def attention_arguments(
         "threads": threads,
     }
     if inputs.pages is None:
-        return inputs.q, inputs.k, inputs.v, options
+        k, v = inputs.blocks or (inputs.k, inputs.v)
+        return inputs.q, k, v, options
     paging = {"page_table": inputs.pages.table, "kv_lens": w.keys}
     return inputs.q, inputs.pages.k, inputs.pages.v, options | paging
 

@@ -40,9 +40,12 @@ def unfused(w: Workload, inputs: Inputs, threads: int) -> Call | None:
 
 
 def call_of(function: Callable[..., Array], w: Workload, inputs: Inputs, options: dict[str, Any]) -> Call:
-    """torch takes neither pages nor a second type, so gathering and widening are part of its call."""
+    """torch takes neither pages nor a second type, so gathering and widening are part of its call.
+
+    It has no block formats, and gets their values beforehand.
+    """
     pages = inputs.pages
-    if pages is None and w.kv_dtype is None:
+    if w.blocks or (pages is None and w.kv_dtype is None):
         return bound(function, w, inputs.q, inputs.k, inputs.v, options)
 
     def dense(x: Array) -> Array:
