@@ -25,8 +25,8 @@ def predictions(model: Any, tokens: torch.Tensor, cache: eaves.transformers.Cach
 def divergence(exact: torch.Tensor, other: torch.Tensor) -> float:
     """The mean over the tokens, in nats. Small ones need f64, and rows that sum to one in it."""
     total = 0.0
-    for rows in zip(exact.split(64), other.split(64), strict=True):
-        p, q = (part.double().log_softmax(-1) for part in rows)
+    for first in range(0, len(exact), 64):
+        p, q = (rows[first : first + 64].double().log_softmax(-1) for rows in (exact, other))
         total += float((p.exp() * (p - q)).sum())
     return total / len(exact)
 

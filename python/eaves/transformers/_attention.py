@@ -49,7 +49,8 @@ def attention_forward(
             attention_mask is None
             or (type(attention_mask) is StructuredMask and attention_mask.hides_nothing)
         )
-        and position_bias is softcap is s_aux is sinks is indices is None
+        and position_bias is s_aux is sinks is indices is None
+        and softcap is None
         and not dropout
         and _UNUSUAL.isdisjoint(kwargs)
         and getattr(module, "is_causal", False)

@@ -17,6 +17,8 @@ _METADATA = frozenset(
 )
 _COPY_ONLY_IF_NEEDED = frozenset([Tensor.to, Tensor.contiguous, Tensor.type_as, Tensor.cpu])
 
+outside_graph: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
+
 
 def is_traced() -> bool:
     """Whether a compiler is recording the model, in which case only ordinary tensors will do."""

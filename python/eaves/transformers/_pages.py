@@ -12,7 +12,7 @@ from transformers.cache_utils import DynamicLayer
 
 from eaves import KVCache
 from eaves._cache import put_together, taken_apart
-from eaves.transformers._deferred import CPU, Deferred
+from eaves.transformers._deferred import CPU, Deferred, outside_graph
 
 KEYS, VALUES = 0, 1
 
@@ -129,7 +129,7 @@ class Pages:
 
     def read(self) -> tuple[Tensor, Tensor]:
         """Copies of the real values, in the model's type."""
-        read = torch.compiler.disable(self.store.read) if is_dynamo_compiling() else self.store.read
+        read = outside_graph(self.store.read) if is_dynamo_compiling() else self.store.read
         states: tuple[Tensor, Tensor] = read(self.dtype)
         return states
 

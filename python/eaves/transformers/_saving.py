@@ -40,7 +40,8 @@ def save(cache: Cache, path: AnyPath) -> None:
                 f"layer {index} is a {type(layer).__name__}, but a file holds only the keys and values of "
                 "full and sliding-window attention; pickle this cache instead"
             )
-    layers, arrays = [], {}
+    layers = []
+    arrays: dict[str, Any] = {}
     for index, layer in enumerate(cache.layers):
         entry = {**_kind_of(layer), "seen": 0, "model_dtypes": None, "cache": None}
         try:

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from eaves._arrays import storage_name
-from eaves.transformers._deferred import is_traced
+from eaves.transformers._deferred import is_traced, outside_graph
 from eaves.transformers._pages import KEYS, VALUES, Pages, length_after_crop
 
 # Where rotation helps; docs/precision.md has the measurements.
@@ -123,7 +123,7 @@ class StoredLayer(DynamicLayer):  # type: ignore[no-untyped-call]
         return self._update_outside_graph(key_states, value_states)
 
     def _update_outside_graph(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        update = torch.compiler.disable(self._update) if is_traced() else self._update
+        update = outside_graph(self._update) if is_traced() else self._update
         states: tuple[Tensor, Tensor] = update(keys, values, is_traced())
         return states
 
