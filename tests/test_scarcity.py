@@ -147,4 +147,4 @@ def test_a_size_beyond_the_limits_is_refused(q, k, limit):
 def test_a_cache_refuses_too_many_queries_before_it_allocates():
     q = np.broadcast_to(np.float32(1), (1, 1, (1 << 32) + 1, 1 << 16))
     with pytest.raises(ValueError, match=f"limit.*{1 << 32}"):
-        eaves.KVCache(1, 1, 1 << 16).attend(q)
+        eaves.KVCache(1, 1, 1 << 16, dtype="float32").attend(q)

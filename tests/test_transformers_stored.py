@@ -72,6 +72,12 @@ def test_any_attention_sees_the_rounded_states(models, name, dtype):
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 def test_generation_from_rotated_pages(models, name, options):
     """f32 loses nothing, so no rounding can tip the other way."""
+    if (
+        name == "gemma2"
+        and "num_beams" not in options
+        and not hasattr(DynamicCache, "activate_past_recording")
+    ):
+        pytest.skip("this transformers cannot crop a full window")
     eager, ours = models[name]
     inputs = batch("left") if "num_beams" in options else {"input_ids": torch.arange(3, 99).repeat(1, 2)}
     cache = Cache(ours.config, dtype=torch.float32, rotate_k=True, rotate_v=True)
@@ -194,7 +200,7 @@ MISFITS = {
     "the config's 2 of width 64": {"head_dim": 64},
 }
 FAULTS = {
-    "has seen 3 tokens": {"seen": 3},
+    "has seen 9 tokens, but holds": {"cache": None},
     "kind 'ring'": {"kind": "ring"},
     "with a window of 7": {"window": 7},
     "the model's dtypes": {"model_dtypes": ["f32", {}]},

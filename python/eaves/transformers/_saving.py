@@ -3,6 +3,7 @@
 from types import NoneType
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import PreTrainedConfig, cache_utils
 from transformers.cache_utils import DynamicSlidingWindowLayer
@@ -27,7 +28,6 @@ _STORAGE_FIELDS = {"dtype": str, "rotate_k": bool, "rotate_v": bool}
 _LAYER_FIELDS: dict[str, type | tuple[type, ...]] = {
     "kind": str,
     "window": (int, NoneType),
-    "seen": int,
     "model_dtypes": (list, NoneType),
     "cache": (dict, NoneType),
 }
@@ -41,9 +41,10 @@ def save(cache: Cache, path: AnyPath) -> None:
                 "full and sliding-window attention; pickle this cache instead"
             )
     layers = []
-    arrays: dict[str, Any] = {}
+    # Older releases of safetensors spoil a file that has no tensor, so even an empty cache has this one.
+    arrays = {"seen": np.zeros(len(cache.layers), np.int64)}
     for index, layer in enumerate(cache.layers):
-        entry = {**_kind_of(layer), "seen": 0, "model_dtypes": None, "cache": None}
+        entry = {**_kind_of(layer), "model_dtypes": None, "cache": None}
         try:
             held = _held_by(layer)
         except (TypeError, ValueError) as error:
@@ -51,7 +52,7 @@ def save(cache: Cache, path: AnyPath) -> None:
         if held is not None:
             pages, dtypes = held
             entry["cache"], parts = taken_apart(pages.store)
-            entry["seen"] = int(layer.get_seq_length())  # type: ignore[union-attr]
+            arrays["seen"][index] = layer.get_seq_length()  # type: ignore[union-attr]
             entry["model_dtypes"] = [dtype_name("dtype", dtype) for dtype in dtypes]
             arrays |= {f"layers.{index}.{name}": array for name, array in parts.items()}
         layers.append(entry)
@@ -95,8 +96,11 @@ def load(kind: type[Cache], path: AnyPath, config: PreTrainedConfig | None) -> C
         except TypeError as error:
             raise Damaged(error) from None
         entries = whole["layers"]
-        for index, entry in enumerate(entries):
-            _check(file, entry, index, storage)
+        if file.shape("seen", "I64", 1) != [len(entries)]:
+            raise Damaged(f"'seen' must have a count for each of its {len(entries)} layers")
+        for index, (entry, seen) in enumerate(zip(entries, file.array("seen").tolist(), strict=True)):
+            _check(file, entry, index, seen, storage)
+            entry["seen"] = seen
         if config is not None and not entries:
             return kind(config, **storage)
         if config is not None and (misfit := _misfit(entries, config)):
@@ -107,8 +111,8 @@ def load(kind: type[Cache], path: AnyPath, config: PreTrainedConfig | None) -> C
     return cache
 
 
-def _check(file: Reader, entry: Any, index: int, storage: dict[str, Any]) -> None:
-    kind, window, seen, dtypes, form = map(fields(entry, _LAYER_FIELDS).__getitem__, _LAYER_FIELDS)
+def _check(file: Reader, entry: Any, index: int, seen: int, storage: dict[str, Any]) -> None:
+    kind, window, dtypes, form = map(fields(entry, _LAYER_FIELDS).__getitem__, _LAYER_FIELDS)
     if kind not in _LAYER_KINDS.values():
         raise ValueError(f"{file.path} has a layer of the kind {kind!r:.40}, which this transformers lacks")
     if (window is not None) != (kind == "sliding") or not 0 <= (window or 0) < 1 << 63:
