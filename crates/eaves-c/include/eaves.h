@@ -260,11 +260,30 @@ eaves_status eaves_cache_new(size_t batch,
 // Frees a cache. Null is allowed.
 void eaves_cache_free(struct eaves_cache *cache);
 
+// Makes an empty cache store its keys, its values or both after a Hadamard rotation, so that block formats lose less
+// to outlier channels. Zero means no. Queries and results are rotated to match.
+eaves_status eaves_cache_set_rotation(struct eaves_cache *cache,
+                                      int32_t keys,
+                                      int32_t values);
+
 // Appends k and v, `[B, Hkv, n, width]`. `counts` optionally says how many of the n each item takes.
 eaves_status eaves_cache_append(struct eaves_cache *cache,
                                 const struct eaves_array *k,
                                 const struct eaves_array *v,
                                 struct eaves_integers counts);
+
+// As `eaves_cache_append`, but bit for bit from what `eaves_cache_read_stored` gave, in a cache of the same type,
+// scales and rotation.
+eaves_status eaves_cache_append_stored(struct eaves_cache *cache,
+                                       const struct eaves_array *k,
+                                       const struct eaves_array *v,
+                                       struct eaves_integers counts);
+
+// Copies the keys and values out as they are stored, to `[B, Hkv, longest, width]` arrays of the cache's type, with
+// zeros past each length.
+eaves_status eaves_cache_read_stored(const struct eaves_cache *cache,
+                                     const struct eaves_array *k,
+                                     const struct eaves_array *v);
 
 // Attention of q `[B, H, L, E]` over the cache. `options` may be null.
 eaves_status eaves_cache_attend(const struct eaves_cache *cache,

@@ -9,13 +9,15 @@ from torch.utils._pytree import tree_map_only
 
 _Self = TypeVar("_Self", bound="Deferred")
 
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 _METADATA = frozenset(
     [getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad")]
     + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point]
     + [Tensor.requires_grad.__set__]  # type: ignore[attr-defined]
 )
 _COPY_ONLY_IF_NEEDED = frozenset([Tensor.to, Tensor.contiguous, Tensor.type_as, Tensor.cpu])
+
+outside_graph: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
 
 
 def is_traced() -> bool:
@@ -32,7 +34,7 @@ class Deferred(Tensor):
 
     @classmethod
     def shaped(cls: type[_Self], shape: Sequence[int], dtype: torch.dtype) -> _Self:
-        made: _Self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=_CPU)
+        made: _Self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=CPU)
         return made
 
     def dense(self) -> Tensor:
