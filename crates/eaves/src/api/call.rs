@@ -7,7 +7,7 @@ use crate::isa::AnyIsa;
 use crate::kernel::Inputs;
 use crate::kv::{Format, PagedRows, Source, check_pages};
 use crate::mask::{Mask, Summary};
-use crate::plan::{Schedule, summarise};
+use crate::plan::{Schedule, Storage, summarise};
 use crate::spec::{Forms, Spec, check_like};
 
 /// Of the dense mask and of the bias.
@@ -110,7 +110,8 @@ impl<'a> Call<'a> {
     }
 
     pub fn schedule(&self, summaries: &Summaries) -> Result<Schedule> {
-        Schedule::new(self.inputs(summaries).mask, self.formats, self.isa.geometry(), self.team.threads)
+        let storage = Storage { formats: self.formats, token_major: self.k.is_token_major() };
+        Schedule::new(self.inputs(summaries).mask, storage, self.isa.geometry(), self.team.threads)
     }
 
     pub fn inputs<'s>(&'s self, summaries: &'s Summaries) -> Inputs<'s> {

@@ -9,7 +9,7 @@ use crate::isa::{Backend, KEY_TILE, Product, with_isa};
 use crate::kernel::scratch_bytes;
 use crate::mask::{Mask, Summary};
 use crate::micro::DECODE_TILE;
-use crate::plan::{Kernel, Task};
+use crate::plan::Task;
 
 /// What a call would do. It prints as a short report.
 #[derive(Clone, Debug)]
@@ -65,7 +65,7 @@ pub fn explain(
     let summaries = call.summarise()?;
     let (mask, schedule) = (call.inputs(&summaries).mask, call.schedule(&summaries)?);
     let tasks = || schedule.long_tasks.iter().chain(&schedule.tasks);
-    let (count, decodes) = (tasks().count(), |task: &Task| task.method.kernel == Kernel::Decode);
+    let (count, decodes) = (tasks().count(), |task: &Task| task.method.decodes());
     let kernel = match (tasks().any(decodes), !tasks().all(decodes)) {
         (false, false) => "none",
         (true, false) => "decode",
@@ -108,15 +108,17 @@ fn skipped(mask: Mask<'_>, lanes: usize, tasks: &mut dyn Iterator<Item = &Task>)
     for task in tasks {
         let item = mask.item(task.item);
         let keys = if mask.spec.variant.varlen.is_some() { item.band.keys } else { mask.spec.keys };
-        let tile = if task.method.kernel == Kernel::Decode { DECODE_TILE } else { KEY_TILE };
+        let tile = if task.method.decodes() { DECODE_TILE } else { KEY_TILE };
+        let alike = (task.turns * task.queries.abreast) as f64;
         for strip in task.queries.strips(task.method.strip, lanes) {
-            computed += if mask.is_dense() {
-                item.chunks(&strip, task.keys.clone(), tile).count()
-            } else {
-                cut(overlap(&task.keys, &item.band.reach(strip.indices())), tile).size_hint().0
-            } as f64;
+            computed += alike
+                * if mask.is_dense() {
+                    item.chunks(&strip, task.keys.clone(), tile).count()
+                } else {
+                    cut(overlap(&task.keys, &item.band.reach(strip.indices())), tile).size_hint().0
+                } as f64;
             if task.split.as_ref().is_none_or(|split| split.own == split.siblings.start) {
-                all += keys.div_ceil(tile) as f64;
+                all += alike * keys.div_ceil(tile) as f64;
             }
         }
     }

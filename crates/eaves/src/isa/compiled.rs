@@ -1,6 +1,6 @@
 //! Compiles the microkernels for each instruction set.
 
-use super::table::{GemmKernel, Routines, with_routines};
+use super::table::*;
 use super::{Geometry, Product};
 use crate::base::{Rows, RowsMut};
 use crate::micro::{self, *};
@@ -8,7 +8,7 @@ use crate::simd::{self, Floats, Multiply, Simd};
 
 /// Defines `$table`, the [`GemmKernel`] of one product. `$features` is the attribute that enables it.
 macro_rules! compile_gemm {
-    (#[$features:meta] $table:ident: $product:ident = $multiply:ty, $pack_pairs:expr) => {
+    (#[$features:meta] $table:ident: $product:ident = $multiply:ty, $gemv:ident::<$($parameter:ty),*>, $packing:expr) => {
         /// # Safety
         /// The CPU must have the features.
         #[$features]
@@ -25,7 +25,23 @@ macro_rules! compile_gemm {
             unsafe { probe::burst::<S, $multiply>(S::new(), rounds) }
         }
 
-        pub static $table: GemmKernel<T> = GemmKernel { multiply, burst, pack_pairs: $pack_pairs };
+        /// # Safety
+        /// The CPU must have the features.
+        #[$features]
+        unsafe fn gemv_qk(keys: &Stream<'_, T>, q: &PackedQueries<'_, T>, scores: &mut [T], ahead: &mut Lookahead<'_>) {
+            // SAFETY: the caller's promise.
+            unsafe { decode::$gemv::qk::<$($parameter),*>(S::new(), keys, q, scores, ahead) }
+        }
+
+        /// # Safety
+        /// The CPU must have the features.
+        #[$features]
+        unsafe fn gemv_pv(values: &Stream<'_, T>, weighing: &mut Weighing<'_, T>, ahead: &mut Lookahead<'_>) {
+            // SAFETY: the caller's promise.
+            unsafe { decode::$gemv::pv::<$($parameter),*>(S::new(), values, weighing, ahead) }
+        }
+
+        pub static $table: GemmKernel<T> = GemmKernel { multiply, gemv_qk, gemv_pv, burst, packing: $packing };
 
         const _: () = {
             let strip = GEOMETRY.strip(Product::$product);
@@ -42,7 +58,7 @@ macro_rules! compile_pairs {
         pub mod $name {
             use super::*;
 
-            compile_gemm!(#[$features] GEMM: $product = $pairs, Some(pack_pairs));
+            compile_gemm!(#[$features] GEMM: $product = $pairs, paired::<S, $pairs>, Some(Packing { pack_pairs, round_in_place, exponentiate }));
 
             /// # Safety
             /// The CPU must have the features.
@@ -50,6 +66,22 @@ macro_rules! compile_pairs {
             unsafe fn pack_pairs(pairing: &Pairing<'_, T>, to: &mut [T], width: usize) {
                 // SAFETY: the caller's promise.
                 unsafe { pairs::pack_pairs::<S, $pairs>(S::new(), pairing, to, width) }
+            }
+
+            /// # Safety
+            /// The CPU must have the features.
+            #[$features]
+            unsafe fn round_in_place(data: &mut [T]) {
+                // SAFETY: the caller's promise.
+                unsafe { pairs::round_in_place::<S, $pairs>(S::new(), data) }
+            }
+
+            /// # Safety
+            /// The CPU must have the features.
+            #[$features]
+            unsafe fn exponentiate(scores: &mut [T], width: usize, state: &mut OnlineSoftmax<T>, rescale: &mut Lanes<T>) {
+                // SAFETY: the caller's promise.
+                unsafe { softmax::exponentiate_pairs::<S, $pairs>(S::new(), scores, width, state, rescale) }
             }
         }
     };
@@ -64,7 +96,7 @@ macro_rules! compile_routines {
         pub const GEOMETRY: Geometry = $geometry;
         const _: () = assert!(GEOMETRY.lanes == S::LANES);
 
-        compile_gemm!(#[$features] FLOATS: Float = Floats, None);
+        compile_gemm!(#[$features] FLOATS: Float = Floats, float::<S>, None);
 
         $(
             /// # Safety

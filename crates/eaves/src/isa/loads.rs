@@ -3,8 +3,11 @@
 use half::bf16;
 
 use super::{Backend, Isa, KEY_TILE, Product};
-use crate::base::{DType, Matrix, Result, Rows, Tensor, View};
-use crate::micro::{DECODE_TILE, Gemm, Lookahead, MAX_STRIP, OnlineSoftmax, Pairing, Stream};
+use crate::base::block::BLOCK;
+use crate::base::{DType, Matrix, Q8_0, Result, Rows, Tensor, View};
+use crate::micro::{
+    DECODE_TILE, Gemm, Lookahead, MAX_STRIP, OnlineSoftmax, PackedQueries, Pairing, Stream, Weighing,
+};
 
 /// Of a key and of a value.
 const WIDTH: usize = 64;
@@ -76,39 +79,46 @@ pub fn microkernels(backend: Backend) -> Result<Vec<Load>> {
 
     static FLOATS: [f32; DECODE_TILE * WIDTH] = [1.0; _];
     static HALVES: [bf16; DECODE_TILE * WIDTH] = [bf16::ONE; _];
-    for view in [View::new(&FLOATS, &[DECODE_TILE, WIDTH])?, View::new(&HALVES, &[DECODE_TILE, WIDTH])?] {
-        let (name, plane) = (view.dtype(), Tensor::whole(&view).item(0));
+    static BLOCKS: [Q8_0; DECODE_TILE * WIDTH / BLOCK] = [Q8_0 { scale: [0, 0x3c], codes: [1; _] }; _];
+    for (view, paired) in [
+        (View::new(&FLOATS, &[DECODE_TILE, WIDTH])?, None),
+        (View::new(&HALVES, &[DECODE_TILE, WIDTH])?, Some(Product::Bf16)),
+        (View::new(&BLOCKS, &[DECODE_TILE, WIDTH / BLOCK])?, Some(Product::Int16)),
+    ] {
+        let (dtype, plane) = (view.dtype(), Tensor::whole(&view).item(0));
         let listed = || {
             let mut rows = Rows::new();
             rows.run(&plane, 0, 0..DECODE_TILE);
             rows
         };
         let (rows, mut to) = (listed(), ones(DECODE_TILE * WIDTH));
-        add(&format!("widen {name}"), to.len(), Box::new(move || routines.widen(&rows, 1.0, &mut to, WIDTH)));
-        if routines.converts_on_load || view.dtype() == DType::F32 {
+        add(
+            &format!("widen {dtype}"),
+            to.len(),
+            Box::new(move || routines.widen(&rows, 1.0, &mut to, WIDTH)),
+        );
+        let floats =
+            (routines.converts_on_load && !dtype.is_block() || dtype == DType::F32).then_some(Product::Float);
+        for product in floats.into_iter().chain(paired).filter(|&product| isa.geometry.has(product)) {
+            let (kernel, items) = (isa.gemm(product), ROWS * DECODE_TILE * WIDTH);
+            let name = format!("{dtype} in {}", product.type_names("f32").0);
             let (rows, q, mut scores) = (listed(), ones(ROWS * WIDTH), ones(ROWS * DECODE_TILE));
             let run = move || {
-                routines.gemv_qk(
-                    &Stream { rows: &rows, factor: 1.0 },
-                    ROWS,
-                    &q,
-                    &mut scores,
-                    &mut Lookahead::none(),
-                )
+                let q = PackedQueries { data: &q, factors: &[1.0; ROWS] };
+                kernel.gemv_qk(&stream(&rows), &q, &mut scores, &mut Lookahead::none())
             };
-            add(&format!("gemv_qk {name}"), ROWS * DECODE_TILE * WIDTH, Box::new(run));
-            let (rows, weights, mut out) = (listed(), ones(ROWS * DECODE_TILE), ones(ROWS * WIDTH));
+            add(&format!("gemv_qk {name}"), items, Box::new(run));
+            let (rows, mut weights, mut out) = (listed(), ones(ROWS * DECODE_TILE), ones(ROWS * WIDTH));
             let run = move || {
-                routines.gemv_pv(
-                    &Stream { rows: &rows, factor: 1.0 },
-                    &weights,
-                    &[0.5; ROWS],
-                    &mut out,
-                    &mut Lookahead::none(),
-                );
+                let mut weighing = Weighing { weights: &mut weights, rescale: &[0.5; ROWS], out: &mut out };
+                kernel.gemv_pv(&stream(&rows), &mut weighing, &mut Lookahead::none());
             };
-            add(&format!("gemv_pv {name}"), ROWS * DECODE_TILE * WIDTH, Box::new(run));
+            add(&format!("gemv_pv {name}"), items, Box::new(run));
         }
     }
     Ok(loads)
+}
+
+fn stream<'a>(rows: &'a Rows<'a>) -> Stream<'a, f32> {
+    Stream { rows, factor: 1.0, finite_only: false }
 }

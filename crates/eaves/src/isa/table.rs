@@ -2,7 +2,8 @@
 
 use crate::base::{Rows, RowsMut};
 use crate::micro::{
-    DropoutPattern, Gemm, Lanes, Lookahead, OnlineSoftmax, Pairing, Ramp, RowStats, RowSummary, Stream,
+    DropoutPattern, Gemm, Lanes, Lookahead, OnlineSoftmax, PackedQueries, Pairing, Ramp, RowStats,
+    RowSummary, Stream, Weighing,
 };
 
 /// Hands the list of loops, with `T` for the real type, to another macro.
@@ -14,11 +15,10 @@ macro_rules! with_routines {
             convert::fp8_to_f16(rows: &Rows<'_>, to: &mut [T]) -> T;
             convert::narrow(from: &[T], stride: usize, factors: &[T], to: &RowsMut<'_>);
             convert::transpose(from: &[T], lines: usize, width: usize, to: &mut [T]);
+            convert::transpose_rows(rows: &Rows<'_>, factor: Option<T>, to: &mut [T], width: usize);
             convert::axpby(sum: &mut [T], rescale: T, part: &[T], weight: T);
             convert::dot_rows(a: &[T], b: &[T], stride: usize, dots: &mut [T]);
             convert::all_finite(data: &[T]) -> bool;
-            decode::gemv_qk(keys: &Stream<'_, T>, queries: usize, q: &[T], scores: &mut [T], ahead: &mut Lookahead<'_>);
-            decode::gemv_pv(values: &Stream<'_, T>, weights: &[T], rescale: &[T], out: &mut [T], ahead: &mut Lookahead<'_>);
             pairs::quantise_rows(rows: &mut [T], stride: usize, for_dot: bool, steps: &mut [T]);
             pairs::weight_scales(weights: &[T], width: usize, value_steps: &[T], factors: &mut [Lanes<T>; 2]);
             probe::read_through(a: &Rows<'_>, b: &Rows<'_>, passes: u64) -> T;
@@ -60,15 +60,23 @@ macro_rules! declare_table {
 
 with_routines!(declare_table! {});
 
-/// See [`micro::pairs::pack_pairs`](crate::micro::pairs::pack_pairs).
-type PackPairs<T> = unsafe fn(&Pairing<'_, T>, &mut [T], usize);
+type GemvQk<T> = unsafe fn(&Stream<'_, T>, &PackedQueries<'_, T>, &mut [T], &mut Lookahead<'_>);
 
 /// The microkernels of one [`Product`](super::Product). `detect` hands them out only if the CPU can run them.
 pub(crate) struct GemmKernel<T> {
     pub(super) multiply: unsafe fn(&mut Gemm<'_, T>, &mut Lookahead<'_>),
+    pub(super) gemv_qk: GemvQk<T>,
+    pub(super) gemv_pv: unsafe fn(&Stream<'_, T>, &mut Weighing<'_, T>, &mut Lookahead<'_>),
     pub(super) burst: unsafe fn(u64) -> f64,
     /// For products that hold two numbers in a lane.
-    pub(super) pack_pairs: Option<PackPairs<T>>,
+    pub(super) packing: Option<Packing<T>>,
+}
+
+/// See [`micro::pairs`](crate::micro::pairs).
+pub(super) struct Packing<T> {
+    pub pack_pairs: unsafe fn(&Pairing<'_, T>, &mut [T], usize),
+    pub round_in_place: unsafe fn(&mut [T]),
+    pub exponentiate: unsafe fn(&mut [T], usize, &mut OnlineSoftmax<T>, &mut Lanes<T>),
 }
 
 impl<T> GemmKernel<T> {
@@ -76,6 +84,25 @@ impl<T> GemmKernel<T> {
     pub fn multiply(&self, gemm: &mut Gemm<'_, T>, ahead: &mut Lookahead<'_>) {
         // SAFETY: `detect` found the instructions.
         unsafe { (self.multiply)(gemm, ahead) }
+    }
+
+    /// Decode's `scores[query][key] = q[query] · key`.
+    #[inline(always)]
+    pub fn gemv_qk(
+        &self,
+        keys: &Stream<'_, T>,
+        q: &PackedQueries<'_, T>,
+        scores: &mut [T],
+        ahead: &mut Lookahead<'_>,
+    ) {
+        // SAFETY: `detect` found the instructions.
+        unsafe { (self.gemv_qk)(keys, q, scores, ahead) }
+    }
+
+    #[inline(always)]
+    pub fn gemv_pv(&self, values: &Stream<'_, T>, weighing: &mut Weighing<'_, T>, ahead: &mut Lookahead<'_>) {
+        // SAFETY: `detect` found the instructions.
+        unsafe { (self.gemv_pv)(values, weighing, ahead) }
     }
 
     /// See [`micro::probe::burst`](crate::micro::probe::burst).
@@ -86,8 +113,31 @@ impl<T> GemmKernel<T> {
 
     #[inline(always)]
     pub fn pack_pairs(&self, pairing: &Pairing<'_, T>, to: &mut [T], width: usize) {
-        let pack_pairs = self.pack_pairs.expect("a paired product");
         // SAFETY: `detect` found the instructions.
-        unsafe { pack_pairs(pairing, to, width) }
+        unsafe { (self.packing().pack_pairs)(pairing, to, width) }
+    }
+
+    #[inline(always)]
+    pub fn round_in_place(&self, data: &mut [T]) {
+        // SAFETY: `detect` found the instructions.
+        unsafe { (self.packing().round_in_place)(data) }
+    }
+
+    /// See [`micro::softmax::exponentiate_pairs`](crate::micro::softmax::exponentiate_pairs).
+    #[inline(always)]
+    pub fn exponentiate(
+        &self,
+        scores: &mut [T],
+        width: usize,
+        state: &mut OnlineSoftmax<T>,
+        rescale: &mut Lanes<T>,
+    ) {
+        // SAFETY: `detect` found the instructions.
+        unsafe { (self.packing().exponentiate)(scores, width, state, rescale) }
+    }
+
+    #[inline(always)]
+    fn packing(&self) -> &Packing<T> {
+        self.packing.as_ref().expect("a paired product")
     }
 }

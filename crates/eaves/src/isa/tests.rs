@@ -3,7 +3,9 @@
 use half::{bf16, f16};
 
 use super::{Isa, Product, backends, detect};
-use crate::base::{DType, Element, F8E4M3, F8E5M2, Matrix, Real, Rows, Tensor, TensorMut, View, ViewMut};
+use crate::base::{
+    DType, Element, F8E4M3, F8E5M2, Matrix, Q4_0, Q8_0, Real, Rows, Tensor, TensorMut, View, ViewMut,
+};
 use crate::micro::*;
 
 /// Runs a generic test on each table of microkernels.
@@ -22,7 +24,7 @@ macro_rules! on_each_isa {
 on_each_isa!(
     gemm_in_every_tile_shape,
     paired_gemms_are_exact_on_small_integers,
-    gemv_for_every_count_of_rows,
+    gemv_for_every_type_width_and_count_of_rows,
     the_online_softmax_sums_alike_wherever_a_tile_starts,
     score_operations_and_their_derivatives,
     conversions_keep_every_value_and_pad_with_zeros,
@@ -116,27 +118,73 @@ fn paired_gemms_are_exact_on_small_integers<T: Real>(isa: &Isa<T>) {
     }
 }
 
-fn gemv_for_every_count_of_rows<T: Real>(isa: &Isa<T>) {
-    for (queries, keys) in (1..=9).flat_map(|queries| [1, 3, 5, DECODE_TILE].map(|keys| (queries, keys))) {
-        for width in (1..=7).map(|vectors| vectors * isa.geometry.lanes) {
-            let (q, k, mut list) =
-                (integers::<T>(queries * width, 1), integers::<T>(keys * width, 2), Rows::new());
-            let stream = Stream { rows: rows_of(&k, keys, &mut list), factor: T::of(2.0) };
-            let (mut scores, doubled) =
-                (vec![T::ZERO; queries * DECODE_TILE], wide(&k).iter().map(|x| 2.0 * x).collect::<Vec<_>>());
-            isa.routines.gemv_qk(&stream, queries, &q, &mut scores, &mut Lookahead::none());
-            let got: Vec<_> = scores.chunks(DECODE_TILE).flat_map(|row| wide(&row[..keys])).collect();
-            assert_eq!(got, product(&wide(&q), &transposed(&doubled, keys), [queries, width, keys]));
+/// Decode's two products of `stored`, whose rows hold `values`.
+fn check_gemv<T: Real, E: Element>(isa: &Isa<T>, kind: Product, stored: &[E], values: &[f64], keys: usize) {
+    let (kernel, width, mut list) = (isa.gemm(kind), values.len() / keys, Rows::new());
+    let stream = Stream { rows: rows_of(stored, keys, &mut list), factor: T::of(2.0), finite_only: false };
+    let (stride, doubled) = (isa.geometry.padded(width), values.iter().map(|x| 2.0 * x).collect::<Vec<_>>());
+    let leading = |rows: &[T], stride: usize, width: usize| -> Vec<f64> {
+        rows.chunks(stride).flat_map(|row| wide(&row[..width])).collect()
+    };
+    for queries in 1..=9 {
+        let (q, factors) = (integers::<T>(queries * stride, 1), integers::<T>(queries, 5));
+        let (mut packed, mut scores) = (q.clone(), vec![T::ZERO; queries * DECODE_TILE]);
+        if kind == Product::Int16 {
+            packed.chunks_mut(4).for_each(|four| four.swap(1, 2));
+        }
+        if kind != Product::Float {
+            kernel.round_in_place(&mut packed);
+        }
+        let packed = PackedQueries { data: &packed, factors: &factors };
+        kernel.gemv_qk(&stream, &packed, &mut scores, &mut Lookahead::none());
+        let dots = product(&leading(&q, stride, width), &transposed(&doubled, keys), [queries, width, keys]);
+        let want = dots.into_iter().enumerate().map(|(at, dot)| dot * factors[at / keys].to_f64());
+        assert_eq!(leading(&scores, DECODE_TILE, keys), want.collect::<Vec<_>>(), "{kind:?} {}", E::DTYPE);
 
-            let (weights, rescale, mut out) =
-                (integers::<T>(queries * DECODE_TILE, 3), integers(queries, 4), q.clone());
-            isa.routines.gemv_pv(&stream, &weights, &rescale, &mut out, &mut Lookahead::none());
-            let used: Vec<_> = weights.chunks(DECODE_TILE).flat_map(|row| wide(&row[..keys])).collect();
-            let sums = product(&used, &doubled, [queries, keys, width]).into_iter().enumerate();
-            assert_eq!(
-                wide(&out),
-                sums.map(|(at, sum)| sum + (q[at] * rescale[at / width]).to_f64()).collect::<Vec<_>>()
-            );
+        let (mut weights, mut out) = (integers::<T>(queries * DECODE_TILE, 3), q.clone());
+        weights.chunks_mut(DECODE_TILE).for_each(|row| row[keys..].fill(T::ZERO));
+        let sums = product(&leading(&weights, DECODE_TILE, keys), &doubled, [queries, keys, width]);
+        let mut weighing = Weighing { weights: &mut weights, rescale: &factors, out: &mut out };
+        kernel.gemv_pv(&stream, &mut weighing, &mut Lookahead::none());
+        // Integer weights are within half a step of a peak of 14, and meet codes of up to 7, twice.
+        let tolerance = if kind == Product::Int16 { keys as f64 * 14.0 * 14.0 / 65_000.0 } else { 0.0 };
+        let results = leading(&out, stride, width).into_iter().zip(leading(&q, stride, width));
+        for (at, (got, before)) in results.enumerate() {
+            let want = sums[at] + before * factors[at / width].to_f64();
+            assert!((got - want).abs() <= tolerance, "{kind:?} {}: {got}, not {want}", E::DTYPE);
+        }
+    }
+}
+
+fn gemv_for_every_type_width_and_count_of_rows<T: Real>(isa: &Isa<T>) {
+    let (lanes, converts) = (isa.geometry.lanes, isa.routines.converts_on_load);
+    for keys in [1, 5, 26, DECODE_TILE] {
+        for width in (1..=9).flat_map(|vectors| [0, 1, lanes - 2].map(|extra| vectors * lanes + extra)) {
+            let k = integers::<T>(keys * width, 2);
+            let halves: Vec<_> = wide(&k).into_iter().map(bf16::from_f64).collect();
+            check_gemv(isa, Product::Float, &k, &wide(&k), keys);
+            if converts {
+                check_gemv(isa, Product::Float, &halves, &wide(&k), keys);
+            }
+            if isa.geometry.has(Product::Bf16) && width >= 2 * lanes && width % 2 == 0 {
+                check_gemv(isa, Product::Bf16, &halves, &wide(&k), keys);
+            }
+        }
+        for blocks in (1..=3).filter(|_| isa.geometry.has(Product::Int16)) {
+            let codes = integers::<f32>(keys * blocks * 32, 2);
+            let scale = |block: usize| [1.0, -2.0, 0.5][block % 5 % 3];
+            let values: Vec<_> =
+                codes.iter().enumerate().map(|(at, &x)| scale(at / 32) * f64::from(x)).collect();
+            let (q8, q4): (Vec<_>, Vec<_>) = (codes.chunks(32).enumerate())
+                .map(|(block, codes)| {
+                    let (scale, nibble) =
+                        (f16::from_f64(scale(block)).to_le_bytes(), |at: usize| (codes[at] + 8.0) as u8);
+                    let q8 = Q8_0 { scale, codes: std::array::from_fn(|at| codes[at] as i8) };
+                    (q8, Q4_0 { scale, codes: std::array::from_fn(|at| nibble(at) | nibble(at + 16) << 4) })
+                })
+                .unzip();
+            check_gemv(isa, Product::Int16, &q8, &values, keys);
+            check_gemv(isa, Product::Int16, &q4, &values, keys);
         }
     }
 }

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::profile::Stopwatch;
-use crate::base::{Plane, Real, Rows, Tensor};
-use crate::isa::{Geometry, Isa, Routines};
+use crate::base::{Plane, Real, Rows, Tensor, overlap};
+use crate::isa::{Geometry, Isa, KEY_TILE, Routines};
 use crate::kv::{Sequence, Source};
 use crate::mask::{ItemMask, Mask};
 use crate::spec::Spec;
@@ -31,13 +31,38 @@ pub(super) struct Context<'a, T: 'static> {
     pub v: Sequence<'a>,
     /// `None` where it would not pay.
     pub prefetch: Option<Prefetch<'a>>,
-    pub watch: Stopwatch<'a>,
+    pub watch: &'a Stopwatch<'a>,
 }
 
 /// What a task prefetches, beside its queries and its mask.
 pub(super) struct Prefetch<'a> {
     pub out: Plane<'a>,
-    pub keys_end: usize,
+    /// The task's.
+    pub keys: Range<usize>,
+    /// The unit of its next turn, which has the same rows and keys.
+    pub next: Option<Operands<'a>>,
+}
+
+/// Where one unit's queries, keys and values are.
+#[derive(Clone, Copy)]
+pub(super) struct Operands<'a> {
+    pub first_head: usize,
+    pub q: Plane<'a>,
+    pub k: Sequence<'a>,
+    pub v: Sequence<'a>,
+}
+
+impl<'a> Inputs<'a> {
+    #[inline(always)]
+    pub(super) fn unit(&self, item: usize, first_head: usize) -> Operands<'a> {
+        let spec = self.mask.spec;
+        Operands {
+            first_head,
+            q: self.q.item(item),
+            k: self.k.head(item, spec.kv_head(spec.k, first_head)),
+            v: self.v.head(item, spec.kv_head(spec.v, first_head)),
+        }
+    }
 }
 
 /// Which stored numbers go into a product. The others are taken as zero; see [`repair`](super::repair).
@@ -73,8 +98,14 @@ impl<T: Real> Filter<T> {
 
 impl<'a, T: Real> Context<'a, T> {
     #[inline(always)]
-    pub fn new(isa: &'static Isa<T>, inputs: &Inputs<'a>, item: usize, first_head: usize) -> Self {
-        let spec = inputs.mask.spec;
+    pub fn new(
+        isa: &'static Isa<T>,
+        inputs: &Inputs<'a>,
+        item: usize,
+        unit: Operands<'a>,
+        watch: &'a Stopwatch<'a>,
+    ) -> Self {
+        let (spec, Operands { q, k, v, .. }) = (inputs.mask.spec, unit);
         Self {
             isa,
             routines: isa.routines,
@@ -82,11 +113,11 @@ impl<'a, T: Real> Context<'a, T> {
             spec,
             item,
             mask: inputs.mask.item(item),
-            q: inputs.q.item(item),
-            k: inputs.k.head(item, spec.kv_head(spec.k, first_head)),
-            v: inputs.v.head(item, spec.kv_head(spec.v, first_head)),
+            q,
+            k,
+            v,
             prefetch: None,
-            watch: Stopwatch::start(None),
+            watch,
         }
     }
 
@@ -96,15 +127,20 @@ impl<'a, T: Real> Context<'a, T> {
         self.geometry.padded(width)
     }
 
-    /// The tile to prefetch after these keys.
-    pub fn after(&self, keys: &Range<usize>, tile: usize) -> Range<usize> {
-        keys.end..self.prefetch.as_ref().map_or(0, |prefetch| prefetch.keys_end.min(keys.end + tile))
-    }
-
-    /// Lists these keys' rows, and their values'.
-    pub fn list(&self, keys: Range<usize>, [key_rows, value_rows]: &mut [Rows<'a>; 2]) {
-        self.k.list(keys.clone(), key_rows);
-        self.v.list(keys, value_rows);
+    /// The keys and values to prefetch after these, and which of them: up to a tile. `seen` are all that the rows see.
+    #[inline]
+    pub fn after(
+        &self,
+        keys: &Range<usize>,
+        seen: &Range<usize>,
+    ) -> Option<([&Sequence<'a>; 2], Range<usize>)> {
+        let prefetch = self.prefetch.as_ref()?;
+        let seen = overlap(seen, &prefetch.keys);
+        let (sequences, first) = match keys.end < seen.end {
+            true => ([&self.k, &self.v], keys.end),
+            false => (prefetch.next.as_ref().map(|next| [&next.k, &next.v])?, seen.start),
+        };
+        Some((sequences, first..seen.end.min(first + KEY_TILE)))
     }
 
     /// Copies rows into `copy` as `T`, padded with zeros to `stride`.

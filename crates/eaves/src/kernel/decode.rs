@@ -1,61 +1,76 @@
 //! Attention for a few rows, at the speed of memory.
 //!
-//! All heads that share keys (GQA) are rows of one tile, so each key and value is read once, in its stored type.
+//! All heads that share keys (GQA) are rows of one tile, so each key and value is read once, in its stored type. In a
+//! token-major cache, several key heads go through each tile abreast, so that memory is read in long runs.
 
 use std::ops::Range;
 
 use super::forward::Workspace;
+use super::product::Gemv;
 use super::profile::Loop;
 use super::state::State;
 use super::tile::{ScoreLayout, TileIndex};
 use super::{Context, Filter};
-use crate::base::{DType, Plane, Real, Rows, cut, overlap};
-use crate::kv::{Format, Streaming};
+use crate::base::{Real, Rows, cut, overlap};
+use crate::isa::Product;
 use crate::mask::Queries;
-use crate::micro::{DECODE_TILE, Lookahead, MAX_STRIP, OnlineSoftmax, Stream};
+use crate::micro::{DECODE_TILE, Lookahead, MAX_STRIP, OnlineSoftmax, PackedQueries, Weighing};
 
 /// Attends to one chunk of keys.
 pub(super) fn attend<T: Real>(
     context: &Context<'_, T>,
     queries: &Queries,
     keys: Range<usize>,
-    filter: Filter<T>,
+    (product, filter): (Product, Filter<T>),
     buffers: &mut Workspace<&mut [T]>,
     result: &mut State<'_, T>,
 ) {
     let (routines, rows) = (context.routines, queries.len());
-    let factor = T::of(context.spec.score_factor(queries.first_head));
-    routines.widen(
-        queries.list(&context.q, &mut Rows::new()),
-        factor,
-        buffers.q,
-        context.padded(context.spec.k.width),
-    );
+    let [k_format, v_format] = [context.k.source.format, context.v.source.format];
+    let [qk, pv] = [k_format, v_format].map(|format| Gemv::new(product, format));
+    let (factor, factors) =
+        (T::of(context.spec.score_factor(queries.first_head)), &mut buffers.q_scales[..rows]);
+    qk.pack(context, queries.list(&context.q, &mut Rows::new()), factor, buffers.q, factors);
     context.packed(rows, context.spec.k.width, context.spec.k.width * context.spec.q_dtype.size());
     result.weighted[..rows * result.stride].fill(T::ZERO);
     let (mut softmax, mut rescale) = (OnlineSoftmax::EMPTY, [T::ZERO; MAX_STRIP]);
-    let scores = &mut buffers.scores[..rows * DECODE_TILE];
+    let (scores, each) = (&mut buffers.scores[..rows * DECODE_TILE], queries.rows.len());
+    let q_stride = qk.packed_stride(context, context.spec.k.width);
 
     let mask = context.mask.strip(queries, keys.start);
     let mut tiles =
         cut(overlap(&keys, &mask.keys), DECODE_TILE).filter_map(|keys| mask.tile(&keys)).peekable();
-    let mut lists = [[Rows::new(), Rows::new()], [Rows::new(), Rows::new()]];
-    let [mut now, mut next] = lists.each_mut();
-    context.list(tiles.peek().map_or(0..0, |first| first.keys.clone()), now);
+    let mut lists = [Rows::new(), Rows::new(), Rows::new(), Rows::new()];
+    let [mut k, mut next_k, v, beside] = lists.each_mut();
+    context.k.list(tiles.peek().map_or(0..0, |first| first.keys.clone()), k);
 
     while let Some(tile) = tiles.next() {
         let count = tile.keys.len();
-        context.list(
-            tiles.peek().map_or(context.after(&tile.keys, DECODE_TILE), |next| next.keys.clone()),
-            next,
-        );
-        let mut ahead = Lookahead::new(next, rows * count * (context.spec.k.width + context.spec.v.width));
+        context.v.list(tile.keys.clone(), v);
+        let next = tiles.peek().map(|next| ([&context.k, &context.v], next.keys.clone()));
+        match next.or_else(|| context.after(&tile.keys, &mask.keys)) {
+            Some(([sequence, _], keys)) => sequence.list(keys, next_k),
+            None => next_k.clear(),
+        };
+        // Each product prefetches for the next, so little waits in the cache.
+        let (qk_work, pv_work) = (rows * count * context.spec.k.width, rows * count * context.spec.v.width);
+        let is_latent = values_lie_in_keys(k, v);
+        let mut ahead = match is_latent {
+            true => Lookahead::abreast(next_k, queries.abreast, qk_work + pv_work),
+            false => Lookahead::abreast(v, queries.abreast, qk_work),
+        };
 
-        let fetched =
-            with_stream(context, &now[0], context.k.source.format, Filter::All, buffers.k, &mut |keys| {
-                routines.gemv_qk(keys, rows, buffers.q, scores, &mut ahead);
+        for (index, scores) in scores.chunks_mut(each * DECODE_TILE).enumerate() {
+            let list = if index == 0 { &*k } else { context.k.beside(index).list(tile.keys.clone(), beside) };
+            let q = PackedQueries {
+                data: &buffers.q[index * each * q_stride..],
+                factors: &factors[index * each..][..each],
+            };
+            let fetched = qk.with_stream(context, (list, k_format), Filter::All, buffers.k, &mut |keys| {
+                qk.kernel(context).gemv_qk(keys, &q, scores, &mut ahead);
             });
-        context.multiplied(Loop::Qk, context.k.source, [rows, count, fetched]);
+            context.multiplied(Loop::Qk, context.k.source, [each, count, fetched]);
+        }
 
         let index = TileIndex { context, queries, tile: &tile, layout: ScoreLayout::KeysInLanes };
         if !index.is_plain() || count < DECODE_TILE {
@@ -66,47 +81,30 @@ pub(super) fn attend<T: Real>(
         index.apply_dropout(scores);
         context.exponentiated(rows * count, &tile);
 
-        let fetched =
-            with_stream(context, &now[1], context.v.source.format, filter, buffers.v, &mut |values| {
-                routines.gemv_pv(values, scores, &rescale[..rows], result.weighted, &mut ahead);
+        if !is_latent {
+            ahead = Lookahead::abreast(next_k, queries.abreast, pv_work);
+        }
+        for (index, weights) in scores.chunks_mut(each * DECODE_TILE).enumerate() {
+            let list = if index == 0 { &*v } else { context.v.beside(index).list(tile.keys.clone(), beside) };
+            let out = &mut result.weighted[index * each * result.stride..];
+            let mut weighing = Weighing { weights, rescale: &rescale[index * each..][..each], out };
+            let fetched = pv.with_stream(context, (list, v_format), filter, buffers.v, &mut |values| {
+                pv.kernel(context).gemv_pv(values, &mut weighing, &mut ahead);
             });
-        context.multiplied(Loop::Pv, context.v.source, [rows, count, fetched]);
-        std::mem::swap(&mut now, &mut next);
+            context.multiplied(
+                Loop::Pv,
+                context.v.source,
+                [each, count, if is_latent { 0 } else { fetched }],
+            );
+        }
+        std::mem::swap(&mut k, &mut next_k);
     }
     result.record(0, rows, &softmax);
 }
 
-/// Uses rows where they lie if they are dense, whole vectors, and else a padded copy. Returns how many
-/// it used where they lie.
-fn with_stream<T: Real>(
-    context: &Context<'_, T>,
-    rows: &Rows<'_>,
-    format: Format,
-    filter: Filter<T>,
-    copy: &mut [T],
-    use_it: &mut dyn FnMut(&Stream<'_, T>),
-) -> usize {
-    let (routines, count) = (context.routines, rows.starts().len());
-    let width = context.padded(rows.numbers());
-    let readable = (routines.converts_on_load || T::is(rows.dtype()))
-        && filter == Filter::All
-        && rows.is_dense()
-        && width == rows.numbers();
-    let (dtype, factor) = match if readable { format.streaming() } else { Streaming::Staged } {
-        Streaming::InPlace => {
-            use_it(&Stream { rows, factor: T::ONE });
-            return count;
-        }
-        Streaming::Fp8AsF16 => {
-            let factor = routines.fp8_to_f16(rows, copy);
-            context.packed(count, width, width);
-            (DType::F16, factor)
-        }
-        Streaming::Staged => {
-            context.stage(rows, filter, copy, width);
-            (T::DTYPE, T::ONE)
-        }
-    };
-    use_it(&Stream { rows: Rows::new().run(&Plane::of(copy, dtype, count, width), 0, 0..count), factor });
-    0
+/// Whether the values are a part of the keys' rows, as in latent attention. One read then fetches both.
+fn values_lie_in_keys(keys: &Rows<'_>, values: &Rows<'_>) -> bool {
+    let bytes = |rows: &Rows<'_>| rows.width() * rows.dtype().size();
+    let (Some(key), Some(value)) = (keys.starts().first(), values.starts().first()) else { return false };
+    value.addr().checked_sub(key.addr()).is_some_and(|offset| offset + bytes(values) <= bytes(keys))
 }

@@ -10,7 +10,7 @@ use super::{Context, Inputs, Targets, product, repair};
 use crate::base::{Real, Result, copied, reserve};
 use crate::exec::{Scratch, workspace};
 use crate::isa::{Geometry, Isa, KEY_TILE};
-use crate::mask::{ItemMask, Mask};
+use crate::mask::{ItemMask, Mask, Queries};
 use crate::micro::MAX_STRIP;
 use crate::plan::{Kernel, Schedule, Task};
 
@@ -45,7 +45,7 @@ workspace! {
 
 fn state_shape(mask: Mask<'_>, geometry: &Geometry, task: &Task) -> StateShape {
     let rows = match task.method.kernel {
-        Kernel::Decode => task.queries.len(),
+        Kernel::Decode(_) => task.queries.len(),
         Kernel::Prefill(_) => geometry.padded(task.queries.len()),
     };
     StateShape { rows, stride: geometry.padded(mask.spec.v.width) }
@@ -58,18 +58,16 @@ fn has_chunks(task: &Task) -> bool {
 
 /// The chunks that a task attends to.
 fn chunks<'t>(mask: &'t ItemMask<'_>, task: &'t Task) -> impl Iterator<Item = Range<usize>> + 't {
+    // Its turns all have the same mask.
     mask.chunks(&task.queries, task.keys.clone(), task.method.chunk).map(|(keys, _)| keys)
 }
 
 fn lengths<T: Real>(mask: Mask<'_>, geometry: &Geometry, task: &Task) -> Workspace<usize> {
     let state = state_shape(mask, geometry, task);
     let (rows, k_stride, v_stride) = (state.rows, geometry.padded(mask.spec.k.width), state.stride);
-    let product = match task.method.kernel {
-        Kernel::Decode => None,
-        Kernel::Prefill(product) => Some(product::of::<T>(product)),
-    };
+    let product = product::of::<T>(task.method.product());
     let only_if = |needed: bool, length: usize| if needed { length } else { 0 };
-    let for_prefill = |length: usize| only_if(product.is_some(), length);
+    let for_prefill = |length: usize| only_if(!task.method.decodes(), length);
     let tile = (KEY_TILE + 2) * rows.min(task.method.strip);
     Workspace {
         scores: tile,
@@ -80,12 +78,12 @@ fn lengths<T: Real>(mask: Mask<'_>, geometry: &Geometry, task: &Task) -> Workspa
         v: KEY_TILE * v_stride,
         by_query: only_if(mask.is_dense(), tile),
         by_key: only_if(mask.is_dense(), tile),
-        packing: product.map_or(0, |product| product.packing_len(k_stride, v_stride)),
-        q_scales: for_prefill(rows + MAX_STRIP),
+        packing: for_prefill(product.packing_len(k_stride, v_stride)),
+        q_scales: rows + MAX_STRIP,
         k_scales: for_prefill(KEY_TILE),
         v_scales: for_prefill(KEY_TILE),
         part: only_if(task.split.is_some() || has_chunks(task), state.len()),
-        fallback: only_if(product.is_some_and(|product| product.smallest().is_some()), state.len()),
+        fallback: only_if(product.smallest().is_some(), state.len()),
     }
 }
 
@@ -141,18 +139,39 @@ impl<'a, T: Real> Forward<'a, T> {
     /// - The task must be of the schedule that this was made for.
     /// - Each may be run only once.
     pub unsafe fn run(&self, task: &Task, scratch: &mut Scratch) -> Result<()> {
-        let (queries, geometry) = (&task.queries, &self.isa.geometry);
-        let mut context = Context::new(self.isa, &self.inputs, task.item, queries.first_head);
-        if self.prefetches {
-            context.prefetch =
-                Some(Prefetch { out: self.targets.out.layout().item(task.item), keys_end: task.keys.end });
-        }
-        context.watch = Stopwatch::start(self.profile);
-        let (context, shape) = (&context, state_shape(self.inputs.mask, geometry, task));
+        let (watch, geometry) = (Stopwatch::start(self.profile), &self.isa.geometry);
         let mut buffers = lengths::<T>(self.inputs.mask, geometry, task).carve::<T>(scratch)?;
         let (total, part) = (std::mem::take(&mut buffers.total), std::mem::take(&mut buffers.part));
+        let mut turns = task.each_turn(self.inputs.mask.spec.heads).peekable();
+        let mut next = None;
+        while let Some((item, queries)) = turns.next() {
+            let unit = next.unwrap_or_else(|| self.inputs.unit(item, queries.first_head));
+            next = turns.peek().map(|(item, queries)| self.inputs.unit(*item, queries.first_head));
+            let mut context = Context::new(self.isa, &self.inputs, item, unit, &watch);
+            // A model's other layers push even a small cache out before its next step.
+            if self.prefetches || task.method.decodes() {
+                let out = self.targets.out.layout().item(item);
+                context.prefetch = Some(Prefetch { out, keys: task.keys.clone(), next });
+            }
+            // SAFETY: the caller's promise.
+            unsafe { self.run_turn(&context, (task, &queries), &mut buffers, [total, part]) }?;
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`run`](Self::run), for one of the task's turns.
+    #[inline]
+    unsafe fn run_turn(
+        &self,
+        context: &Context<'_, T>,
+        (task, queries): (&Task, &Queries),
+        buffers: &mut Workspace<&mut [T]>,
+        [total, part]: [&mut [T]; 2],
+    ) -> Result<()> {
+        let shape = state_shape(self.inputs.mask, &context.geometry, task);
         let mut attend = |keys, state: &mut [T]| {
-            repair::attend(context, queries, keys, task.method, &mut buffers, &mut shape.over(state));
+            repair::attend(context, queries, keys, task.method, buffers, &mut shape.over(state));
         };
         let merge = |total: &mut [T], part: &mut [T]| {
             shape.over(total).merge(context.routines, queries.len(), &mut shape.over(part));
@@ -193,7 +212,13 @@ impl<'a, T: Real> Forward<'a, T> {
             (T::of(context.spec.value_factor(queries.first_head)), context.spec.variant.sinks);
         // SAFETY: the schedule gives each row to one task, or to siblings of which only the last gets here.
         unsafe {
-            self.targets.write(context.routines, &mut shape.over(total), (task.item, queries), factor, sinks)
+            self.targets.write(
+                context.routines,
+                &mut shape.over(total),
+                (context.item, queries),
+                factor,
+                sinks,
+            )
         };
         context.wrote(queries.len(), self.targets.out.layout().dtype().size());
         Ok(())

@@ -25,8 +25,7 @@ impl Merge<'_> {
         team.sized_for(elements).for_each(tasks, &|task, scratch| {
             let (item, head, first) =
                 (task / strips / heads, task / strips % heads, task % strips * MAX_STRIP);
-            let queries =
-                Queries { first_head: head, group: 1, rows: first..whole.rows().min(first + MAX_STRIP) };
+            let queries = Queries::new(head, 1, first..whole.rows().min(first + MAX_STRIP));
             let shape = StateShape { rows: queries.len(), stride };
             let [mut total, mut part] =
                 scratch.carve::<T, _>([shape.len(); 2])?.map(|buffer| shape.over(buffer));

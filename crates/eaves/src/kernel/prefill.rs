@@ -18,7 +18,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::forward::Workspace;
-use super::product::{self, PackedStrip, Packer, Panel, ScoreTile};
+use super::product::{self, PackedStrip, Packer, Panel, ScoreTile, Sums};
 use super::profile::Loop;
 use super::state::State;
 use super::tile::{ScoreLayout, TileIndex};
@@ -29,6 +29,9 @@ use crate::mask::{Queries, StripMask, Tile};
 use crate::micro::{Lookahead, MAX_STRIP, OnlineSoftmax};
 use crate::plan::{BLOCK_STRIPS, Method};
 
+/// Up to this many keys, transposing the sums and padding the rows cost more than a GEMM's other form does.
+const FEW_KEYS: usize = 512;
+
 struct Strip<'a, T> {
     queries: Queries,
     /// Its first row, within the block.
@@ -37,6 +40,8 @@ struct Strip<'a, T> {
     width: usize,
     mask: StripMask<'a>,
     softmax: OnlineSoftmax<T>,
+    /// Whether its sums lie as the result does.
+    sums_by_query: bool,
     /// Whether any tile has been summed.
     started: bool,
 }
@@ -62,13 +67,15 @@ pub(super) fn attend<T: Real>(
     for strip in queries.strips(method.strip, context.geometry.lanes) {
         let (first, width) = (strip.rows.start - queries.rows.start, context.padded(strip.len()));
         let mask = context.mask.strip(&strip, keys.start);
-        seen = hull(&seen, &overlap(&keys, &mask.keys));
+        seen = hull(&seen, &mask.keys);
+        let is_short = overlap(&keys, &mask.keys).len() <= FEW_KEYS;
         strips.push(Strip {
             queries: strip,
             first,
             width,
             mask,
             softmax: OnlineSoftmax::EMPTY,
+            sums_by_query: is_short && spec.v.width == v_stride,
             started: false,
         });
     }
@@ -78,15 +85,24 @@ pub(super) fn attend<T: Real>(
     let [per_score, per_weight] =
         [spec.k.width, spec.v.width].map(|width| width / method.product().per_lane());
 
-    for keys in cut(seen, KEY_TILE) {
+    for keys in cut(overlap(&keys, &seen), KEY_TILE) {
         let users = strips.iter().filter(|strip| strip.mask.tile(&keys).is_some()).count();
         if users == 0 {
             continue;
         }
-        context.list(context.after(&keys, KEY_TILE), &mut next_tile);
+        let next_tile = match context.after(&keys, &seen) {
+            Some((sequences, keys)) => {
+                sequences
+                    .iter()
+                    .zip(&mut next_tile)
+                    .for_each(|(from, list)| _ = from.list(keys.clone(), list));
+                &next_tile[..]
+            }
+            None => &[],
+        };
         let per_pair = per_weight + if users == 1 { per_score } else { 0 };
         let for_next_tile =
-            &mut Lookahead::new(&next_tile, queries.len().min(users * method.strip) * keys.len() * per_pair);
+            &mut Lookahead::new(next_tile, queries.len().min(users * method.strip) * keys.len() * per_pair);
         product.pack_keys(packer, &context.k, keys.clone(), &mut k);
         product.pack_values(packer, &context.v, keys.clone(), filter, &mut v);
         for number in 0..strips.len() {
@@ -129,12 +145,16 @@ pub(super) fn attend<T: Real>(
                 index.apply_mask(lines, by_query, by_key);
                 routines.column_max(lines, width, &mut max_then_rescale);
             }
-            routines.exponentiate(lines, width, &mut strip.softmax, &mut max_then_rescale);
-            index.apply_dropout(lines);
+            product.exponentiate(context, scores, &mut strip.softmax, &mut max_then_rescale);
+            index.apply_dropout(scores.lines());
             context.exponentiated(count * width, &tile);
 
             let rescale = std::mem::replace(&mut strip.started, true).then_some(&max_then_rescale);
-            product.pv(packer, &v, scores, rescale, &mut sums[first * v_stride..], for_next_tile);
+            let sums = match strip.sums_by_query {
+                true => Sums::ByQuery(&mut result.weighted[first * v_stride..], strip.queries.len()),
+                false => Sums::ByElement(&mut sums[first * v_stride..]),
+            };
+            product.pv(packer, &v, scores, rescale, sums, for_next_tile);
             context.multiplied(Loop::Pv, context.v.source, [width, count, v.fetched(count)]);
         }
     }
@@ -142,11 +162,11 @@ pub(super) fn attend<T: Real>(
     for strip in &strips {
         let own = strip.first * v_stride..(strip.first + strip.width) * v_stride;
         let (sums, weighted) = (&mut sums[own.clone()], &mut result.weighted[own]);
-        if strip.started {
+        if !strip.started {
+            weighted.fill(T::ZERO);
+        } else if !strip.sums_by_query {
             sums[spec.v.width * strip.width..].fill(T::ZERO);
             routines.transpose(sums, v_stride, strip.width, weighted);
-        } else {
-            weighted.fill(T::ZERO);
         }
         result.record(strip.first, strip.queries.len(), &strip.softmax);
     }
@@ -154,7 +174,7 @@ pub(super) fn attend<T: Real>(
 }
 
 /// Lists rows that are about to be used for the first time, if there are any: this tile's mask and bias, the
-/// next strip's queries, and after the last tile the output.
+/// next strip's queries, and after the last tile the output and the next unit's queries.
 #[inline]
 fn list_first_uses<'a, 'l, T: Real>(
     context: &Context<'a, T>,
@@ -165,18 +185,24 @@ fn list_first_uses<'a, 'l, T: Real>(
 ) -> &'l [Rows<'a>] {
     let Some(prefetch) = &context.prefetch else { return &[] };
     let mut used = 0;
-    let mut add = |plane: &Plane<'a>, strip: &Strip<'_, T>| {
+    let mut add = |plane: &Plane<'a>, queries: &Queries| {
         if let Some(list) = lists.get_mut(used) {
-            strip.queries.list(plane, list);
+            queries.list(plane, list);
             used += 1;
         }
     };
-    context.mask.terms(tile).for_each(|terms| add(&terms, strip));
+    context.mask.terms(tile).for_each(|terms| add(&terms, &strip.queries));
     if let Some(next) = next.filter(|next| !next.started && next.mask.tile(&tile.keys).is_some()) {
-        add(&context.q, next);
+        add(&context.q, &next.queries);
     }
     if tile.keys.end == strip.mask.keys.end {
-        add(&prefetch.out, strip);
+        add(&prefetch.out, &strip.queries);
+        if let Some(unit) = prefetch.next.as_ref().filter(|_| next.is_none()) {
+            add(
+                &unit.q,
+                &Queries::new(unit.first_head, strip.queries.group, 0..strip.queries.rows.end.min(MAX_STRIP)),
+            );
+        }
     }
     &lists[..used]
 }

@@ -10,7 +10,8 @@ use super::forward::Workspace;
 use super::state::State;
 use super::{Context, Filter, decode, prefill, product};
 use crate::base::{Real, Rows, cut, overlap};
-use crate::isa::{KEY_TILE, Product};
+use crate::isa::KEY_TILE;
+use crate::kv::Sequence;
 use crate::mask::{Queries, Tile};
 use crate::plan::{Kernel, Method};
 
@@ -32,13 +33,25 @@ pub(super) fn attend<T: Real>(
     let (routines, rows, product) = (context.routines, queries.len(), product::of::<T>(method.product()));
     for filter in [Filter::All, Filter::Below(product.largest())] {
         match method.kernel {
-            Kernel::Decode => decode::attend(context, queries, keys.clone(), filter, buffers, result),
+            Kernel::Decode(product) => {
+                decode::attend(context, queries, keys.clone(), (product, filter), buffers, result)
+            }
             Kernel::Prefill(_) => {
                 prefill::attend(context, queries, keys.clone(), (method, filter), buffers, result)
             }
         }
         if filter != Filter::All {
-            add_left_out(context, queries, keys.clone(), filter, buffers.v, result);
+            for (index, group) in queries.groups().enumerate() {
+                let sums = &mut result.weighted[index * group.len() * result.stride..];
+                add_left_out(
+                    context,
+                    (&group, context.v.beside(index)),
+                    keys.clone(),
+                    filter,
+                    buffers.v,
+                    sums,
+                );
+            }
         } else if routines.all_finite(&result.weighted[..rows * result.stride]) {
             break;
         }
@@ -52,9 +65,9 @@ pub(super) fn attend<T: Real>(
         tiny || !sum.is_finite() || !routines.all_finite(result.values(row))
     };
     if (0..rows).any(|row| failed(result, row)) {
-        let (fallback, floats) = (std::mem::take(&mut buffers.fallback), Kernel::Prefill(Product::Float));
+        let fallback = std::mem::take(&mut buffers.fallback);
         let mut exact = result.shape().over(fallback);
-        attend(context, queries, keys, Method { kernel: floats, ..method }, buffers, &mut exact);
+        attend(context, queries, keys, method.in_floats(), buffers, &mut exact);
         for row in 0..rows {
             if failed(result, row) {
                 result.values(row).copy_from_slice(exact.values(row));
@@ -70,15 +83,15 @@ pub(super) fn attend<T: Real>(
 #[cold]
 fn add_left_out<T: Real>(
     context: &Context<'_, T>,
-    queries: &Queries,
+    (queries, values): (&Queries, Sequence<'_>),
     keys: Range<usize>,
     filter: Filter<T>,
     copy: &mut [T],
-    result: &mut State<'_, T>,
+    sums: &mut [T],
 ) {
-    let stride = result.stride;
+    let stride = context.padded(context.spec.v.width);
     for keys in cut(keys, KEY_TILE) {
-        context.stage(context.v.list(keys.clone(), &mut Rows::new()), Filter::All, copy, stride);
+        context.stage(values.list(keys.clone(), &mut Rows::new()), Filter::All, copy, stride);
         for columns in cut(0..context.spec.v.width, COLUMNS) {
             // For each column, the keys that push it to +inf and to -inf. NaN does both.
             let mut pushes: [[KeyBits; 2]; COLUMNS] = [[0; 2]; COLUMNS];
@@ -94,7 +107,7 @@ fn add_left_out<T: Real>(
             let left_out = pushes.as_flattened().iter().fold(0, |all, keys| all | keys);
             for (row, (head, query)) in queries.iter().enumerate().filter(|_| left_out != 0) {
                 let seen = seen_among(context, (head, query), &keys, left_out);
-                for (sum, [up, down]) in result.values(row)[columns.clone()].iter_mut().zip(&pushes) {
+                for (sum, [up, down]) in sums[row * stride..][columns.clone()].iter_mut().zip(&pushes) {
                     let push = |keys: KeyBits| if seen & keys != 0 { T::INFINITY } else { T::ZERO };
                     if seen & (up | down) != 0 {
                         *sum += push(*up) - push(*down);

@@ -34,8 +34,10 @@ impl Targets<'_> {
                 self.stats.as_ref().map(|stats| stats.claim(item)),
             )
         };
-        let mut list = Rows::new();
-        for (first, strip) in (0..).step_by(MAX_STRIP).zip(queries.parts(MAX_STRIP)) {
+        let (mut list, mut end) = (Rows::new(), 0);
+        for strip in queries.parts(MAX_STRIP) {
+            let first = end;
+            end += strip.len();
             let (mut factors, rows) = ([factor; MAX_STRIP], || (first..).zip(strip.iter()));
             if let Some(sinks) = sinks {
                 for (row, (head, _)) in rows() {
@@ -47,8 +49,15 @@ impl Targets<'_> {
             for (factor, &sum) in factors.iter_mut().zip(state.sums(first, strip.len())) {
                 *factor = if sum == T::ZERO { T::ZERO } else { *factor / sum };
             }
-            let to = out.list(&mut list, strip.heads(), strip.rows.clone());
-            routines.narrow(&state.weighted[first * state.stride..], state.stride, &factors, &to);
+            for (row, group) in (0..).step_by(strip.rows.len()).zip(strip.groups()) {
+                let to = out.list(&mut list, group.heads(), group.rows);
+                routines.narrow(
+                    &state.weighted[(first + row) * state.stride..],
+                    state.stride,
+                    &factors[row..],
+                    &to,
+                );
+            }
             if let Some(lse) = &mut lse {
                 rows().for_each(|(row, (head, query))| lse.set(head, query, 0, state.get(row).lse()));
             }

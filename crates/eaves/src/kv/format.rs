@@ -14,7 +14,7 @@ pub(crate) enum Format {
     Q4_0,
 }
 
-/// How decode gets at dense rows of a format, on a back end that converts as it loads.
+/// How decode's products of floats get at dense rows of a format, on a back end that converts as it loads.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Streaming {
     /// Its products read the rows where they lie.
@@ -75,7 +75,8 @@ impl Format {
 
     pub fn streaming(self) -> Streaming {
         match self {
-            Self::F32 | Self::F64 | Self::BF16 | Self::F16 | Self::Q8_0 | Self::Q4_0 => Streaming::InPlace,
+            Self::F32 | Self::F64 | Self::BF16 | Self::F16 => Streaming::InPlace,
+            Self::Q8_0 | Self::Q4_0 => Streaming::Staged,
             Self::F8E4M3 | Self::F8E5M2 => Streaming::Fp8AsF16,
         }
     }

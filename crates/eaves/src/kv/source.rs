@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Format, PagedRows};
-use crate::base::{Matrix, Plane, Real, Result, Rows, Tensor, ensure};
+use crate::base::{DType, Matrix, Plane, Real, Result, Rows, Tensor, ensure};
 use crate::spec::{Spec, each};
 
 enum Place<'a> {
@@ -35,6 +35,14 @@ impl<'a> Source<'a> {
         Self { place: Place::Cache(rows), format: rows.format, width: rows.width }
     }
 
+    /// Whether a token's heads lie side by side.
+    pub fn is_token_major(&self) -> bool {
+        match &self.place {
+            Place::Array(array) | Place::Pages { pages: array, .. } => array.heads_adjoin(),
+            Place::Cache(_) => false,
+        }
+    }
+
     /// The keys of one item and head.
     pub fn head(&self, item: usize, head: usize) -> Sequence<'_> {
         let whole = if let Place::Array(array) = &self.place { Some(array.item(item)) } else { None };
@@ -52,13 +60,18 @@ pub(crate) struct Sequence<'a> {
 }
 
 impl<'a> Sequence<'a> {
+    /// Those of the head this many further on.
+    #[inline]
+    pub fn beside(&self, heads: usize) -> Self {
+        Self { head: self.head + heads, ..*self }
+    }
+
     /// The array that holds a key, and the key's row in it.
     fn locate(&self, key: usize) -> (Plane<'a>, usize) {
         match &self.source.place {
             Place::Array(array) => (self.whole.unwrap_or_else(|| array.item(self.item)), key),
             Place::Pages { pages, table } => {
-                let page = table.get::<f64>(0, self.item, key / pages.rows());
-                (pages.item(page as usize), key % pages.rows())
+                (pages.item(table.index(self.item, key / pages.rows())), key % pages.rows())
             }
             Place::Cache(rows) => rows.locate(self.item, key),
         }
@@ -70,6 +83,10 @@ impl<'a> Sequence<'a> {
         if let Some(whole) = self.whole.as_ref().filter(|_| !keys.is_empty()) {
             return list.run(whole, self.head, keys);
         }
+        if let Place::Pages { pages, table } = &self.source.place {
+            list.paged(pages, (table, self.item), self.head, keys);
+            return list;
+        }
         let mut key = keys.start;
         while key < keys.end {
             let (plane, row) = self.locate(key);
@@ -80,10 +97,14 @@ impl<'a> Sequence<'a> {
         list
     }
 
-    /// These keys where they lie, if that is in one run of dense rows of `T`.
-    pub fn matrix<T: Real>(&self, keys: Range<usize>) -> Option<Matrix<'a, T>> {
+    /// These keys where they lie, if that is in one run; see [`Plane::matrix`].
+    pub fn matrix<T: Real>(&self, keys: Range<usize>, dtype: DType) -> Option<Matrix<'a, T>> {
         let (plane, row) = self.locate(keys.start);
-        if row + keys.len() <= plane.rows() { plane.matrix(self.head, row..row + keys.len()) } else { None }
+        if row + keys.len() <= plane.rows() {
+            plane.matrix(self.head, row..row + keys.len(), dtype)
+        } else {
+            None
+        }
     }
 }
 
@@ -95,12 +116,11 @@ pub(crate) fn check_pages(spec: &Spec<'_>, table: &Tensor<'_>, [pages, page_size
     for item in 0..if one_length { table.distinct().rows() } else { spec.items } {
         let used = (each(lengths, item).unwrap_or(0) as usize).div_ceil(page_size.max(1));
         for index in 0..if table.repeats_along_rows() { used.min(1) } else { used } {
-            let page: f64 = entries.get(0, item, index);
             ensure!(
-                (0.0..pages as f64).contains(&page),
+                entries.index(item, index) < pages,
                 Value,
                 "page_table[{item}, {index}] is {}, but k and v have {pages} pages",
-                page as i64
+                entries.get::<f64>(0, item, index) as i64
             );
         }
     }

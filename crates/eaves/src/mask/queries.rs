@@ -11,15 +11,28 @@ pub(crate) struct Queries {
     pub first_head: usize,
     pub group: usize,
     pub rows: Range<usize>,
+    /// How many neighbouring groups have these rows, each after the one before. Only decode takes more than one.
+    pub abreast: usize,
 }
 
 impl Queries {
+    pub fn new(first_head: usize, group: usize, rows: Range<usize>) -> Self {
+        Self { first_head, group, rows, abreast: 1 }
+    }
+
     pub fn len(&self) -> usize {
-        self.rows.len()
+        self.rows.len() * self.abreast
+    }
+
+    /// Each group's own.
+    #[inline]
+    pub fn groups(&self) -> impl Iterator<Item = Self> {
+        (0..self.abreast)
+            .map(|index| Self::new(self.first_head + index * self.group, self.group, self.rows.clone()))
     }
 
     pub fn heads(&self) -> Range<usize> {
-        self.first_head..self.first_head + self.group
+        self.first_head..self.first_head + self.group * self.abreast
     }
 
     /// The queries that any row has.
@@ -33,18 +46,25 @@ impl Queries {
     /// Fills `list` with these queries' rows of an array.
     #[inline]
     pub fn list<'r, 'a>(&self, plane: &Plane<'a>, list: &'r mut Rows<'a>) -> &'r Rows<'a> {
-        list.clear().interleave(plane, self.heads(), self.rows.clone())
+        list.clear();
+        for group in self.groups() {
+            list.interleave(plane, group.heads(), group.rows);
+        }
+        list
     }
 
     /// The head and query of each row.
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = (usize, usize)> + use<> {
-        let (first, group) = (self.first_head, self.group);
-        let (mut member, mut query) = (self.rows.start % group, self.rows.start / group);
-        self.rows.clone().map(move |_| {
+        let (mut first, group, rows) = (self.first_head, self.group, self.rows.len());
+        let start = (self.rows.start % group, self.rows.start / group);
+        let ((mut member, mut query), mut left) = (start, rows);
+        (0..self.len()).map(move |_| {
             let row = (first + member, query);
-            member += 1;
-            if member == group {
+            (member, left) = (member + 1, left - 1);
+            if left == 0 {
+                (first, (member, query), left) = (first + group, start, rows);
+            } else if member == group {
                 (member, query) = (0, query + 1);
             }
             row

@@ -228,6 +228,57 @@ pub(crate) fn transpose<S: Simd>(simd: S, from: &[S::Real], lines: usize, width:
     }
 }
 
+/// The fewest elements in a row that [`transpose_rows`] takes.
+pub(crate) const TRANSPOSED_AT_ONCE: usize = 8;
+
+/// `to[element][row] = row[element] * factor`, in lines of `width`, taking the bytes of dense rows as elements of the
+/// real type. The last row fills the lanes that are left.
+#[inline(always)]
+pub(crate) fn transpose_rows<S: Simd>(
+    simd: S,
+    rows: &Rows<'_>,
+    factor: Option<S::Real>,
+    to: &mut [S::Real],
+    width: usize,
+) {
+    let (starts, elements) = (rows.starts(), rows.width() * rows.dtype().size() / size_of::<S::Real>());
+    let Some(&last) = starts.last() else { fault() };
+    if !rows.is_dense() || elements < TRANSPOSED_AT_ONCE || elements * width > to.len() {
+        fault();
+    }
+    for lane in (0..width / S::LANES).map(|vector| vector * S::LANES) {
+        let mut own = [last; MAX_LANES];
+        let own = match starts.get(lane..lane + S::LANES) {
+            Some(whole) => whole.as_ptr(),
+            None => {
+                for (index, row) in own[..S::LANES].iter_mut().enumerate() {
+                    *row = starts.get(simd::opaque(lane + index)).copied().unwrap_or(last);
+                }
+                own.as_ptr()
+            }
+        };
+        let mut next = 0;
+        while next < elements {
+            // The last eight may overlap those before.
+            let first = next.min(elements - TRANSPOSED_AT_ONCE);
+            // SAFETY: `Rows` holds readable rows, which have those elements, and the room in `to` was just checked.
+            unsafe {
+                let own = own.map_addr(simd::opaque);
+                let mut columns = simd.eight_columns(|row| (*own.add(row)).cast::<S::Real>().add(first));
+                if let Some(factor) = factor {
+                    for column in columns.as_flattened_mut() {
+                        *column = simd.mul(*column, simd.splat(factor));
+                    }
+                }
+                for (element, &column) in (first..).zip(columns.as_flattened()) {
+                    simd.store(to.as_mut_ptr().add(element * width + lane), column);
+                }
+            }
+            next += TRANSPOSED_AT_ONCE;
+        }
+    }
+}
+
 /// `sum = sum * rescale + part * weight`
 #[inline(always)]
 pub(crate) fn axpby<S: Simd>(_: S, sum: &mut [S::Real], rescale: S::Real, part: &[S::Real], weight: S::Real) {
@@ -244,7 +295,7 @@ pub(crate) fn dot_rows<S: Simd>(simd: S, a: &[S::Real], b: &[S::Real], stride: u
         for at in (0..stride / S::LANES).map(|vector| row * stride + vector * S::LANES) {
             sum = simd.mul_add(simd.get(a, at), simd.get(b, at), sum);
         }
-        *dot = simd.sum4([sum; 4])[0];
+        *dot = simd.sum(sum);
     }
 }
 
@@ -258,8 +309,8 @@ pub(crate) fn all_finite<S: Simd>(simd: S, data: &[S::Real]) -> bool {
             (*residue, at) = (simd.add(*residue, simd.sub(vector, vector)), at + S::LANES);
         }
     }
-    let [a, b, c, d] = simd.sum4(residues);
-    let mut all = a + b + c + d == S::Real::ZERO;
+    let [a, b, c, d] = residues;
+    let mut all = simd.sum(simd.add(simd.add(a, b), simd.add(c, d))) == S::Real::ZERO;
     for value in data.get(at..).unwrap_or_default() {
         all &= value.is_finite();
     }

@@ -18,12 +18,14 @@ use crate::simd::{Multiply, Simd, opaque};
 /// `C = A B`, with B and C `width` wide. Lanes beyond a strip reuse its last factors.
 pub(crate) struct Gemm<'a, T> {
     a: Matrix<'a, T>,
-    b: &'a [T],
+    /// Its rows are dense.
+    b: Matrix<'a, T>,
     c: &'a mut [T],
     width: usize,
 
-    /// Adds to what C holds, times this factor for each lane.
+    /// Adds to what C holds, times this factor for each lane, or for each row.
     pub rescale: Option<&'a Lanes<T>>,
+    pub rescales_rows: bool,
     /// Multiplies each lane of the product.
     pub lane_scale: Option<&'a Lanes<T>>,
     /// Multiplies each row of the product.
@@ -32,12 +34,27 @@ pub(crate) struct Gemm<'a, T> {
     pub max: Option<&'a mut Lanes<T>>,
 }
 
-impl<'a, T> Gemm<'a, T> {
+impl<'a, T: Copy> Gemm<'a, T> {
     #[inline]
     pub fn new(a: Matrix<'a, T>, b: &'a [T], c: &'a mut [T], width: usize) -> Self {
-        let [rows, depth] = a.shape();
-        assert!(depth * width <= b.len() && rows * width <= c.len());
-        Self { a, b, c, width, rescale: None, lane_scale: None, row_scale: None, max: None }
+        Self::strided(a, Matrix::new(b, a.shape()[1], width, width), c)
+    }
+
+    #[inline]
+    pub fn strided(a: Matrix<'a, T>, b: Matrix<'a, T>, c: &'a mut [T]) -> Self {
+        let ([rows, depth], [lines, width]) = (a.shape(), b.shape());
+        assert!(depth == lines && b.strides()[1] == 1 && rows * width <= c.len());
+        Self {
+            a,
+            b,
+            c,
+            width,
+            rescale: None,
+            rescales_rows: false,
+            lane_scale: None,
+            row_scale: None,
+            max: None,
+        }
     }
 }
 
@@ -122,11 +139,11 @@ unsafe fn tile<S: Simd, M: Multiply<S>, const VECTORS: usize, const ROWS: usize>
         if r == 0 { 0 } else { (odd[r >> r.trailing_zeros() >> 1] << r.trailing_zeros()) as isize }
     };
     let mut sums = [[simd.zero(); VECTORS]; ROWS];
-    // SAFETY: the callers keep the tile within A's rows and the width, and `Gemm::new` checked that B
+    // SAFETY: the callers keep the tile within A's rows and the width, and `Gemm::strided` checked that B
     // and C are long enough for those.
     unsafe {
         let mut a = gemm.a.origin().wrapping_offset(row as isize * row_stride);
-        let mut b = gemm.b.as_ptr().wrapping_add(lane);
+        let (mut b, b_stride) = (gemm.b.origin().wrapping_add(lane), gemm.b.strides()[0]);
         macro_rules! step {
             () => {
                 let mut across = [simd.zero(); VECTORS];
@@ -139,7 +156,7 @@ unsafe fn tile<S: Simd, M: Multiply<S>, const VECTORS: usize, const ROWS: usize>
                         sums[r][v] = M::accumulate(simd, element, across[v], sums[r][v]);
                     }
                 }
-                (a, b) = (a.wrapping_offset(depth_stride).map_addr(opaque), b.wrapping_add(width));
+                (a, b) = (a.wrapping_offset(depth_stride).map_addr(opaque), b.wrapping_offset(b_stride));
             };
         }
         // With few sums, the loop's own instructions are a large share.
@@ -175,12 +192,22 @@ unsafe fn tile<S: Simd, M: Multiply<S>, const VECTORS: usize, const ROWS: usize>
                 update!(|r, v, sum| simd.mul(sum, simd.splat(scale[r])));
             }
         }
-        if let Some(rescale) = gemm.rescale {
-            update!(|r, v, sum| simd.mul_add(
-                simd.load(c.add(r * width + v * S::LANES)),
-                simd.get(rescale, first + v * S::LANES),
-                sum
-            ));
+        macro_rules! add_rescaled {
+            (|$r:ident, $v:ident| $factor:expr) => {
+                update!(|$r, $v, sum| simd.mul_add(
+                    simd.load(c.add($r * width + $v * S::LANES)),
+                    $factor,
+                    sum
+                ))
+            };
+        }
+        match gemm.rescale {
+            Some(rescale) if gemm.rescales_rows => {
+                let Some(rescale) = rescale.get(row..).and_then(<[_]>::first_chunk::<ROWS>) else { fault() };
+                add_rescaled!(|r, v| simd.splat(rescale[r]));
+            }
+            Some(rescale) => add_rescaled!(|r, v| simd.get(rescale, first + v * S::LANES)),
+            None => {}
         }
         for r in 0..ROWS {
             for v in 0..VECTORS {

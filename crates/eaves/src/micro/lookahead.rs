@@ -3,17 +3,24 @@
 //! One core reads memory fastest in about four streams, each in order so that the CPU's own prefetcher
 //! joins in, and a few lines at a time so that no prefetch waits for a free slot.
 
+use std::marker::PhantomData;
+use std::ptr::with_exposed_provenance_mut;
+
 use crate::base::Rows;
 use crate::simd::{Simd, opaque};
 
 const LINE: usize = 64;
+/// The bytes of each stream that are fetched together.
+const BURST: usize = 2 * LINE;
 
 const STREAMS: usize = 4;
 
 /// Rows that will be needed next. Loops report their progress, and the same share of the rows is prefetched.
 pub(crate) struct Lookahead<'a> {
     /// The halves of both lists. Each is read in runs of `run_bytes`, which start at every `run_rows`th row.
-    streams: [&'a [*const u8]; STREAMS],
+    streams: [*const *const u8; STREAMS],
+    /// The rows that each has at least.
+    rows: usize,
     run_bytes: usize,
     run_rows: usize,
     next_row: usize,
@@ -23,13 +30,15 @@ pub(crate) struct Lookahead<'a> {
     /// Multiply-adds from one line of each stream to the next, and those left until the next is due.
     interval: isize,
     wait: isize,
+    lists: PhantomData<&'a [*const u8]>,
 }
 
 impl<'a> Lookahead<'a> {
     #[inline]
     pub fn none() -> Self {
         Self {
-            streams: [&[]; STREAMS],
+            streams: [std::ptr::null(); STREAMS],
+            rows: 0,
             run_bytes: 0,
             run_rows: 0,
             next_row: 0,
@@ -37,11 +46,23 @@ impl<'a> Lookahead<'a> {
             offset: 0,
             interval: 0,
             wait: isize::MAX,
+            lists: PhantomData,
         }
     }
 
     /// Reaches the end of the lists after `work` multiply-adds. It takes up to two.
+    #[inline]
     pub fn new(lists: &'a [Rows<'_>], work: usize) -> Self {
+        Self::over(lists, 1, work)
+    }
+
+    /// The same for one list, whose rows are each followed by those of more heads: `heads` in all.
+    #[inline]
+    pub fn abreast(list: &'a Rows<'_>, heads: usize, work: usize) -> Self {
+        Self::over(std::slice::from_ref(list), heads, work)
+    }
+
+    fn over(lists: &'a [Rows<'_>], heads: usize, work: usize) -> Self {
         let halves =
             |starts: &'a [*const u8]| (&starts[..starts.len().div_ceil(2)], &starts[starts.len() / 2..]);
         let ((a, c), (b, d)) = match lists {
@@ -50,7 +71,7 @@ impl<'a> Lookahead<'a> {
             [first, second, ..] => (halves(first.starts()), halves(second.starts())),
         };
         let used = lists.iter().filter(|rows| rows.is_dense());
-        let row_bytes = used.map(|rows| rows.width() * rows.dtype().size()).max().unwrap_or(0);
+        let row_bytes = used.map(|rows| rows.width() * rows.dtype().size()).max().unwrap_or(0) * heads;
         if a.is_empty() || b.is_empty() || row_bytes == 0 {
             return Self::none();
         }
@@ -67,8 +88,9 @@ impl<'a> Lookahead<'a> {
         }
         let runs = a.len().div_ceil(run_rows);
         let run_bytes = run_rows * row_bytes;
-        let interval = (work / (runs * run_bytes.div_ceil(LINE))) as isize;
-        Self { streams, run_bytes, run_rows, interval, wait: 0, ..Self::none() }
+        let interval = (work / (runs * run_bytes.div_ceil(BURST))) as isize;
+        let (rows, streams) = (a.len().min(b.len()), streams.map(<[_]>::as_ptr));
+        Self { streams, rows, run_bytes, run_rows, interval, wait: 0, ..Self::none() }
     }
 
     #[inline(always)]
@@ -80,16 +102,22 @@ impl<'a> Lookahead<'a> {
     #[inline(always)]
     fn step<S: Simd>(&mut self, simd: S) -> isize {
         if self.offset >= 0 {
-            for (end, stream) in self.ends.iter_mut().zip(self.streams) {
-                let Some(start) = stream.get(self.next_row) else { return isize::MAX };
-                *end = start.wrapping_add(self.run_bytes);
+            if self.next_row >= self.rows {
+                return isize::MAX;
+            }
+            for index in 0..STREAMS {
+                // SAFETY: the halves of a list are equally long, and the row was just checked against both lists'.
+                self.ends[index] =
+                    unsafe { *self.streams[index].add(self.next_row) }.wrapping_add(self.run_bytes);
             }
             (self.next_row, self.offset) = (self.next_row + self.run_rows, -(self.run_bytes as isize));
         }
         for end in self.ends {
-            simd.prefetch(end.wrapping_offset(self.offset));
+            for line in 0..BURST / LINE {
+                simd.prefetch(end.wrapping_offset(self.offset).wrapping_add(line * LINE));
+            }
         }
-        self.offset += LINE as isize;
+        self.offset += BURST as isize;
         self.interval
     }
 }
@@ -111,8 +139,10 @@ impl Pace<'_, '_> {
     pub fn advance<S: Simd>(&mut self, simd: S, work: usize) {
         self.wait = self.wait.wrapping_sub(work as isize);
         while self.wait < 0 {
+            let address = std::ptr::from_mut(self.ahead).expose_provenance();
             // SAFETY: it is the same address. Knowing that, the compiler would keep every field in a register.
-            self.wait += unsafe { &mut *std::ptr::from_mut(self.ahead).map_addr(opaque) }.step(simd);
+            self.wait +=
+                unsafe { &mut *with_exposed_provenance_mut::<Lookahead<'_>>(opaque(address)) }.step(simd);
         }
     }
 }

@@ -15,7 +15,8 @@ pub(crate) mod scan;
 pub(crate) mod score;
 pub(crate) mod softmax;
 
-pub(crate) use decode::{DECODE_TILE, Stream};
+pub(crate) use convert::TRANSPOSED_AT_ONCE;
+pub(crate) use decode::{DECODE_TILE, PackedQueries, Stream, Weighing};
 pub(crate) use gemm::Gemm;
 pub(crate) use lookahead::Lookahead;
 pub(crate) use pairs::Pairing;

@@ -8,9 +8,9 @@ use crate::simd::{Pairs, Simd};
 const VALUE_LIMIT: f64 = 16383.0;
 /// Leaves room for rounding half a step up on each of a tile's keys.
 const WEIGHT_SUM_LIMIT: f64 = 130_900.0;
-const INT16_LIMIT: f64 = 32766.0;
+pub(super) const INT16_LIMIT: f64 = 32766.0;
 /// Magnitudes below this are scaled as if they were this, so that factors stay finite.
-const SMALLEST_SCALED: f64 = 1e-30;
+pub(super) const SMALLEST_SCALED: f64 = 1e-30;
 
 /// Which numbers to pair: `from[line * stride + lane]` with the one `apart` further on.
 #[derive(Clone, Copy)]
@@ -55,6 +55,19 @@ pub(crate) unsafe fn pack_pairs<S: Simd, P: Pairs<S>>(
     }
 }
 
+/// Rounds whole vectors of numbers to 16 bits each, which then fill the first half of `data` in the same order.
+///
+/// # Safety
+/// The CPU must have `P`'s instructions.
+#[inline(always)]
+pub(crate) unsafe fn round_in_place<S: Simd, P: Pairs<S>>(simd: S, data: &mut [S::Real]) {
+    down!(at in data, from 0, by 2 * S::LANES, {
+        let high = if S::fits(data, at + S::LANES) { simd.get(data, at + S::LANES) } else { simd.zero() };
+        // SAFETY: the caller's promise.
+        simd.set(data, at / 2, unsafe { P::round(simd, simd.get(data, at), high) });
+    });
+}
+
 /// Scales each row to the range of 16-bit integers, and records the size of one step: NaN for a row
 /// that cannot be represented. With `for_dot`, the product of any two such rows fits in 32 bits.
 #[inline(always)]
@@ -90,7 +103,7 @@ pub(crate) fn quantise_rows<S: Simd>(
             let unit = simd.mul(simd.get(row, at), simd.splat(inverse));
             squares = simd.add(simd.mul(unit, unit), squares);
         });
-        let squares = simd.sum4([squares; 4])[0];
+        let squares = simd.sum(squares);
         let limit =
             if for_dot { -(-of(INT16_LIMIT)).max(-norm_limit / squares.sqrt()) } else { of(VALUE_LIMIT) };
         let usable = inverse < S::Real::ONE / of(SMALLEST_SCALED) || squares == S::Real::ZERO || !for_dot;

@@ -27,7 +27,7 @@ pub(crate) fn read_through<S: Simd>(simd: S, a: &Rows<'_>, b: &Rows<'_>, passes:
     for sum in sums {
         total = simd.add(total, sum);
     }
-    simd.sum4([total; 4])[0]
+    simd.sum(total)
 }
 
 /// [`burst`] on single numbers; returns how many were multiplied.

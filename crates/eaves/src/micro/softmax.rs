@@ -2,9 +2,11 @@
 //!
 //! A tile is lines of `width` lanes. In prefill a lane is a query and a line is a key.
 
+use std::marker::PhantomData;
+
 use super::{DECODE_TILE, Lanes, MAX_STRIP, across, down};
-use crate::base::Real;
-use crate::simd::{MAX_LANES, Simd, math};
+use crate::base::{Real, fault};
+use crate::simd::{MAX_LANES, Pairs, Simd, math};
 
 /// The running maximum and sum of each lane's softmax.
 #[derive(Clone, Copy)]
@@ -52,21 +54,118 @@ pub(crate) fn exponentiate<S: Simd>(
     state: &mut OnlineSoftmax<S::Real>,
     max_then_rescale: &mut Lanes<S::Real>,
 ) {
+    // SAFETY: floats need no instructions that `simd` does not prove.
+    unsafe { exponentiate_as::<S, InPlace>(simd, scores, width, state, max_then_rescale) }
+}
+
+/// [`exponentiate`] for a product of bf16: each two lines of scores become one of pairs, from the tile's start on.
+///
+/// # Safety
+/// The CPU must have `P`'s instructions.
+#[inline(always)]
+#[cfg_attr(
+    not(any(target_arch = "x86_64", target_arch = "aarch64")),
+    allow(dead_code, reason = "no paired products")
+)]
+pub(crate) unsafe fn exponentiate_pairs<S: Simd, P: Pairs<S>>(
+    simd: S,
+    scores: &mut [S::Real],
+    width: usize,
+    state: &mut OnlineSoftmax<S::Real>,
+    max_then_rescale: &mut Lanes<S::Real>,
+) {
+    if P::INTEGER || width == 0 || !scores.len().is_multiple_of(2 * width) {
+        fault();
+    }
+    // SAFETY: the caller's promise.
+    unsafe { exponentiate_as::<S, Paired<P>>(simd, scores, width, state, max_then_rescale) }
+}
+
+/// How weights are stored.
+trait Weights<S: Simd> {
+    /// The lines that make one.
+    const LINES: usize;
+
+    /// A series for `2^x` that is exact enough for them.
+    fn series() -> impl AsRef<[S::Real]>;
+
+    /// # Safety
+    /// The CPU must have the instructions.
+    unsafe fn join(simd: S, lines: &[S::Vector]) -> S::Vector;
+}
+
+struct InPlace;
+
+impl<S: Simd> Weights<S> for InPlace {
+    const LINES: usize = 1;
+
+    #[inline(always)]
+    fn series() -> impl AsRef<[S::Real]> {
+        S::Real::EXP2
+    }
+
+    #[inline(always)]
+    unsafe fn join(_: S, lines: &[S::Vector]) -> S::Vector {
+        lines[0]
+    }
+}
+
+struct Paired<P>(PhantomData<P>);
+
+impl<S: Simd, P: Pairs<S>> Weights<S> for Paired<P> {
+    const LINES: usize = 2;
+
+    /// A minimax fit within 1.1e-4, which is a fortieth of what rounding to bf16 may lose.
+    #[inline(always)]
+    fn series() -> impl AsRef<[S::Real]> {
+        [S::Real::of(0.693_282_9), S::Real::of(0.242_211), S::Real::of(0.055_008_9)]
+    }
+
+    #[inline(always)]
+    unsafe fn join(simd: S, lines: &[S::Vector]) -> S::Vector {
+        // SAFETY: the caller's promise.
+        unsafe { P::pair(simd, lines[0], lines[1]) }
+    }
+}
+
+/// # Safety
+/// The CPU must have `W`'s instructions.
+#[inline(always)]
+unsafe fn exponentiate_as<S: Simd, W: Weights<S>>(
+    simd: S,
+    scores: &mut [S::Real],
+    width: usize,
+    state: &mut OnlineSoftmax<S::Real>,
+    max_then_rescale: &mut Lanes<S::Real>,
+) {
     across!(lane in width, {
         let max = simd.max(simd.get(max_then_rescale, lane), simd.get(&state.max, lane));
-        let (shift, mut sums, mut at) = (shift(simd, max), [simd.zero(); 4], lane);
-        // One long sum of like weights would round the same way at each step. So there are four, which take
-        // the keys in turn. Their total is the same whichever is first, so it does not matter where a tile starts.
-        while S::fits(scores, at + 3 * width) {
-            for sum in &mut sums {
-                // SAFETY: the last of the four lines fits.
-                (*sum, at) = (simd.add(*sum, unsafe { to_weight(simd, scores, at, shift) }), at + width);
-            }
+        let (shift, mut sums, mut at, mut to) = (shift(simd, max), [simd.zero(); 4], lane, lane);
+        macro_rules! steps_of {
+            ($lines:literal) => {
+                while $lines >= W::LINES && S::fits(scores, at + ($lines - 1) * width) {
+                    let mut lines = [shift; $lines];
+                    for line in &mut lines {
+                        // SAFETY: the last of the lines fits.
+                        (*line, at) = (simd.sub(unsafe { simd.load(scores.as_ptr().add(at)) }, shift), at + width);
+                    }
+                    let lines = math::exp_each(simd, W::series().as_ref(), lines);
+                    // One long sum of like weights would round the same way at each step. So there are four, which take
+                    // the keys in turn. Their total is the same whichever is first, so it does not matter where a tile
+                    // starts.
+                    for &line in &lines {
+                        sums = [sums[1], sums[2], sums[3], simd.add(sums[0], line)];
+                    }
+                    for first in (0..$lines / W::LINES).map(|joined| joined * W::LINES) {
+                        // SAFETY: the caller's promise, and this line is no further on than those just read.
+                        unsafe { simd.store(scores.as_mut_ptr().add(to), W::join(simd, &lines[first..])) };
+                        to += width;
+                    }
+                }
+            };
         }
-        down!(rest in scores, from at, by width, {
-            // SAFETY: `down` checks each line.
-            sums = [sums[1], sums[2], sums[3], simd.add(sums[0], unsafe { to_weight(simd, scores, rest, shift) })];
-        });
+        if S::ACCUMULATORS >= 24 { steps_of!(8) } else { steps_of!(4) }
+        if W::LINES == 2 { steps_of!(2) } else { steps_of!(1) }
         let sums = simd.add(simd.add(sums[0], sums[2]), simd.add(sums[1], sums[3]));
         simd.set(max_then_rescale, lane, advance(simd, state, lane, max, sums));
     });
@@ -103,7 +202,7 @@ fn advance<S: Simd>(
 }
 
 /// [`exponentiate`] for decode, where each query has a row of `DECODE_TILE` scores. It takes the
-/// vectors that hold the first `keys`.
+/// vectors that hold the first `keys`, and zeroes the rest.
 #[inline(always)]
 pub(crate) fn exponentiate_rows<S: Simd>(
     simd: S,
@@ -126,13 +225,16 @@ pub(crate) fn exponentiate_rows<S: Simd>(
             *max = simd.largest(largest);
         }
         for ((row, &max), sum) in rows.iter_mut().zip(&maxima).zip(&mut sums) {
+            down!(at in row, from used, by S::LANES, {
+                simd.set(row, at, simd.zero());
+            });
             let (row, shift, mut sums) =
                 (&mut row[..used.min(DECODE_TILE)], shift(simd, simd.splat(max)), simd.zero());
             down!(at in row, from 0, by S::LANES, {
                 // SAFETY: `down` checks each vector.
                 sums = simd.add(sums, unsafe { to_weight(simd, row, at, shift) });
             });
-            *sum = simd.sum4([sums; 4])[0];
+            *sum = simd.sum(sums);
         }
         simd.set(rescale, lane, advance(simd, state, lane, simd.get(&maxima, 0), simd.get(&sums, 0)));
     }

@@ -141,7 +141,7 @@ impl Rounds<'_> {
         let first = self.mask.item(items.start);
         let others = if self.mask.differs_by_item() { items.start + 1..items.end } else { 0..0 };
         let may_see = |groups: &Range<usize>, rows: &Range<usize>, keys: &Range<usize>| {
-            let queries = Queries { first_head: 0, group: spec.group, rows: rows.clone() }.indices();
+            let queries = Queries::new(0, spec.group, rows.clone()).indices();
             let heads = groups.start * spec.group..groups.end * spec.group;
             let sees = |mask: &ItemMask<'_>| mask.may_see(heads.clone(), queries.clone(), keys);
             sees(&first) || others.clone().any(|item| sees(&self.mask.item(item)))

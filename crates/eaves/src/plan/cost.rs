@@ -57,8 +57,8 @@ impl Budget {
     }
 
     /// What rows cost if each meets each of these keys.
-    pub fn full_cost(&self, rows: usize, keys: usize) -> f64 {
-        (rows + FETCH_ROWS) as f64 * keys as f64 * self.pair
+    pub fn full_cost(&self, queries: &Queries, keys: usize) -> f64 {
+        (queries.len() + queries.abreast * FETCH_ROWS) as f64 * keys as f64 * self.pair
     }
 }
 

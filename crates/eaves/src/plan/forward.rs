@@ -23,8 +23,14 @@ use crate::micro::MAX_STRIP;
 const L2_BYTES: usize = 1 << 19;
 /// For each thread, a bound on the elements of the softmax states that wait to be merged.
 const SPLIT_ELEMENTS: usize = 1 << 20;
+/// Bounds on the turns of one task, and on their multiply-adds: enough that the first, which nothing prefetched,
+/// hardly matters.
+const MOST_TURNS: usize = 256;
+const TURNS_WORK: f64 = (1 << 25) as f64;
+/// In a token-major cache, decode takes up to this much of each token at once. Memory is slow to give less.
+const ABREAST_BYTES: usize = 2048;
 /// With more strips than this for each thread, one strip more or less hardly matters.
-const FEW_TURNS: usize = 4;
+const FEW_STRIPS: usize = 4;
 /// With more tasks than this for each thread, their order hardly matters.
 const FEW_TASKS: usize = 8;
 
@@ -35,8 +41,34 @@ pub(crate) struct Task {
     pub keys: Range<usize>,
     pub method: Method,
     pub split: Option<Split>,
+    /// It does the same for this many units in turn, so that small ones share its fixed cost and prefetch each other.
+    pub turns: usize,
     /// An estimate of its multiply-adds.
     work: f64,
+}
+
+impl Task {
+    /// The item and the queries of each turn. Heads follow each other, and then items.
+    #[inline]
+    pub fn each_turn(&self, heads: usize) -> impl Iterator<Item = (usize, Queries)> {
+        let (mut item, mut queries) = (self.item, self.queries.clone());
+        (0..self.turns).map(move |_| {
+            let turn = (item, queries.clone());
+            queries.first_head = queries.heads().end;
+            if queries.first_head == heads {
+                (item, queries.first_head) = (item + 1, 0);
+            }
+            turn
+        })
+    }
+}
+
+/// What the planner knows of how keys and values are stored.
+#[derive(Clone, Copy)]
+pub(crate) struct Storage {
+    pub formats: [Format; 2],
+    /// Whether a token's heads lie side by side, so that one head's rows are far apart.
+    pub token_major: bool,
 }
 
 /// For a task that has only some of its block's keys: where it and its siblings leave their results.
@@ -64,25 +96,34 @@ pub(crate) struct Schedule {
 
 impl Schedule {
     /// For at most this many threads.
-    pub fn new(mask: Mask<'_>, [k, v]: [Format; 2], geometry: &Geometry, threads: usize) -> Result<Self> {
-        let spec = mask.spec;
+    pub fn new(mask: Mask<'_>, storage: Storage, geometry: &Geometry, threads: usize) -> Result<Self> {
+        let (spec, [k, v]) = (mask.spec, storage.formats);
         let (width, bias) = ((spec.k.width + spec.v.width).max(geometry.lanes), &mask.arrays[1]);
         let pair = pair_work(spec, width);
         // Room for the fewest tasks there can be, so that a batch too large to plan is refused before it is counted.
         let mut schedule = Self::default();
         let alike = if spec.variant.varlen.is_some() { 1 } else { spec.busy_items() };
         let largest = Method::choose(spec, geometry, spec.queries).block_rows(width) + geometry.lanes;
-        reserve(&mut schedule.tasks, alike * spec.groups() * (spec.queries * spec.group).div_ceil(largest))?;
+        let blocks = alike * spec.groups() * (spec.queries * spec.group).div_ceil(largest);
+        reserve(&mut schedule.tasks, blocks.div_ceil(MOST_TURNS))?;
 
-        // Over a single tile of keys, a dense mask has too little to hide to repay a look at it.
-        let units =
-            Units { mask: if spec.keys > KEY_TILE { mask } else { mask.band_only() }, geometry, width, pair };
+        let may_go_abreast =
+            storage.token_major && spec.groups_differ_only_in_data() && !mask.differs_by_head();
+        let units = Units {
+            // Over a single tile of keys, a dense mask has too little to hide to repay a look at it.
+            mask: if spec.keys > KEY_TILE { mask } else { mask.band_only() },
+            geometry,
+            width,
+            pair,
+            most_abreast: if may_go_abreast { ABREAST_BYTES / k.row_bytes(spec.k.width).max(1) } else { 1 },
+            threads,
+        };
         let (mut work, mut bytes) = (0.0, 0.0);
         units.visit(&mut |unit, items, groups| {
             let (count, rows, keys) =
                 ((items.len() * groups.len()) as f64, unit.rows as f64, unit.keys.len() as f64);
             let terms = bias.as_ref().map_or(0.0, |bias| rows * keys * bias.dtype().size() as f64);
-            work += count * unit.work;
+            work += count * unit.work / unit.abreast as f64;
             bytes += count
                 * ((rows + keys) * (k.row_bytes(spec.k.width) + v.row_bytes(spec.v.width)) as f64 + terms);
             Ok(())
@@ -98,21 +139,25 @@ impl Schedule {
             split_room: SPLIT_ELEMENTS * threads,
         };
         units.visit(&mut |unit, items, groups| {
-            for item in items {
-                for first_head in groups.clone().map(|group| group * spec.group) {
-                    let queries = Queries { first_head, group: spec.group, rows: 0..unit.rows };
-                    cutter.cut(
-                        unit,
-                        Task {
-                            item,
-                            queries,
-                            keys: unit.keys.clone(),
-                            method: unit.method,
-                            split: None,
-                            work: unit.work,
-                        },
-                    )?;
-                }
+            let per_item = groups.len() / unit.abreast;
+            let (mut done, all) = (0, items.len() * per_item);
+            while done < all {
+                let first_head = (groups.start + done % per_item * unit.abreast) * spec.group;
+                let whole = Task {
+                    item: items.start + done / per_item,
+                    queries: Queries {
+                        first_head,
+                        group: spec.group,
+                        rows: 0..unit.rows,
+                        abreast: unit.abreast,
+                    },
+                    keys: unit.keys.clone(),
+                    method: unit.method,
+                    split: None,
+                    turns: 1,
+                    work: unit.work,
+                };
+                done += cutter.cut(unit, whole, all - done)?;
             }
             Ok(())
         })?;
@@ -169,6 +214,8 @@ struct Unit<'u> {
     mask: &'u ItemMask<'u>,
     method: Method,
     rows: usize,
+    /// As in [`Queries`]. The costs are of that many.
+    abreast: usize,
     /// What its band reaches.
     keys: Range<usize>,
     /// The most rows in a block.
@@ -184,6 +231,8 @@ struct Units<'a> {
     /// Of a key and a value together.
     width: usize,
     pair: f64,
+    most_abreast: usize,
+    threads: usize,
 }
 
 /// Takes a unit, and the items and groups of heads that it stands for.
@@ -202,18 +251,28 @@ impl Units<'_> {
             }
             let method = Method::choose(spec, self.geometry, queries);
             let (keys, largest) = (mask.band.reach(0..queries), method.block_rows(self.width));
+            let abreast =
+                if method.decodes() { self.abreast(rows, keys.len().div_ceil(method.chunk)) } else { 1 };
             for groups in alike(spec.groups(), by_head) {
-                let all = Queries { first_head: groups.start * spec.group, group: spec.group, rows: 0..rows };
-                costs.measure(mask, &all, [method.strip, largest], self.pair)?;
+                let all = Queries::new(groups.start * spec.group, spec.group, 0..rows);
+                costs.measure(mask, &all, [method.strip, largest], self.pair * abreast as f64)?;
                 let (keys, work) = (keys.clone(), costs.of(0..rows));
                 visitor(
-                    &Unit { mask, method, rows, keys, largest, costs: &costs, work },
+                    &Unit { mask, method, rows, abreast, keys, largest, costs: &costs, work },
                     items.clone(),
                     groups,
                 )?;
             }
         }
         Ok(())
+    }
+
+    /// As many groups as fit a strip, divide an item's evenly and leave each thread a few chunks of keys.
+    fn abreast(&self, rows: usize, chunks: usize) -> usize {
+        let (groups, items) = (self.mask.spec.groups(), self.mask.spec.items);
+        let shared_out = groups.saturating_mul(items).saturating_mul(chunks) / self.threads;
+        let most = self.most_abreast.min(MAX_STRIP / rows).min(shared_out.div_ceil(FEW_STRIPS));
+        (2..=most).rev().find(|&count| groups.is_multiple_of(count)).unwrap_or(1)
     }
 }
 
@@ -228,19 +287,23 @@ struct Cutter {
 }
 
 impl Cutter {
+    /// Adds the tasks of one or more of the `alike` units that start with `whole`, and returns how many.
     #[inline]
-    fn cut(&mut self, unit: &Unit<'_>, whole: Task) -> Result<()> {
-        let is_short = self.budget.full_cost(unit.rows, unit.keys.len()) <= self.budget.limit;
-        if is_short && unit.rows <= unit.largest && unit.work <= self.budget.fair() {
-            self.budget.left -= unit.work;
-            return push(&mut self.schedule.tasks, whole);
+    fn cut(&mut self, unit: &Unit<'_>, whole: Task, alike: usize) -> Result<usize> {
+        let (cost, fair) = (self.budget.full_cost(&whole.queries, unit.keys.len()), self.budget.fair());
+        if cost <= self.budget.limit && unit.rows <= unit.largest && unit.work <= fair {
+            let turns = ((fair / unit.work).min(TURNS_WORK / cost) as usize).clamp(1, alike.min(MOST_TURNS));
+            let work = unit.work * turns as f64;
+            self.budget.left -= work;
+            push(&mut self.schedule.tasks, Task { turns, work, ..whole })?;
+            return Ok(turns);
         }
         // From the last rows to the first, which under a causal mask leaves the light ones for the end.
         let (mut end, least) = (unit.rows, self.least_rows(unit));
         while end > 0 {
             end = self.cut_block(unit, &whole, end, least)?;
         }
-        Ok(())
+        Ok(1)
     }
 
     /// Adds the tasks of one block of the rows before `end`, and returns where it starts.
@@ -251,7 +314,7 @@ impl Cutter {
             let (step, spare) =
                 if rows > 2 * strip || least == strip { (strip, self.lanes) } else { (least, 0) };
             let start = match unit.method.kernel {
-                Kernel::Decode => 0,
+                Kernel::Decode(_) => 0,
                 Kernel::Prefill(_) => block_start(end, rows.max(step), step, spare),
             };
             let queries = Queries { rows: start..end, ..whole.queries };
@@ -288,7 +351,7 @@ impl Cutter {
         }
 
         // An estimate will do for balance, but the wait for an interrupt needs a bound.
-        let visible = |task: &Task| match self.budget.full_cost(task.queries.len(), task.keys.len()) {
+        let visible = |task: &Task| match self.budget.full_cost(&task.queries, task.keys.len()) {
             cost if cost <= self.budget.limit => task.keys.len(),
             _ => unit.mask.count(&task.queries),
         };
@@ -297,7 +360,7 @@ impl Cutter {
         let task = block(fair_rows.min(unit.largest).min(prompt_rows.max(strip)));
         let (rows, is_long) = (
             task.queries.rows.clone(),
-            self.budget.full_cost(task.queries.len(), visible(&task)) > 2.0 * self.budget.limit,
+            self.budget.full_cost(&task.queries, visible(&task)) > 2.0 * self.budget.limit,
         );
         self.budget.left -= task.work;
         push(if is_long { &mut self.schedule.long_tasks } else { &mut self.schedule.tasks }, task)?;
@@ -309,8 +372,8 @@ impl Cutter {
         let (strip, share) =
             (unit.method.strip, ((self.budget.share() / unit.costs.heaviest()).round() as usize).max(1));
         match share.div_ceil(strip) {
-            turns @ ..=FEW_TURNS if self.budget.threads > 1 => {
-                share.div_ceil(turns).next_multiple_of(self.lanes)
+            strips @ ..=FEW_STRIPS if self.budget.threads > 1 => {
+                share.div_ceil(strips).next_multiple_of(self.lanes)
             }
             _ => strip,
         }
@@ -321,7 +384,7 @@ impl Cutter {
         let (mut budget, mut room) = (self.budget, 0.0);
         self.budget.left -= block.work;
         self.schedule.push_runs(unit.mask, block, &mut |keys| {
-            let cost = budget.full_cost(block.queries.len(), keys);
+            let cost = budget.full_cost(&block.queries, keys);
             let fits = cost <= room;
             room = if fits { room } else { budget.fair().min(budget.limit) } - cost;
             budget.left -= cost;

@@ -2,17 +2,24 @@
 //!
 //! It depends on an item's own shape and never on the batch or the threads, which keeps the bits stable.
 
+use crate::base::DType;
 use crate::isa::{Geometry, Product};
 use crate::micro::MAX_STRIP;
 use crate::spec::{Compute, Spec};
 
 /// The most strips in a block. More would spread the cost of fetching keys no further to speak of.
 pub(crate) const BLOCK_STRIPS: usize = 24;
+/// With fewer rows for each key head, decode waits on memory whatever its products.
+const ARITHMETIC_ROWS: usize = 3;
+/// What decode spends on a score beside its products, in vector instructions.
+const VECTORS_FOR_A_SCORE: usize = 5;
+/// What prefill spends on fetching a key apart from its products, in rows of products.
+const PREFILL_EXTRA_ROWS: usize = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kernel {
     /// A row's elements fill the lanes.
-    Decode,
+    Decode(Product),
     /// Queries fill the lanes.
     Prefill(Product),
 }
@@ -32,22 +39,18 @@ impl Method {
     /// For an item of this many queries.
     pub fn choose(spec: &Spec<'_>, geometry: &Geometry, queries: usize) -> Self {
         let rows = queries * spec.group;
-        let pays = |product: Product| {
-            geometry.has(product) && rows >= product.pays_from() && spec.k.width <= product.widest()
-        };
-        // bf16 products always flush denormals.
-        let bf16_is_exact = is_exact(Product::Bf16, spec) && !spec.variant.keep_denormals;
-        let kernel = match spec.variant.compute {
-            Compute::BF16 => Kernel::Prefill(Product::Bf16),
-            Compute::Auto if bf16_is_exact && geometry.bf16_pays && pays(Product::Bf16) => {
-                Kernel::Prefill(Product::Bf16)
-            }
-            Compute::Int16 if pays(Product::Int16) => Kernel::Prefill(Product::Int16),
-            _ if decode_is_cheaper(rows, geometry.lanes) => Kernel::Decode,
-            _ => Kernel::Prefill(Product::Float),
+        let product = allowed(spec, geometry, rows);
+        let kernel = if prefills(product, spec, rows) {
+            Kernel::Prefill(product)
+        } else if decodes(product, spec, geometry, rows) {
+            Kernel::Decode(product)
+        } else if decodes(Product::Float, spec, geometry, rows) {
+            Kernel::Decode(Product::Float)
+        } else {
+            Kernel::Prefill(Product::Float)
         };
         let strip = match kernel {
-            Kernel::Decode => MAX_STRIP,
+            Kernel::Decode(_) => MAX_STRIP,
             Kernel::Prefill(product) => geometry.strip(product),
         };
         Self { kernel, strip, chunk: if rows <= MAX_STRIP { 512 } else { 2048 } }
@@ -60,10 +63,18 @@ impl Method {
     }
 
     pub fn product(&self) -> Product {
-        match self.kernel {
-            Kernel::Decode => Product::Float,
-            Kernel::Prefill(product) => product,
-        }
+        let (Kernel::Decode(product) | Kernel::Prefill(product)) = self.kernel;
+        product
+    }
+
+    pub fn decodes(&self) -> bool {
+        matches!(self.kernel, Kernel::Decode(_))
+    }
+
+    /// The same, with products of floats.
+    pub fn in_floats(self) -> Self {
+        let kernel = if self.decodes() { Kernel::Decode } else { Kernel::Prefill }(Product::Float);
+        Self { kernel, ..self }
     }
 
     /// The most rows in a block, but for a last vector of them.
@@ -77,7 +88,50 @@ fn is_exact(product: Product, spec: &Spec<'_>) -> bool {
     [spec.q_dtype, spec.k.dtype, spec.v.dtype].into_iter().all(|dtype| product.holds_exactly(dtype))
 }
 
-/// Decode costs about half as much again for each row, but prefill pays for whole vectors of rows.
-fn decode_is_cheaper(rows: usize, lanes: usize) -> bool {
-    rows <= 8 || rows * 5 < rows.next_multiple_of(lanes) * 4
+/// The narrowest product that the caller's choice allows and the back end has.
+fn allowed(spec: &Spec<'_>, geometry: &Geometry, rows: usize) -> Product {
+    // bf16 products always flush denormals.
+    let bf16_is_exact = is_exact(Product::Bf16, spec) && !spec.variant.keep_denormals;
+    let product = match spec.variant.compute {
+        Compute::Auto if bf16_is_exact && geometry.bf16_pays && rows >= ARITHMETIC_ROWS => Product::Bf16,
+        // Their error is far below that of the blocks themselves.
+        Compute::Auto if blocks(spec) > 0 => Product::Int16,
+        compute => Product::named_by(compute),
+    };
+    if geometry.has(product) { product } else { Product::Float }
+}
+
+/// How many of k and v are stored in blocks.
+fn blocks(spec: &Spec<'_>) -> usize {
+    usize::from(spec.k.dtype.is_block()) + usize::from(spec.v.dtype.is_block())
+}
+
+/// Whether prefill takes this paired product.
+fn prefills(product: Product, spec: &Spec<'_>, rows: usize) -> bool {
+    let may_round = match product {
+        Product::Float => false,
+        Product::Bf16 => true,
+        Product::Int16 => spec.variant.compute == Compute::Int16 || blocks(spec) == 2,
+    };
+    may_round && rows >= product.pays_from() && spec.k.width <= product.widest()
+}
+
+/// Whether decode takes this product. It multiplies 16-bit numbers only where they need no packing.
+fn decodes(product: Product, spec: &Spec<'_>, geometry: &Geometry, rows: usize) -> bool {
+    match product {
+        // Decode adds each score across the lanes, and prefill pays for whole vectors of rows.
+        Product::Float => {
+            let (width, lanes) = (spec.k.width + spec.v.width, geometry.lanes);
+            let prefill = (geometry.padded(rows) + PREFILL_EXTRA_ROWS) * width;
+            rows <= MAX_STRIP && rows * (width + VECTORS_FOR_A_SCORE * lanes) <= prefill
+        }
+        Product::Bf16 => [spec.k, spec.v].iter().all(|kv| {
+            kv.dtype == DType::BF16 && kv.width >= 2 * geometry.lanes && kv.width.is_multiple_of(2)
+        }),
+        Product::Int16 => match blocks(spec) {
+            0 => false,
+            1 => decodes(Product::Float, spec, geometry, rows),
+            _ => rows <= MAX_STRIP,
+        },
+    }
 }

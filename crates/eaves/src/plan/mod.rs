@@ -12,6 +12,6 @@ mod summarise;
 mod tests;
 
 pub(crate) use backward::{Block, Rounds, Sharing};
-pub(crate) use forward::{Schedule, Split, Task};
+pub(crate) use forward::{Schedule, Split, Storage, Task};
 pub(crate) use method::{BLOCK_STRIPS, Kernel, Method};
 pub(crate) use summarise::summarise;

@@ -5,8 +5,8 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::{Multiply, Pairs, Simd, intrinsics, lanewise};
-use crate::base::DType;
 use crate::base::block::SCALE_BYTES;
+use crate::base::{DType, fault};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(());
@@ -52,12 +52,21 @@ impl Simd for Avx2 {
             let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
         };
-        fn sum4(vectors: [__m256; 4]) -> [f32; 4] = {
+        fn sum(vector: __m256) -> f32 = {
+            let four = _mm_add_ps(_mm256_castps256_ps128(vector), _mm256_extractf128_ps::<1>(vector));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        };
+        fn sum_fours(vectors: [__m256; 4]) -> __m256 = {
             let [a, b, c, d] = vectors;
             let ab = _mm256_add_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
             let cd = _mm256_add_ps(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
-            let all = _mm256_add_ps(_mm256_shuffle_ps::<0x44>(ab, cd), _mm256_shuffle_ps::<0xee>(ab, cd));
-            transmute::<__m128, [f32; 4]>(_mm_add_ps(_mm256_castps256_ps128(all), _mm256_extractf128_ps::<1>(all)))
+            // A blend, unlike a second shuffle, can run on any port.
+            _mm256_add_ps(_mm256_blend_ps::<0xcc>(ab, cd), _mm256_shuffle_ps::<0x4e>(ab, cd))
+        };
+        fn sum_rest(fours: [__m256; 4]) -> __m256 = {
+            let [low, high, ..] = fours;
+            _mm256_add_ps(_mm256_blend_ps::<0xf0>(low, high), _mm256_permute2f128_ps::<0x21>(low, high))
         };
     }
 
@@ -66,10 +75,7 @@ impl Simd for Avx2 {
         // SAFETY: `self` proves the instructions, and each arm reads 8 elements.
         unsafe {
             match dtype {
-                DType::BF16 => {
-                    let wide = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()));
-                    _mm256_castsi256_ps(_mm256_slli_epi32::<16>(wide))
-                }
+                DType::BF16 => widen_bf16(_mm256_broadcastsi128_si256(_mm_loadu_si128(from.cast()))),
                 DType::F16 => _mm256_cvtph_ps(_mm_loadu_si128(from.cast())),
                 DType::F8E5M2 => _mm256_cvtph_ps(_mm256_castsi256_si128(e5m2_as_f16(_mm_loadu_si64(from)))),
                 DType::F8E4M3 => {
@@ -140,23 +146,24 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn transpose(self, from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
-        // SAFETY: `self` proves the instructions, and the caller's promise covers both squares.
+    unsafe fn columns(self, mut row: impl FnMut(usize) -> *const f32) -> [__m256; 4] {
+        // SAFETY: `self` proves the instructions, and the caller's promise covers the rows.
         unsafe {
-            for column in [0, 4] {
-                let mut lines = [self.zero(); 4];
-                for (row, line) in lines.iter_mut().enumerate() {
-                    let first = from.add(row * from_stride + column);
-                    *line = _mm256_loadu2_m128(first.add(4 * from_stride), first);
-                }
-                let [a, b, c, d] = lines;
-                let (ab, cd) = (_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d));
-                self.store(to.add(column * to_stride), _mm256_shuffle_ps::<0x44>(ab, cd));
-                self.store(to.add((column + 1) * to_stride), _mm256_shuffle_ps::<0xee>(ab, cd));
-                let (ab, cd) = (_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d));
-                self.store(to.add((column + 2) * to_stride), _mm256_shuffle_ps::<0x44>(ab, cd));
-                self.store(to.add((column + 3) * to_stride), _mm256_shuffle_ps::<0xee>(ab, cd));
+            let mut lines = [self.zero(); 4];
+            for (first, line) in lines.iter_mut().enumerate() {
+                *line = _mm256_loadu2_m128(row(first + 4), row(first));
             }
+            let [a, b, c, d] = lines;
+            let (low, high) = (
+                [_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d)],
+                [_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d)],
+            );
+            [
+                _mm256_shuffle_ps::<0x44>(low[0], low[1]),
+                _mm256_shuffle_ps::<0xee>(low[0], low[1]),
+                _mm256_shuffle_ps::<0x44>(high[0], high[1]),
+                _mm256_shuffle_ps::<0xee>(high[0], high[1]),
+            ]
         }
     }
 }
@@ -170,6 +177,27 @@ fn fma_in_place(a: __m256, b: __m256, mut sum: __m256) -> __m256 {
         asm!("vfmadd231ps {}, {}, {}", inout(ymm_reg) sum, in(ymm_reg) a, in(ymm_reg) b, options(nomem, nostack, preserves_flags));
     }
     sum
+}
+
+/// Eight bf16 numbers, which are in both halves. That takes a load and one shuffle, where the compiler would extend
+/// and shift. The pattern stays in memory, because a tile has no register to spare.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn widen_bf16(numbers: __m256i) -> __m256 {
+    const ZERO: u16 = 0x8080;
+    // SAFETY: any bits are a vector.
+    static PATTERN: __m256i = unsafe {
+        transmute::<[u16; 16], __m256i>([
+            ZERO, 0x0100, ZERO, 0x0302, ZERO, 0x0504, ZERO, 0x0706, ZERO, 0x0908, ZERO, 0x0b0a, ZERO, 0x0d0c,
+            ZERO, 0x0f0e,
+        ])
+    };
+    let wide;
+    // SAFETY: the instruction is enabled, and reads only the constant pattern.
+    unsafe {
+        asm!("vpshufb {}, {}, [{}]", lateout(ymm_reg) wide, in(ymm_reg) numbers, in(reg) &PATTERN, options(pure, readonly, nostack, preserves_flags));
+    }
+    wide
 }
 
 /// Sixteen e5m2 numbers as f16, whose conversion keeps subnormals whatever the flush setting.
@@ -222,6 +250,76 @@ impl Multiply<Avx2> for Int16 {
 }
 
 impl Pairs<Avx2> for Int16 {
+    const INTEGER: bool = true;
+
+    #[inline(always)]
+    unsafe fn round(_: Avx2, first: __m256, second: __m256) -> __m256 {
+        // SAFETY: the token proves the instructions.
+        unsafe {
+            let by_halves = _mm256_packs_epi32(_mm256_cvtps_epi32(first), _mm256_cvtps_epi32(second));
+            _mm256_castsi256_ps(_mm256_permute4x64_epi64::<0xd8>(by_halves))
+        }
+    }
+
+    #[inline(always)]
+    fn interleave(_: Avx2, low: __m256, high: __m256) -> [__m256; 2] {
+        // SAFETY: the token proves the instructions.
+        unsafe {
+            let (low, high) = (_mm256_castps_si256(low), _mm256_castps_si256(high));
+            transmute([_mm256_unpacklo_epi16(low, high), _mm256_unpackhi_epi16(low, high)])
+        }
+    }
+
+    #[inline(always)]
+    fn in_order(_: Avx2, first: __m256, second: __m256) -> [__m256; 2] {
+        // SAFETY: the token proves the instructions.
+        unsafe {
+            [_mm256_permute2f128_ps::<0x20>(first, second), _mm256_permute2f128_ps::<0x31>(first, second)]
+        }
+    }
+
+    #[inline(always)]
+    fn split_codes(_: Avx2, dtype: DType, bytes: __m256) -> [__m256; 4] {
+        // SAFETY: the token proves the instructions.
+        unsafe {
+            let bytes = _mm256_castps_si256(bytes);
+            transmute(if dtype == DType::Q8_0 {
+                let (low, high) =
+                    (_mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(bytes)), _mm256_srai_epi16::<8>(bytes));
+                [low, high, low, high]
+            } else {
+                // With its top bit flipped, a code is its number in two's complement.
+                let bytes = _mm256_xor_si256(bytes, _mm256_set1_epi8(0x88_u8 as i8));
+                [
+                    _mm256_srai_epi16::<12>(_mm256_slli_epi16::<12>(bytes)),
+                    _mm256_srai_epi16::<12>(_mm256_slli_epi16::<4>(bytes)),
+                    _mm256_srai_epi16::<12>(_mm256_slli_epi16::<8>(bytes)),
+                    _mm256_srai_epi16::<12>(bytes),
+                ]
+            })
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn codes(_: Avx2, dtype: DType, block: *const u8, first: usize) -> __m256 {
+        // SAFETY: the token proves the instructions, and each arm reads within the block's codes.
+        unsafe {
+            let codes = block.add(SCALE_BYTES);
+            _mm256_castsi256_ps(match dtype {
+                DType::Q8_0 => _mm256_cvtepi8_epi16(_mm_loadu_si128(codes.add(first).cast())),
+                DType::Q4_0 => {
+                    let pairs = _mm256_cvtepu8_epi16(_mm_loadu_si128(codes.cast()));
+                    let nibbles = match first {
+                        0 => _mm256_and_si256(pairs, _mm256_set1_epi16(15)),
+                        _ => _mm256_srli_epi16::<4>(pairs),
+                    };
+                    _mm256_sub_epi16(nibbles, _mm256_set1_epi16(8))
+                }
+                _ => fault(),
+            })
+        }
+    }
+
     #[inline(always)]
     unsafe fn pair(_: Avx2, low: __m256, high: __m256) -> __m256 {
         // SAFETY: the token proves the instructions.

@@ -1,12 +1,13 @@
 //! AVX-512 F, DQ, BW and VL, with the paired products of VNNI and BF16.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::avx2::{Avx2, e4m3_as_f16, e5m2_as_f16};
 use super::{Multiply, Pairs, Simd, intrinsics, lanewise};
-use crate::base::DType;
 use crate::base::block::SCALE_BYTES;
+use crate::base::{DType, fault};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512(());
@@ -53,13 +54,21 @@ impl Simd for Avx512 {
             let (low, high) = (_mm512_castps512_ps256(vector), _mm512_extractf32x8_ps::<1>(vector));
             Avx2::new().largest(_mm256_max_ps(low, high))
         };
-        fn sum4(vectors: [__m512; 4]) -> [f32; 4] = {
+        fn sum(vector: __m512) -> f32 = {
+            let (low, high) = (_mm512_castps512_ps256(vector), _mm512_extractf32x8_ps::<1>(vector));
+            Avx2::new().sum(_mm256_add_ps(low, high))
+        };
+        fn sum_fours(vectors: [__m512; 4]) -> __m512 = {
             let [a, b, c, d] = vectors;
             let ab = _mm512_add_ps(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
             let cd = _mm512_add_ps(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
-            let all = _mm512_add_ps(_mm512_shuffle_ps::<0x44>(ab, cd), _mm512_shuffle_ps::<0xee>(ab, cd));
-            let half = _mm256_add_ps(_mm512_castps512_ps256(all), _mm512_extractf32x8_ps::<1>(all));
-            transmute::<__m128, [f32; 4]>(_mm_add_ps(_mm256_castps256_ps128(half), _mm256_extractf128_ps::<1>(half)))
+            _mm512_add_ps(_mm512_shuffle_ps::<0x44>(ab, cd), _mm512_shuffle_ps::<0xee>(ab, cd))
+        };
+        fn sum_rest(fours: [__m512; 4]) -> __m512 = {
+            let [a, b, c, d] = fours;
+            let ab = _mm512_add_ps(_mm512_shuffle_f32x4::<0x88>(a, b), _mm512_shuffle_f32x4::<0xdd>(a, b));
+            let cd = _mm512_add_ps(_mm512_shuffle_f32x4::<0x88>(c, d), _mm512_shuffle_f32x4::<0xdd>(c, d));
+            _mm512_add_ps(_mm512_shuffle_f32x4::<0x88>(ab, cd), _mm512_shuffle_f32x4::<0xdd>(ab, cd))
         };
     }
 
@@ -91,6 +100,14 @@ impl Simd for Avx512 {
         // SAFETY: `self` proves the instructions, and each arm writes 16 elements.
         unsafe {
             match dtype {
+                DType::BF16 => {
+                    let bits = _mm512_castps_si512(vector);
+                    let odd = _mm512_and_si512(_mm512_srli_epi32::<16>(bits), _mm512_set1_epi32(1));
+                    let rounded = _mm512_add_epi32(bits, _mm512_add_epi32(odd, _mm512_set1_epi32(0x7fff)));
+                    let is_nan = _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(vector, vector);
+                    let chosen = _mm512_mask_or_epi32(rounded, is_nan, bits, _mm512_set1_epi32(0x40_0000));
+                    _mm256_storeu_si256(to.cast(), _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(chosen)))
+                }
                 DType::F16 => {
                     _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector))
                 }
@@ -131,29 +148,84 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn transpose(self, from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
-        // SAFETY: `self` proves the instructions, and the caller's promise covers both squares.
+    unsafe fn columns(self, mut row: impl FnMut(usize) -> *const f32) -> [__m512; 4] {
+        // SAFETY: `self` proves the instructions, and the caller's promise covers the rows.
         unsafe {
             // The loads move the 128-bit quarters, which leaves only cheap shuffles within them.
-            for column in [0, 4, 8, 12] {
-                let mut lines = [self.zero(); 4];
-                for (row, line) in lines.iter_mut().enumerate() {
-                    let first = from.add(row * from_stride + column);
-                    *line = _mm512_castps128_ps512(_mm_loadu_ps(first));
-                    *line = _mm512_insertf32x4::<1>(*line, _mm_loadu_ps(first.add(4 * from_stride)));
-                    *line = _mm512_insertf32x4::<2>(*line, _mm_loadu_ps(first.add(8 * from_stride)));
-                    *line = _mm512_insertf32x4::<3>(*line, _mm_loadu_ps(first.add(12 * from_stride)));
-                }
-                let [a, b, c, d] = lines;
-                let (ab, cd) = (_mm512_unpacklo_ps(a, b), _mm512_unpacklo_ps(c, d));
-                self.store(to.add(column * to_stride), _mm512_shuffle_ps::<0x44>(ab, cd));
-                self.store(to.add((column + 1) * to_stride), _mm512_shuffle_ps::<0xee>(ab, cd));
-                let (ab, cd) = (_mm512_unpackhi_ps(a, b), _mm512_unpackhi_ps(c, d));
-                self.store(to.add((column + 2) * to_stride), _mm512_shuffle_ps::<0x44>(ab, cd));
-                self.store(to.add((column + 3) * to_stride), _mm512_shuffle_ps::<0xee>(ab, cd));
+            let mut lines = [self.zero(); 4];
+            for (first, line) in lines.iter_mut().enumerate() {
+                *line = _mm512_castps128_ps512(_mm_loadu_ps(row(first)));
+                *line = _mm512_insertf32x4::<1>(*line, _mm_loadu_ps(row(first + 4)));
+                *line = _mm512_insertf32x4::<2>(*line, _mm_loadu_ps(row(first + 8)));
+                *line = _mm512_insertf32x4::<3>(*line, _mm_loadu_ps(row(first + 12)));
             }
+            self.transpose_quarters(lines)
         }
     }
+
+    #[inline(always)]
+    unsafe fn eight_columns(self, mut row: impl FnMut(usize) -> *const f32) -> [[__m512; 4]; 2] {
+        // SAFETY: `self` proves the instructions, and the caller's promise covers the rows.
+        unsafe {
+            let mut halves = [[self.zero(); 4]; 2];
+            for (half, lines) in halves.iter_mut().enumerate() {
+                for (index, line) in lines.iter_mut().enumerate() {
+                    *line = _mm512_castps256_ps512(_mm256_loadu_ps(row(8 * half + index)));
+                    *line = _mm512_insertf32x8::<1>(*line, _mm256_loadu_ps(row(8 * half + index + 4)));
+                }
+                *lines = self.transpose_quarters(*lines);
+            }
+            let mut columns = halves;
+            for index in 0..4 {
+                columns[0][index] = _mm512_shuffle_f32x4::<0x88>(halves[0][index], halves[1][index]);
+                columns[1][index] = _mm512_shuffle_f32x4::<0xdd>(halves[0][index], halves[1][index]);
+            }
+            columns
+        }
+    }
+}
+
+impl Avx512 {
+    intrinsics! {
+        // Transposes the four squares that the quarters make.
+        fn transpose_quarters(lines: [__m512; 4]) -> [__m512; 4] = {
+            let [a, b, c, d] = lines;
+            let (low_ab, low_cd) = (_mm512_unpacklo_ps(a, b), _mm512_unpacklo_ps(c, d));
+            let (high_ab, high_cd) = (_mm512_unpackhi_ps(a, b), _mm512_unpackhi_ps(c, d));
+            [
+                _mm512_shuffle_ps::<0x44>(low_ab, low_cd),
+                _mm512_shuffle_ps::<0xee>(low_ab, low_cd),
+                _mm512_shuffle_ps::<0x44>(high_ab, high_cd),
+                _mm512_shuffle_ps::<0xee>(high_ab, high_cd),
+            ]
+        };
+    }
+}
+
+/// The methods of [`Pairs`] that only move 16-bit numbers, whatever their type.
+macro_rules! shuffles {
+    () => {
+        #[inline(always)]
+        fn interleave(_: Avx512, low: __m512, high: __m512) -> [__m512; 2] {
+            // SAFETY: the token proves the instructions.
+            unsafe {
+                let (low, high) = (_mm512_castps_si512(low), _mm512_castps_si512(high));
+                transmute([_mm512_unpacklo_epi16(low, high), _mm512_unpackhi_epi16(low, high)])
+            }
+        }
+
+        #[inline(always)]
+        fn in_order(_: Avx512, first: __m512, second: __m512) -> [__m512; 2] {
+            // SAFETY: the token proves the instructions.
+            unsafe {
+                let (first, second) = (_mm512_castps_pd(first), _mm512_castps_pd(second));
+                transmute([
+                    _mm512_permutex2var_pd(first, _mm512_setr_epi64(0, 1, 8, 9, 2, 3, 10, 11), second),
+                    _mm512_permutex2var_pd(first, _mm512_setr_epi64(4, 5, 12, 13, 6, 7, 14, 15), second),
+                ])
+            }
+        }
+    };
 }
 
 /// `vpdpwssd`, which needs VNNI. Without it, `vpmaddwd` and its add would compete for the ports of one FMA.
@@ -170,13 +242,88 @@ impl Multiply<Avx512> for Int16 {
     }
 
     #[inline(always)]
+    unsafe fn accumulate(_: Avx512, a: __m512, b: __m512, sum: __m512) -> __m512 {
+        // SAFETY: the caller's promise.
+        unsafe { dot_in_place(a, b, sum) }
+    }
+
+    #[inline(always)]
     unsafe fn total(_: Avx512, sum: __m512) -> __m512 {
         // SAFETY: the token proves the instructions.
         unsafe { _mm512_cvtepi32_ps(_mm512_castps_si512(sum)) }
     }
 }
 
+/// In an unrolled loop, the compiler would split the instruction in two, to shorten a chain that is not the limit.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn dot_in_place(a: __m512, b: __m512, mut sum: __m512) -> __m512 {
+    // SAFETY: the instruction is enabled, and touches only these registers.
+    unsafe {
+        asm!("vpdpwssd {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack, preserves_flags));
+    }
+    sum
+}
+
 impl Pairs<Avx512> for Int16 {
+    const INTEGER: bool = true;
+
+    shuffles!();
+
+    #[inline(always)]
+    unsafe fn round(_: Avx512, first: __m512, second: __m512) -> __m512 {
+        // SAFETY: the token proves the instructions.
+        unsafe {
+            let by_quarters = _mm512_packs_epi32(_mm512_cvtps_epi32(first), _mm512_cvtps_epi32(second));
+            _mm512_castsi512_ps(_mm512_permutexvar_epi64(
+                _mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7),
+                by_quarters,
+            ))
+        }
+    }
+
+    #[inline(always)]
+    fn split_codes(_: Avx512, dtype: DType, bytes: __m512) -> [__m512; 4] {
+        // SAFETY: the token proves the instructions.
+        unsafe {
+            let bytes = _mm512_castps_si512(bytes);
+            transmute(if dtype == DType::Q8_0 {
+                let (low, high) =
+                    (_mm512_srai_epi16::<8>(_mm512_slli_epi16::<8>(bytes)), _mm512_srai_epi16::<8>(bytes));
+                [low, high, low, high]
+            } else {
+                // With its top bit flipped, a code is its number in two's complement.
+                let bytes = _mm512_xor_si512(bytes, _mm512_set1_epi8(0x88_u8 as i8));
+                [
+                    _mm512_srai_epi16::<12>(_mm512_slli_epi16::<12>(bytes)),
+                    _mm512_srai_epi16::<12>(_mm512_slli_epi16::<4>(bytes)),
+                    _mm512_srai_epi16::<12>(_mm512_slli_epi16::<8>(bytes)),
+                    _mm512_srai_epi16::<12>(bytes),
+                ]
+            })
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn codes(_: Avx512, dtype: DType, block: *const u8, _: usize) -> __m512 {
+        // SAFETY: the token proves the instructions, and each arm reads just the block's codes.
+        unsafe {
+            let codes = block.add(SCALE_BYTES);
+            _mm512_castsi512_ps(match dtype {
+                DType::Q8_0 => _mm512_cvtepi8_epi16(_mm256_loadu_si256(codes.cast())),
+                DType::Q4_0 => {
+                    let twice =
+                        _mm512_cvtepu8_epi16(_mm256_broadcastsi128_si256(_mm_loadu_si128(codes.cast())));
+                    let shifted = _mm512_mask_srli_epi16::<4>(twice, 0xffff_0000, twice);
+                    // A permute reads only the low five bits of each index.
+                    let numbers = _mm256_setr_epi16(-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7);
+                    _mm512_permutexvar_epi16(shifted, _mm512_broadcast_i64x4(numbers))
+                }
+                _ => fault(),
+            })
+        }
+    }
+
     #[inline(always)]
     unsafe fn pair(_: Avx512, low: __m512, high: __m512) -> __m512 {
         // SAFETY: the token proves the instructions.
@@ -199,6 +346,16 @@ impl Multiply<Avx512> for Bf16 {
 }
 
 impl Pairs<Avx512> for Bf16 {
+    const INTEGER: bool = false;
+
+    shuffles!();
+
+    #[inline(always)]
+    unsafe fn round(_: Avx512, first: __m512, second: __m512) -> __m512 {
+        // SAFETY: the caller's promise.
+        unsafe { transmute::<__m512bh, __m512>(_mm512_cvtne2ps_pbh(second, first)) }
+    }
+
     #[inline(always)]
     unsafe fn pair(_: Avx512, low: __m512, high: __m512) -> __m512 {
         const INTERLEAVE: [u16; 32] = [

@@ -15,7 +15,28 @@ impl Multiply<Portable<f32>> for Model {
     }
 }
 
+/// The eight bf16 numbers of a vector, as they lie in memory.
+fn halves(vector: [f32; 4]) -> [u32; 8] {
+    std::array::from_fn(|i| vector[i / 2].to_bits() >> (i % 2 * 16) & 0xffff)
+}
+
 impl Pairs<Portable<f32>> for Model {
+    const INTEGER: bool = false;
+
+    unsafe fn round(simd: Portable<f32>, [a, b, c, d]: [f32; 4], [e, f, g, h]: [f32; 4]) -> [f32; 4] {
+        // SAFETY: the model needs no instructions.
+        unsafe { Self::pair(simd, [a, c, e, g], [b, d, f, h]) }
+    }
+
+    fn interleave(_: Portable<f32>, low: [f32; 4], high: [f32; 4]) -> [[f32; 4]; 2] {
+        let (low, high) = (halves(low), halves(high));
+        [0, 4].map(|first| std::array::from_fn(|i| f32::from_bits(high[first + i] << 16 | low[first + i])))
+    }
+
+    fn in_order(_: Portable<f32>, first: [f32; 4], second: [f32; 4]) -> [[f32; 4]; 2] {
+        [first, second]
+    }
+
     unsafe fn pair(_: Portable<f32>, low: [f32; 4], high: [f32; 4]) -> [f32; 4] {
         let bits = |value| u32::from(f32_to_bf16(value));
         std::array::from_fn(|i| f32::from_bits(bits(high[i]) << 16 | bits(low[i])))

@@ -17,9 +17,32 @@ fn polynomial<S: Simd>(simd: S, coefficients: &[S::Real], x: S::Vector) -> S::Ve
 /// `e^x` for `x` up to about zero, within `2 + 1.5 |x|` ULPs. Exact at 0 and -inf; NaN stays NaN.
 #[inline(always)]
 pub(crate) fn exp<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
-    let (whole, rest) = simd.split_log2(x);
-    let power = simd.mul_add(polynomial(simd, S::Real::EXP2, rest), rest, simd.splat(S::Real::ONE));
-    simd.times_pow2(power, whole)
+    exp_each(simd, S::Real::EXP2, [x])[0]
+}
+
+/// [`exp`] by this series for `2^x`. It goes step by step through all the vectors, because each one's steps depend on
+/// each other, and a CPU does not look far enough ahead to overlap them by itself.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "indices unroll into registers")]
+pub(crate) fn exp_each<S: Simd, const N: usize>(
+    simd: S,
+    series: &[S::Real],
+    x: [S::Vector; N],
+) -> [S::Vector; N] {
+    let (mut whole, mut rest, mut power) = (x, x, [simd.splat(series[series.len() - 1]); N]);
+    for index in 0..N {
+        (whole[index], rest[index]) = simd.split_log2(x[index]);
+    }
+    for term in (0..series.len()).rev() {
+        let coefficient = simd.splat(if term == 0 { S::Real::ONE } else { series[term - 1] });
+        for index in 0..N {
+            power[index] = simd.mul_add(power[index], rest[index], coefficient);
+        }
+    }
+    for index in 0..N {
+        power[index] = simd.times_pow2(power[index], whole[index]);
+    }
+    power
 }
 
 /// `tanh(x * factor)`, within 4 ULPs. NaN stays NaN.

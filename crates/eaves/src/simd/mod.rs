@@ -84,8 +84,19 @@ pub(crate) trait Simd: Copy {
     /// `x * 2^whole`. May be zero where the power is below the normal range, and is for -inf.
     fn times_pow2(self, x: Self::Vector, whole: Self::Vector) -> Self::Vector;
 
-    /// The sum of each vector's lanes.
-    fn sum4(self, vectors: [Self::Vector; 4]) -> [Self::Real; 4];
+    /// In each four lanes, the sum of each vector's four there.
+    fn sum_fours(self, vectors: [Self::Vector; 4]) -> Self::Vector;
+
+    /// Completes [`sum_fours`](Self::sum_fours) for `LANES` vectors, given its first `LANES / 4` results: lane `i` is
+    /// the sum of the lanes of vector `i`.
+    #[inline(always)]
+    fn sum_rest(self, fours: [Self::Vector; MAX_LANES / 4]) -> Self::Vector {
+        const { assert!(Self::LANES == 4, "wider vectors have more to add") };
+        fours[0]
+    }
+
+    /// The sum of the lanes.
+    fn sum(self, vector: Self::Vector) -> Self::Real;
 
     /// The largest lane. A NaN may or may not count.
     fn largest(self, vector: Self::Vector) -> Self::Real;
@@ -148,17 +159,58 @@ pub(crate) trait Simd: Copy {
         unsafe { lanewise::block_codes(self, dtype, block, first) }
     }
 
+    /// Four columns of `LANES` rows: the lanes of result `i` are element `i` of each row.
+    ///
+    /// # Safety
+    /// Four elements must be readable at each row. They need not be aligned.
+    unsafe fn columns(self, row: impl FnMut(usize) -> *const Self::Real) -> [Self::Vector; 4];
+
+    /// [`columns`](Self::columns) of eight elements.
+    ///
+    /// # Safety
+    /// Eight elements must be readable at each row.
+    #[inline(always)]
+    unsafe fn eight_columns(self, mut row: impl FnMut(usize) -> *const Self::Real) -> [[Self::Vector; 4]; 2] {
+        let mut rows = [std::ptr::null(); MAX_LANES];
+        // SAFETY: the caller's promise.
+        unsafe {
+            let first = self.columns(|lane| {
+                rows[lane] = row(lane);
+                rows[lane]
+            });
+            [first, self.columns(|lane| rows[lane].add(4))]
+        }
+    }
+
     /// Transposes a square of `LANES` lines.
     ///
     /// # Safety
     /// Both squares must be valid, and apart.
+    #[inline(always)]
     unsafe fn transpose(
         self,
         from: *const Self::Real,
         from_stride: usize,
         to: *mut Self::Real,
         to_stride: usize,
-    );
+    ) {
+        // SAFETY: the caller's promise covers both squares.
+        unsafe {
+            if Self::LANES == 4 {
+                for (column, vector) in
+                    self.columns(|row| from.add(row * from_stride)).into_iter().enumerate()
+                {
+                    self.store(to.add(column * to_stride), vector);
+                }
+            }
+            for first in (0..Self::LANES / 8).map(|eight| 8 * eight) {
+                let columns = self.eight_columns(|row| from.add(row * from_stride + first));
+                for column in 0..8 {
+                    self.store(to.add((first + column) * to_stride), columns[column / 4][column % 4]);
+                }
+            }
+        }
+    }
 
     /// One bit for each byte that is not zero.
     #[inline(always)]
@@ -263,11 +315,52 @@ pub(crate) trait Multiply<S: Simd> {
     allow(dead_code, reason = "no CPU has one")
 )]
 pub(crate) trait Pairs<S: Simd>: Multiply<S> {
+    /// Whether the numbers are integers, and not bf16.
+    const INTEGER: bool;
+
     /// Rounds both to nearest even and joins them lane by lane.
     ///
     /// # Safety
     /// As for [`Multiply::mul_add`].
     unsafe fn pair(simd: S, low: S::Vector, high: S::Vector) -> S::Vector;
+
+    /// Rounds both to nearest even, and puts the second after the first.
+    ///
+    /// # Safety
+    /// As for [`Multiply::mul_add`].
+    unsafe fn round(simd: S, first: S::Vector, second: S::Vector) -> S::Vector;
+
+    /// [`Multiply::mul_add`] for an `a` whose lanes may differ.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    unsafe fn dot(simd: S, a: S::Vector, b: S::Vector, sum: S::Vector) -> S::Vector {
+        // SAFETY: the caller's promise.
+        unsafe { Self::mul_add(simd, a, b, sum) }
+    }
+
+    /// Pairs each 16-bit number of `low` with the same one of `high`, in whichever order is cheapest.
+    fn interleave(simd: S, low: S::Vector, high: S::Vector) -> [S::Vector; 2];
+
+    /// Takes lanes from the order that [`interleave`](Self::interleave) gives to that of its operands.
+    fn in_order(simd: S, first: S::Vector, second: S::Vector) -> [S::Vector; 2];
+
+    /// For an integer product, [`Simd::block_codes`] as twice as many 16-bit numbers.
+    ///
+    /// # Safety
+    /// As for that, and `first` must be a multiple of their count.
+    #[inline(always)]
+    unsafe fn codes(_simd: S, _dtype: DType, _block: *const u8, _first: usize) -> S::Vector {
+        fault()
+    }
+
+    /// For an integer product, the codes in each 16 bits of a block, as 16-bit numbers: those of the low byte and of
+    /// the high one, and then for q4_0 their upper halves.
+    #[inline(always)]
+    fn split_codes(_simd: S, _dtype: DType, _bytes: S::Vector) -> [S::Vector; 4] {
+        fault()
+    }
 }
 
 /// Plain floating-point products.

@@ -61,9 +61,10 @@ impl Simd for Neon {
             vgetq_lane_u64::<0>(vreinterpretq_u64_u8(vpaddq_u8(nibbles, nibbles)))
         };
         fn largest(vector: float32x4_t) -> f32 = vmaxnmvq_f32(vector);
-        fn sum4(vectors: [float32x4_t; 4]) -> [f32; 4] = {
+        fn sum(vector: float32x4_t) -> f32 = vaddvq_f32(vector);
+        fn sum_fours(vectors: [float32x4_t; 4]) -> float32x4_t = {
             let [a, b, c, d] = vectors;
-            transmute::<float32x4_t, [f32; 4]>(vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)))
+            vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d))
         };
     }
 
@@ -133,15 +134,13 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    unsafe fn transpose(self, from: *const f32, from_stride: usize, to: *mut f32, to_stride: usize) {
-        // SAFETY: `self` proves the instructions, and the caller's promise covers both squares.
+    unsafe fn columns(self, mut row: impl FnMut(usize) -> *const f32) -> [float32x4_t; 4] {
+        // SAFETY: `self` proves the instructions, and the caller's promise covers the rows.
         unsafe {
-            let ac = vzipq_f32(self.load(from), self.load(from.add(2 * from_stride)));
-            let bd = vzipq_f32(self.load(from.add(from_stride)), self.load(from.add(3 * from_stride)));
+            let ac = vzipq_f32(self.load(row(0)), self.load(row(2)));
+            let bd = vzipq_f32(self.load(row(1)), self.load(row(3)));
             let (low, high) = (vzipq_f32(ac.0, bd.0), vzipq_f32(ac.1, bd.1));
-            for (line, vector) in [low.0, low.1, high.0, high.1].into_iter().enumerate() {
-                self.store(to.add(line * to_stride), vector);
-            }
+            [low.0, low.1, high.0, high.1]
         }
     }
 }
@@ -192,6 +191,47 @@ impl Multiply<Neon> for Bf16 {
 }
 
 impl Pairs<Neon> for Bf16 {
+    const INTEGER: bool = false;
+
+    #[inline(always)]
+    unsafe fn round(_: Neon, first: float32x4_t, second: float32x4_t) -> float32x4_t {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let first: uint16x4_t = instruction!("bfcvtn {:v}.4h, {:v}.4s", first);
+            let second: uint16x4_t = instruction!("bfcvtn {:v}.4h, {:v}.4s", second);
+            vreinterpretq_f32_u16(vcombine_u16(first, second))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn dot(_: Neon, a: float32x4_t, b: float32x4_t, mut sum: float32x4_t) -> float32x4_t {
+        // SAFETY: the caller's promise.
+        unsafe {
+            asm!(
+                "bfdot {:v}.4s, {:v}.8h, {:v}.8h",
+                inlateout(vreg) sum,
+                in(vreg) a,
+                in(vreg) b,
+                options(pure, nomem, nostack, preserves_flags),
+            );
+        }
+        sum
+    }
+
+    #[inline(always)]
+    fn interleave(_: Neon, low: float32x4_t, high: float32x4_t) -> [float32x4_t; 2] {
+        // SAFETY: the token proves the instructions.
+        unsafe {
+            let (low, high) = (vreinterpretq_u16_f32(low), vreinterpretq_u16_f32(high));
+            [vreinterpretq_f32_u16(vzip1q_u16(low, high)), vreinterpretq_f32_u16(vzip2q_u16(low, high))]
+        }
+    }
+
+    #[inline(always)]
+    fn in_order(_: Neon, first: float32x4_t, second: float32x4_t) -> [float32x4_t; 2] {
+        [first, second]
+    }
+
     #[inline(always)]
     unsafe fn pair(_: Neon, low: float32x4_t, high: float32x4_t) -> float32x4_t {
         // SAFETY: the caller's promise.

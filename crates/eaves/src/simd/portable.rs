@@ -62,7 +62,13 @@ impl<T: Real> Simd for Portable<T> {
     }
 
     #[inline(always)]
-    fn sum4(self, vectors: [[T; 4]; 4]) -> [T; 4] {
+    fn sum(self, vector: [T; 4]) -> T {
+        let [a, b, c, d] = std::hint::black_box(vector);
+        (a + c) + (b + d)
+    }
+
+    #[inline(always)]
+    fn sum_fours(self, vectors: [[T; 4]; 4]) -> [T; 4] {
         // In plain sight, these sums lead the compiler to vectorise their callers across the four vectors.
         let [a, b, c, d] = std::hint::black_box(vectors);
         let sum = |v: [T; 4]| (v[0] + v[2]) + (v[1] + v[3]);
@@ -70,14 +76,11 @@ impl<T: Real> Simd for Portable<T> {
     }
 
     #[inline(always)]
-    unsafe fn transpose(self, from: *const T, from_stride: usize, to: *mut T, to_stride: usize) {
-        // SAFETY: the caller's promise covers both squares.
-        unsafe {
-            let (a, b) = (self.load(from), self.load(from.add(from_stride)));
-            let (c, d) = (self.load(from.add(2 * from_stride)), self.load(from.add(3 * from_stride)));
-            for lane in 0..4 {
-                self.store(to.add(lane * to_stride), [a[lane], b[lane], c[lane], d[lane]]);
-            }
-        }
+    unsafe fn columns(self, mut row: impl FnMut(usize) -> *const T) -> [[T; 4]; 4] {
+        // SAFETY: the caller's promise covers the rows.
+        let [a, b, c, d] =
+            unsafe { [self.load(row(0)), self.load(row(1)), self.load(row(2)), self.load(row(3))] };
+        let column = |at: usize| [a[at], b[at], c[at], d[at]];
+        [column(0), column(1), column(2), column(3)]
     }
 }

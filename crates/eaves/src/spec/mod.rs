@@ -67,6 +67,12 @@ impl<'a> Spec<'a> {
         if self.heads == 0 || self.queries == 0 { 0 } else { self.items }
     }
 
+    /// Whether each group of heads has a key head and a value head of its own, under the same scales.
+    pub fn groups_differ_only_in_data(&self) -> bool {
+        let scales = [self.variant.k_scale, self.variant.v_scale];
+        self.k.heads == self.v.heads && scales.iter().flatten().all(|scales| scales.len() == 1)
+    }
+
     pub fn is_double(&self) -> bool {
         self.q_dtype == DType::F64
     }

@@ -1,6 +1,8 @@
 //! Keys and values in ggml's block formats.
 
-use eaves::{DType, Element, ErrorKind, Gradients, KvCache, Options, Q4_0, Q8_0, Saved, View, ViewMut};
+use eaves::{
+    Compute, DType, Element, ErrorKind, Gradients, KvCache, Options, Q4_0, Q8_0, Saved, View, ViewMut,
+};
 use proptest::prelude::*;
 
 use crate::case::{Case, label};
@@ -90,7 +92,7 @@ impl<B: Block> Blocks<B> {
     }
 }
 
-/// Each mix of formats gives the bits of the dequantised arrays, whatever hidden blocks hold.
+/// Each mix of formats gives the result of the dequantised arrays, in f32 to the bit, whatever hidden blocks hold.
 pub fn check_blocks(mut case: Case) {
     let (n, random) = (&mut case.sizes, &mut Random(case.seed));
     [n.width, n.value_width] = [n.width, n.value_width].map(|width| 32 * (1 + width % 5));
@@ -125,16 +127,59 @@ pub fn check_blocks(mut case: Case) {
         (inputs.q.view(), k.unwrap_or_else(|| inputs.k.view()), v.unwrap_or_else(|| inputs.v.view()));
     let expected = reference::attention(&inputs, None);
     for path in case.paths() {
-        let (mut answer, plan) = (case.empty_outputs(), inputs.plan(&path));
+        let mut answer = case.empty_outputs();
+        let plan = inputs.with_options(&path, |o| eaves::explain(&q, &k, &v, case.types.out, &o)).unwrap();
         inputs.with_options(&path, |o| eaves::attention(&q, &k, &v, answer.outputs(), &o)).unwrap();
         answer.assert_matches(&expected, &plan);
-        assert!(answer.out.bits() == inputs.run(&path).out.bits(), "{}", label(&plan));
+        if plan.compute == "f32" && inputs.plan(&path).compute == "f32" {
+            assert!(answer.out.bits() == inputs.run(&path).out.bits(), "{}", label(&plan));
+        }
     }
 }
 
 #[test]
 fn blocks_give_the_bits_of_their_values() {
     for_all(100, cases(prop_oneof![4 => strategy::tile_edges(), 1 => strategy::chunk_edges()]), check_blocks);
+}
+
+/// Attention over `[keys][2]` blocks as both keys and values, of which every third is hidden.
+fn attend<B: Block>(blocks: &[B], rows: usize, options: &Options<'_>) -> Vec<f32> {
+    let (keys, random) = (blocks.len() / 2, &mut Random(1));
+    let q: Vec<_> = (0..rows * 64).map(|_| random.between(-2.0, 2.0) as f32).collect();
+    let (shown, mut out): (Vec<_>, _) = ((0..keys).map(|key| key % 3 != 1).collect(), vec![0.0; q.len()]);
+    let (kv, mask) = (View::new(blocks, &[keys, 2]).unwrap(), View::new(&shown, &[keys]).unwrap());
+    let (q, to) = (View::new(&q, &[rows, 64]).unwrap(), ViewMut::new(&mut out, &[rows, 64]).unwrap());
+    eaves::attention(&q, &kv, &kv, to, &options.clone().mask(&mask)).unwrap();
+    out
+}
+
+fn check_auto<B: Block>() {
+    let random = &mut Random(7);
+    let mut blocks: Vec<_> = (0..2 * 601).map(|_| B::random(random)).collect();
+    for (backend, rows) in eaves::backends().into_iter().flat_map(|b| [1, 4, 7, 40, 70].map(|rows| (b, rows)))
+    {
+        blocks.iter_mut().for_each(|block| block.set_scale(random.between(-1.5, 1.5)));
+        let options = Options::new().backend(backend);
+        let (auto, exact) =
+            (attend(&blocks, rows, &options), attend(&blocks, rows, &options.clone().compute(Compute::F32)));
+        let squares = |all: &mut dyn Iterator<Item = f32>| all.map(|x| x * x).sum::<f32>().sqrt();
+        let error =
+            squares(&mut auto.iter().zip(&exact).map(|(a, b)| a - b)) / squares(&mut exact.into_iter());
+        // Storing normal numbers as q8_0 costs 5e-3.
+        assert!(error < 5e-4, "{error} with {rows} rows on {backend}");
+        for hidden in [0.0, 5e5, f64::INFINITY, f64::NAN] {
+            blocks.chunks_mut(2).skip(1).step_by(3).flatten().for_each(|block| block.set_scale(hidden));
+            assert_eq!(attend(&blocks, rows, &options), auto, "{hidden} with {rows} rows on {backend}");
+        }
+        blocks[1].set_scale(f64::NAN);
+        assert!(attend(&blocks, rows, &options).iter().all(|value| value.is_nan()));
+    }
+}
+
+#[test]
+fn auto_adds_far_less_error_than_the_blocks_have_and_hidden_ones_change_no_bit() {
+    check_auto::<Q8_0>();
+    check_auto::<Q4_0>();
 }
 
 fn quantised<B: Block>(numbers: &[f32], backend: eaves::Backend) -> Vec<B> {
@@ -185,7 +230,7 @@ fn a_cache_quantises_as_it_appends() {
             (numbers.clone(), numbers.clone(), [0_f32; 256], [1_f32; 256]);
         cache.read(ViewMut::new(&mut k, &shape).unwrap(), ViewMut::new(&mut v, &shape).unwrap()).unwrap();
         assert!(k == real && v == real);
-        let (real, o) = (View::new(&real, &shape).unwrap(), Options::new());
+        let (real, o) = (View::new(&real, &shape).unwrap(), Options::new().compute(Compute::F32));
         cache.attend(&q, ViewMut::new(&mut got, q.shape()).unwrap(), &o).unwrap();
         eaves::attention(&q, &real, &real, ViewMut::new(&mut want, q.shape()).unwrap(), &o).unwrap();
         assert_eq!(got, want);

@@ -1,6 +1,8 @@
 //! For emulated CPUs: cases that are `quick` enough, and a test of which back end each CPU `picks`.
 
 mod quick {
+    use eaves::DType;
+
     use crate::backward::check_backward;
     use crate::case::Case;
     use crate::strategy::{self, cases, for_all};
@@ -14,6 +16,15 @@ mod quick {
     fn whole_strips_and_several_chunks() {
         Case::plain([1, 1, 1, 70, 130, 32, 32]).inputs().check_forward();
         Case::plain([1, 4, 1, 1, 2100, 32, 32]).inputs().check_forward();
+    }
+
+    #[test]
+    fn decode_with_an_overlapping_last_vector() {
+        for (heads, dtype) in [(1, DType::F32), (7, DType::F16), (6, DType::BF16)] {
+            let mut case = Case::plain([1, heads, 1, 1, 75, 74, 150]);
+            (case.types.q, case.types.kv) = (dtype, dtype);
+            case.inputs().check_forward();
+        }
     }
 
     #[test]
@@ -33,21 +44,23 @@ mod picks {
     use crate::case::Case;
 
     macro_rules! cpus {
-        ($($cpu:ident: $backend:ident, bf16: $bf16:literal;)*) => {$(
+        ($($cpu:ident: $backend:ident, [$($product:ident),*];)*) => {$(
             #[test]
             #[ignore = "holds only on the CPU that it names"]
             fn $cpu() {
-                let plan = Case::plain([1; 7]).inputs().plan(&Options::new());
+                let plan = Case::plain([1, 1, 1, 64, 1, 1, 1]).inputs().plan(&Options::new().compute(Compute::Int16));
                 assert_eq!(plan.backend, Backend::$backend);
-                assert_eq!(plan.backend.compute_types().contains(&Compute::BF16), $bf16);
+                let has = [("bf16", plan.backend.compute_types().contains(&Compute::BF16)), ("int16", plan.compute == "int16")];
+                let products: Vec<_> = has.into_iter().filter(|&(_, has)| has).map(|(name, _)| name).collect();
+                assert_eq!(products, [$(stringify!($product)),*] as [&str; _]);
             }
         )*};
     }
 
     cpus! {
-        arm_with_bf16: Neon, bf16: true;
-        cortex_a72: Neon, bf16: false;
-        nehalem: Portable, bf16: false;
-        skylake_x: Avx512, bf16: false;
+        arm_with_bf16: Neon, [bf16];
+        cortex_a72: Neon, [];
+        nehalem: Portable, [];
+        tiger_lake: Avx512, [int16];
     }
 }

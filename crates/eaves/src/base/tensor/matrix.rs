@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::Plane;
-use crate::base::Real;
+use crate::base::{DType, Real};
 
 /// A two-dimensional array of `T` with any strides, all of whose elements are readable.
 #[derive(Clone, Copy)]
@@ -64,12 +64,14 @@ impl<'a, T> Matrix<'a, T> {
 }
 
 impl<'a> Plane<'a> {
-    /// Some rows where they lie, if they are dense rows of `T`.
-    pub fn matrix<T: Real>(&self, head: usize, rows: Range<usize>) -> Option<Matrix<'a, T>> {
-        let part = self.slice_rows(rows);
-        (T::is(self.dtype) && self.has_dense_rows()).then(|| Matrix {
-            origin: part.origin.wrapping_offset(self.heads.offset(head)).cast(),
-            shape: [part.rows.size, self.columns.size],
+    /// Some rows where they lie, if they are dense rows of `dtype` that make whole, aligned elements of `T`.
+    pub fn matrix<T: Real>(&self, head: usize, rows: Range<usize>, dtype: DType) -> Option<Matrix<'a, T>> {
+        let (part, bytes) = (self.slice_rows(rows), self.columns.size * dtype.size());
+        let origin = part.origin.wrapping_offset(self.heads.offset(head));
+        let is_whole = (origin.addr() | bytes | self.rows.stride as usize).is_multiple_of(size_of::<T>());
+        (self.dtype == dtype && self.has_dense_rows() && is_whole).then(|| Matrix {
+            origin: origin.cast(),
+            shape: [part.rows.size, bytes / size_of::<T>()],
             strides: [self.rows.stride / size_of::<T>() as isize, 1],
             borrow: PhantomData,
         })

@@ -89,6 +89,7 @@ impl<'a> Tensor<'a> {
     }
 
     /// The item with this row-major index in the batch.
+    #[inline]
     pub fn item(&self, index: usize) -> Plane<'a> {
         if let Layout::Varlen(boundaries) = self.layout {
             return self.whole.slice_rows(boundaries[index] as usize..boundaries[index + 1] as usize);
@@ -162,6 +163,12 @@ impl<'a> Tensor<'a> {
     /// Whether each row is one element, broadcast.
     pub fn repeats_along_rows(&self) -> bool {
         self.whole.columns.stride == 0
+    }
+
+    /// Whether each head's row follows the same row of the head before.
+    pub fn heads_adjoin(&self) -> bool {
+        let row = self.width().checked_mul(self.dtype().size());
+        self.has_dense_rows() && self.whole.heads.stride.try_into().ok() == row
     }
 
     /// Whether the elements of a row are adjacent.
@@ -244,6 +251,21 @@ impl<'a> Plane<'a> {
     pub fn get<T: Real>(&self, head: usize, row: usize, column: usize) -> T {
         // SAFETY: `Axis::offset` checks each index.
         unsafe { scalar::read(self.dtype, self.row(head, row).offset(self.columns.offset(column))) }
+    }
+
+    /// One element of a matrix of integers. A negative one comes out too large to index anything.
+    #[inline]
+    pub fn index(&self, row: usize, column: usize) -> usize {
+        let at = self.row(0, row).wrapping_offset(self.columns.offset(column));
+        // SAFETY: `Axis::offset` checks each index, and a view's elements are aligned.
+        let value = unsafe {
+            match self.dtype {
+                DType::I32 => i64::from(*at.cast::<i32>()),
+                DType::I64 => *at.cast::<i64>(),
+                _ => unreachable!("a matrix of integers"),
+            }
+        };
+        usize::try_from(value).unwrap_or(usize::MAX)
     }
 }
 

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::{Axis, Plane};
+use super::{Axis, Plane, Tensor};
 use crate::base::DType;
 
 /// The most rows in a list: a block of backward's keys.
@@ -70,11 +70,7 @@ impl<'a> Rows<'a> {
             if group == 1 { (0, part.start) } else { (part.start % group, part.start / group) };
         let mut first = plane.row(heads.start, row);
         if group == 1 {
-            // Unlike the general loop, this one vectorises.
-            for start in spare {
-                start.write(first);
-                first = first.wrapping_offset(plane.rows.stride);
-            }
+            fill(spare, first, plane.rows.stride);
         } else {
             for start in spare {
                 start.write(first.wrapping_offset(member as isize * plane.heads.stride));
@@ -86,6 +82,25 @@ impl<'a> Rows<'a> {
         }
         self.count += part.len();
         self
+    }
+
+    /// Lists one head's rows of a sequence whose pages are the items of `pages`, as the `item`th row of `table` says.
+    pub fn paged(
+        &mut self,
+        pages: &Tensor<'a>,
+        (table, item): (&Plane<'_>, usize),
+        head: usize,
+        rows: Range<usize>,
+    ) {
+        self.clear().adopt(&pages.whole);
+        let (size, mut spare) = (pages.rows().max(1), &mut self.starts[..rows.len()]);
+        let (mut index, mut row) = (rows.start / size, rows.start % size);
+        while !spare.is_empty() {
+            let (own, rest) = spare.split_at_mut(spare.len().min(size - row));
+            fill(own, pages.item(table.index(item, index)).row(head, row), pages.whole.rows.stride);
+            (spare, index, row) = (rest, index + 1, 0);
+        }
+        self.count = rows.len();
     }
 
     #[inline(always)]
@@ -119,6 +134,24 @@ impl<'a> Rows<'a> {
     #[inline(always)]
     pub fn is_dense(&self) -> bool {
         self.width() == 1 || self.step() == self.dtype.size() as isize
+    }
+}
+
+/// Lists rows that are `stride` apart.
+#[inline(always)]
+fn fill(list: &mut [MaybeUninit<*const u8>], first: *const u8, stride: isize) {
+    // Eight at a time, this loop vectorises.
+    let (eights, rest) = list.as_chunks_mut::<8>();
+    let mut starts: [_; 8] =
+        std::array::from_fn(|row| first.wrapping_offset(stride.wrapping_mul(row as isize)));
+    for eight in eights {
+        *eight = starts.map(MaybeUninit::new);
+        starts = starts.map(|start| start.wrapping_offset(stride.wrapping_mul(8)));
+    }
+    let mut next = starts[0];
+    for start in rest {
+        start.write(next);
+        next = next.wrapping_offset(stride);
     }
 }
 

@@ -20,7 +20,8 @@ use super::Backward;
 use crate::base::{Real, Result, Rows, TensorMut, cut};
 use crate::exec::{Scratch, workspace};
 use crate::isa::{KEY_TILE, Product};
-use crate::kernel::product::{self, Floats, PackedStrip, Packer, Panel, Pv, Qk, ScoreTile};
+use crate::kernel::product::{self, Floats, PackedStrip, Packer, Panel, Pv, Qk, ScoreTile, Sums};
+use crate::kernel::profile::Stopwatch;
 use crate::kernel::score::saved_tiles;
 use crate::kernel::tile::{ScoreLayout, TileIndex};
 use crate::kernel::{Context, Filter};
@@ -64,10 +65,12 @@ impl<T: Real> Backward<'_, T> {
     /// - The rounds must have been planned for the sharing of these gradients.
     pub unsafe fn run(&self, block: &Block, scratch: &mut Scratch) -> Result<()> {
         let group = self.inputs.mask.spec.group;
+        let watch = Stopwatch::start(None);
         for item in block.items.clone() {
             for first_head in block.groups.clone().map(|index| index * group) {
-                let queries = Queries { first_head, group, rows: block.rows.clone() };
-                let context = Context::new(self.isa, &self.inputs, item, first_head);
+                let queries = Queries::new(first_head, group, block.rows.clone());
+                let context =
+                    Context::new(self.isa, &self.inputs, item, self.inputs.unit(item, first_head), &watch);
                 if let Some(keys) = context.mask.strip(&queries, block.keys.start).narrow(&block.keys) {
                     // SAFETY: the caller's promise.
                     unsafe { self.differentiate(&context, &queries, keys, scratch) }?;
@@ -199,7 +202,14 @@ impl<T: Real> Backward<'_, T> {
                     );
                 }
                 if wanted.q.is_some() {
-                    Floats.pv(packer, &finite_k, d_scores, Some(&[T::ONE; MAX_STRIP]), d_q, ahead);
+                    Floats.pv(
+                        packer,
+                        &finite_k,
+                        d_scores,
+                        Some(&[T::ONE; MAX_STRIP]),
+                        Sums::ByElement(d_q),
+                        ahead,
+                    );
                 }
             }
             routines.transpose(d_q, k_stride, width, q_rows);

@@ -48,9 +48,7 @@ impl<T: Real> Backward<'_, T> {
         let spec = self.inputs.mask.spec;
         let [d_out, out] = scratch.carve::<T, _>([MAX_STRIP * self.isa.geometry.padded(spec.v.width); 2])?;
         let sink = spec.variant.sinks.map_or(T::HIDDEN, |sinks| T::of(sinks[head]));
-        for strip in
-            (Queries { first_head: head, group: 1, rows: 0..Band::new(spec, item).queries }).parts(MAX_STRIP)
-        {
+        for strip in Queries::new(head, 1, 0..Band::new(spec, item).queries).parts(MAX_STRIP) {
             let (rows, mut d_sink) = (self.row_stats(item, &strip, d_out, out), [T::ZERO; MAX_STRIP]);
             for (row, d_sink) in d_sink[..strip.len()].iter_mut().enumerate() {
                 let weight = if sink == T::HIDDEN { T::ZERO } else { relative(sink, rows.max[row]) };

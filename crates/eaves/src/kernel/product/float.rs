@@ -2,15 +2,13 @@
 
 use std::ops::Range;
 
-use super::{PackedStrip, Packer, Panel, Pv, Qk, ScoreTile};
+use super::{PackedStrip, Packer, Panel, Pv, Qk, ScoreTile, Sums};
 use crate::base::{Matrix, Real, Rows};
 use crate::isa::Product;
 use crate::kernel::{Context, Filter};
 use crate::kv::Sequence;
-use crate::micro::{Gemm, Lanes, Lookahead, MAX_STRIP};
+use crate::micro::{Gemm, Lanes, Lookahead, MAX_STRIP, OnlineSoftmax, TRANSPOSED_AT_ONCE};
 
-/// Rows further apart than this many times their width crowd into few cache sets, and are copied.
-const SPARSE_ROWS: usize = 2;
 /// The most elements of a key that are summed in one run. A longer run loses too much to rounding.
 const DEPTH: usize = 192;
 
@@ -30,6 +28,9 @@ impl<T: Real> Qk<T> for Floats {
     ) {
         let context = packer.context;
         let (width, stride) = (context.padded(to.rows), context.padded(from.width()));
+        if T::is(from.dtype()) && from.is_dense() && from.width() >= TRANSPOSED_AT_ONCE {
+            return context.routines.transpose_rows(from, Some(factor), to.data, width);
+        }
         let by_row = &mut packer.buffer[..width * stride];
         context.routines.widen(from, factor, by_row, stride);
         by_row[to.rows * stride..].fill(T::ZERO);
@@ -99,15 +100,21 @@ impl<T: Real> Pv<T> for Floats {
         to: &mut Panel<'s, T>,
     ) {
         let (width, stride) = (from.source.width, packer.context.padded(from.source.width));
-        let will_do = |matrix: &Matrix<'_, T>| {
-            filter == Filter::All && (!to.reused || matrix.strides()[0].unsigned_abs() <= SPARSE_ROWS * width)
-        };
-        let in_place = from.matrix(keys.clone()).filter(will_do);
-        to.reset(keys.start, [keys.len(), width, stride]);
-        (to.in_place, to.unread) = (in_place, in_place.is_some());
-        if in_place.is_none() {
+        if !(filter == Filter::All && to.borrow(from, keys.clone(), T::DTYPE)) {
+            to.reset(keys.start, [keys.len(), width, stride]);
             packer.context.stage(from.list(keys, &mut Rows::new()), filter, to.data, stride);
         }
+    }
+
+    fn exponentiate(
+        &self,
+        context: &Context<'_, T>,
+        scores: &mut ScoreTile<'_, T>,
+        state: &mut OnlineSoftmax<T>,
+        max_then_rescale: &mut Lanes<T>,
+    ) {
+        let width = scores.width;
+        context.routines.exponentiate(scores.lines(), width, state, max_then_rescale);
     }
 
     fn pv(
@@ -116,12 +123,11 @@ impl<T: Real> Pv<T> for Floats {
         v: &Panel<'_, T>,
         weights: &mut ScoreTile<'_, T>,
         rescale: Option<&Lanes<T>>,
-        sums: &mut [T],
+        sums: Sums<'_, T>,
         ahead: &mut Lookahead<'_>,
     ) {
-        let (v, width) = (v.lines(v.own(&weights.keys)).transposed(), weights.width);
-        let mut gemm = Gemm::new(v, weights.lines(), sums, width);
-        gemm.rescale = rescale;
+        let (v, width) = (v.lines(v.own(&weights.keys)), weights.width);
+        let mut gemm = sums.gemm(v, (weights.lines(), width), [rescale, None]);
         packer.context.isa.gemm(Product::Float).multiply(&mut gemm, ahead);
     }
 }

@@ -13,13 +13,14 @@ mod tests;
 use std::ops::Range;
 
 pub(super) use float::Floats;
-pub(super) use operands::{PackedStrip, Panel, ScoreTile};
+pub(super) use gemv::Gemv;
+pub(super) use operands::{PackedStrip, Panel, ScoreTile, Sums};
 
 use super::{Context, Filter};
 use crate::base::{DType, Real, Rows};
 use crate::isa::Product;
 use crate::kv::Sequence;
-use crate::micro::{Lanes, Lookahead};
+use crate::micro::{Lanes, Lookahead, OnlineSoftmax};
 use crate::plan::Kernel;
 
 /// A task's context, and a buffer of [`Qk::packing_len`] for a product's own use.
@@ -63,7 +64,7 @@ pub(super) trait Qk<T: Real> {
     );
 }
 
-/// `sums[element][query] = sums * rescale + V' P`
+/// `sums = sums * rescale + V' P`
 pub(super) trait Pv<T: Real>: Qk<T> {
     /// A value must be of a smaller magnitude to stay finite when it is packed.
     fn largest(&self) -> T;
@@ -80,6 +81,16 @@ pub(super) trait Pv<T: Real>: Qk<T> {
         to: &mut Panel<'s, T>,
     );
 
+    /// One step of the online softmax, which may leave the weights in a form that only [`pv`](Self::pv) reads, unless
+    /// there is dropout.
+    fn exponentiate(
+        &self,
+        context: &Context<'_, T>,
+        scores: &mut ScoreTile<'_, T>,
+        state: &mut OnlineSoftmax<T>,
+        max_then_rescale: &mut Lanes<T>,
+    );
+
     /// Without `rescale`, what `sums` held is dropped.
     fn pv(
         &self,
@@ -87,7 +98,7 @@ pub(super) trait Pv<T: Real>: Qk<T> {
         v: &Panel<'_, T>,
         weights: &mut ScoreTile<'_, T>,
         rescale: Option<&Lanes<T>>,
-        sums: &mut [T],
+        sums: Sums<'_, T>,
         ahead: &mut Lookahead<'_>,
     );
 }
@@ -105,7 +116,9 @@ pub(super) fn of<T: Real>(product: Product) -> &'static dyn Pv<T> {
 /// The product that gives this kernel's scores, bit for bit.
 pub(super) fn scores_of<T: Real>(kernel: Kernel) -> &'static dyn Qk<T> {
     match kernel {
-        Kernel::Decode => &gemv::Gemv,
+        Kernel::Decode(Product::Float) => &Gemv(Product::Float),
+        Kernel::Decode(Product::Bf16) => &Gemv(Product::Bf16),
+        Kernel::Decode(Product::Int16) => unreachable!("blocks have no gradients"),
         Kernel::Prefill(product) => of::<T>(product),
     }
 }

@@ -2,8 +2,12 @@
 
 use std::ops::Range;
 
-use crate::base::Matrix;
-use crate::micro::MAX_STRIP;
+use crate::base::{DType, Matrix, Real};
+use crate::kv::Sequence;
+use crate::micro::{Gemm, Lanes, MAX_STRIP};
+
+/// Rows further apart than this many times their width crowd into few cache sets, and are copied.
+const SPARSE_ROWS: usize = 2;
 
 /// A strip of queries.
 pub(crate) struct PackedStrip<'s, T> {
@@ -31,7 +35,7 @@ pub(crate) struct Panel<'s, T> {
     pub(super) scales: &'s mut [T],
 }
 
-impl<'s, T: Copy> Panel<'s, T> {
+impl<'s, T: Real> Panel<'s, T> {
     /// For use by this many rows of queries.
     #[inline]
     pub fn new(data: &'s mut [T], scales: &'s mut [T], rows: usize) -> Self {
@@ -50,6 +54,16 @@ impl<'s, T: Copy> Panel<'s, T> {
     #[inline]
     pub fn fetched(&mut self, keys: usize) -> usize {
         usize::from(std::mem::take(&mut self.unread)) * keys
+    }
+
+    /// Starts anew. Takes the keys where they lie if they are rows of `dtype` that suit, and says whether it did.
+    #[inline]
+    pub(super) fn borrow(&mut self, from: &Sequence<'s>, keys: Range<usize>, dtype: DType) -> bool {
+        let is_close =
+            |matrix: &Matrix<'_, T>| matrix.strides()[0].unsigned_abs() <= SPARSE_ROWS * matrix.shape()[1];
+        self.in_place = from.matrix(keys.clone(), dtype).filter(|matrix| !self.reused || is_close(matrix));
+        (self.unread, self.first) = (self.in_place.is_some(), keys.start);
+        self.unread
     }
 
     /// Starts anew, with lines in `data`.
@@ -76,16 +90,68 @@ pub(crate) struct ScoreTile<'s, T> {
     pub(super) padded: &'s mut [T],
     pub(super) keys: Range<usize>,
     pub(super) width: usize,
+    /// Whether the weights are paired already.
+    pub(super) is_paired: bool,
 }
 
-impl<'s, T> ScoreTile<'s, T> {
+impl<'s, T: Copy> ScoreTile<'s, T> {
     #[inline]
     pub fn new(buffer: &'s mut [T], keys: Range<usize>, width: usize) -> Self {
-        Self { padded: &mut buffer[..(keys.len() + 2) * width], keys, width }
+        Self { padded: &mut buffer[..(keys.len() + 2) * width], keys, width, is_paired: false }
     }
 
     #[inline]
     pub fn lines(&mut self) -> &mut [T] {
         &mut self.padded[self.width..][..self.keys.len() * self.width]
+    }
+
+    /// The lines from an even key to the next even one after the last, with `absent` for the keys that this adds.
+    #[inline]
+    pub(super) fn whole_pairs(&mut self, absent: T) -> &mut [T] {
+        let (width, [lead, trail]) = (self.width, [self.keys.start % 2, self.keys.end % 2]);
+        let lines = &mut self.padded[(1 - lead) * width..(1 + self.keys.len() + trail) * width];
+        lines[..lead * width].fill(absent);
+        lines[(lead + self.keys.len()) * width..].fill(absent);
+        lines
+    }
+
+    /// What starts where [`whole_pairs`](Self::whole_pairs) does.
+    #[inline]
+    pub(super) fn pairs(&self) -> &[T] {
+        &self.padded[(1 - self.keys.start % 2) * self.width..]
+    }
+}
+
+/// Where a strip's weighted values are summed. Both ways give the same bits.
+pub(crate) enum Sums<'s, T> {
+    /// `[element][query]`, which fills the lanes at any width of the values.
+    ByElement(&'s mut [T]),
+    /// `[query][element]` for this many queries, which needs no transposing. The values must be whole vectors wide.
+    ByQuery(&'s mut [T], usize),
+}
+
+impl<'s, T: Copy> Sums<'s, T> {
+    /// The GEMM that adds `values`, times `weights` in lines of `width`. `rescale` and `scale` are for each query.
+    #[inline]
+    pub(super) fn gemm(
+        self,
+        values: Matrix<'s, T>,
+        (weights, width): (&'s [T], usize),
+        [rescale, scale]: [Option<&'s Lanes<T>>; 2],
+    ) -> Gemm<'s, T> {
+        match self {
+            Self::ByElement(sums) => {
+                let mut gemm = Gemm::new(values.transposed(), weights, sums, width);
+                (gemm.rescale, gemm.lane_scale) = (rescale, scale);
+                gemm
+            }
+            Self::ByQuery(sums, rows) => {
+                let weights = Matrix::new(weights, values.shape()[0], rows, width).transposed();
+                let mut gemm = Gemm::strided(weights, values, sums);
+                (gemm.rescale, gemm.rescales_rows, gemm.row_scale) =
+                    (rescale, true, scale.map(|scale| &scale[..]));
+                gemm
+            }
+        }
     }
 }

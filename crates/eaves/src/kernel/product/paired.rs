@@ -1,19 +1,19 @@
 //! Products of two 16-bit numbers in each lane: bf16, and quantised int16.
 //!
-//! For `K Q` a pair is two elements half a row apart, and for `V' P` two neighbouring keys, so that every operand is
-//! paired by the same lane-wise step.
+//! For `K Q` a pair is two neighbouring elements, so bf16 keys are multiplied where they lie. For `V' P` it is the same
+//! element of two neighbouring keys.
 //!
 //! For int16, each row of Q, K and V has its own scale. V's goes into the weights, which get one scale for each
 //! query and tile; so no key affects a query that does not see it.
 
 use std::ops::Range;
 
-use super::{PackedStrip, Packer, Panel, Pv, Qk, ScoreTile};
-use crate::base::{Real, Rows, cut};
+use super::{Floats, PackedStrip, Packer, Panel, Pv, Qk, ScoreTile, Sums};
+use crate::base::{DType, Real, Rows, cut};
 use crate::isa::{KEY_TILE, Product, Routines};
-use crate::kernel::Filter;
+use crate::kernel::{Context, Filter};
 use crate::kv::Sequence;
-use crate::micro::{Gemm, Lanes, Lookahead, MAX_STRIP, Pairing};
+use crate::micro::{Gemm, Lanes, Lookahead, MAX_STRIP, OnlineSoftmax, Pairing, TRANSPOSED_AT_ONCE};
 
 /// Keys that are converted, quantised and paired together, few enough to stay in L1 meanwhile.
 const PAIRING_KEYS: usize = 16;
@@ -89,19 +89,25 @@ impl<T: Real, P: Paired> Qk<T> for P {
         factor: T,
         to: &mut PackedStrip<'_, T>,
     ) {
-        let (context, routines, half) = (packer.context, packer.context.routines, from.width().div_ceil(2));
-        let (width, stride) = (context.padded(to.rows), context.padded(from.width()));
-        let (by_row, by_element) = packer.buffer.split_at_mut(width * stride);
-        routines.widen(from, T::ONE, by_row, stride);
-        by_row[to.rows * stride..].fill(T::ZERO);
+        let (context, routines, width) =
+            (packer.context, packer.context.routines, packer.context.padded(to.rows));
         // The factor is applied after the product, so that bf16 queries are not rounded again.
         let scales = &mut to.scales[..width];
+        let is_pairs =
+            P::PRODUCT.holds_exactly(from.dtype()) && from.is_dense() && from.width().is_multiple_of(2);
+        if is_pairs && from.width() >= 2 * TRANSPOSED_AT_ONCE {
+            scales.fill(factor);
+            return routines.transpose_rows(from, None, to.data, width);
+        }
+        let pairs = context.padded(from.width().div_ceil(2));
+        let by_row = &mut packer.buffer[..width * 2 * pairs];
+        routines.widen(from, T::ONE, by_row, 2 * pairs);
+        by_row[to.rows * 2 * pairs..].fill(T::ZERO);
         scales.fill(T::ONE);
-        P::quantise(routines, by_row, stride, true, &mut scales[..to.rows]);
+        P::quantise(routines, by_row, 2 * pairs, true, &mut scales[..to.rows]);
         scales.iter_mut().for_each(|scale| *scale = *scale * factor);
-        routines.transpose(by_row, width, stride, by_element);
-        let pairing = Pairing { from: by_element, stride: width, apart: half * width, scales: None };
-        context.isa.gemm(P::PRODUCT).pack_pairs(&pairing, &mut to.data[..half * width], width);
+        context.isa.gemm(P::PRODUCT).round_in_place(by_row);
+        routines.transpose(by_row, width, pairs, to.data);
     }
 
     fn pack_keys<'s>(
@@ -111,20 +117,18 @@ impl<T: Real, P: Paired> Qk<T> for P {
         keys: Range<usize>,
         to: &mut Panel<'s, T>,
     ) {
+        if P::PRODUCT.holds_exactly(DType::BF16) && to.borrow(from, keys.clone(), DType::BF16) {
+            return;
+        }
         let (context, elements, mut list) = (packer.context, from.source.width, Rows::new());
-        let (stride, half) = (context.padded(elements), elements.div_ceil(2));
-        let words = context.padded(half);
-        to.reset(keys.start, [keys.len(), half, words]);
+        let stride = context.padded(elements);
+        to.reset(keys.start, [keys.len(), elements.div_ceil(2), stride / 2]);
         for part in cut(keys, PAIRING_KEYS) {
             let lines = to.own(&part);
-            context.stage(from.list(part, &mut list), Filter::All, packer.buffer, stride);
-            P::quantise(context.routines, packer.buffer, stride, true, &mut to.scales[lines.clone()]);
-            let pairing = Pairing { from: packer.buffer, stride, apart: half, scales: None };
-            context.isa.gemm(P::PRODUCT).pack_pairs(
-                &pairing,
-                &mut to.data[lines.start * words..lines.end * words],
-                words,
-            );
+            let rows = &mut to.data[lines.start * stride / 2..][..lines.len() * stride];
+            context.stage(from.list(part, &mut list), Filter::All, rows, stride);
+            P::quantise(context.routines, rows, stride, true, &mut to.scales[lines.clone()]);
+            context.isa.gemm(P::PRODUCT).round_in_place(rows);
             context.packed(lines.len(), elements, 0);
         }
     }
@@ -190,34 +194,53 @@ impl<T: Real, P: Paired> Pv<T> for P {
         }
     }
 
+    fn exponentiate(
+        &self,
+        context: &Context<'_, T>,
+        scores: &mut ScoreTile<'_, T>,
+        state: &mut OnlineSoftmax<T>,
+        max_then_rescale: &mut Lanes<T>,
+    ) {
+        // Integers need the largest weight first.
+        if P::PRODUCT != Product::Bf16 || context.spec.variant.dropout.0 != 0.0 {
+            return Floats.exponentiate(context, scores, state, max_then_rescale);
+        }
+        let width = scores.width;
+        context.isa.gemm(P::PRODUCT).exponentiate(
+            scores.whole_pairs(T::HIDDEN),
+            width,
+            state,
+            max_then_rescale,
+        );
+        scores.is_paired = true;
+    }
+
     fn pv(
         &self,
         packer: &mut Packer<'_, T>,
         v: &Panel<'_, T>,
         weights: &mut ScoreTile<'_, T>,
         rescale: Option<&Lanes<T>>,
-        sums: &mut [T],
+        sums: Sums<'_, T>,
         ahead: &mut Lookahead<'_>,
     ) {
         let (context, keys, width) = (packer.context, v.own(&weights.keys), weights.width);
         let (kernel, lines) = (context.isa.gemm(P::PRODUCT), keys.start / 2..keys.end.div_ceil(2));
-        weights.padded[..width].fill(T::ZERO);
-        weights.padded[(1 + keys.len()) * width..].fill(T::ZERO);
-        let weights = &weights.padded[(1 - keys.start % 2) * width..];
-        let (steps, mut factors) =
-            (P::scales(&v.scales[2 * lines.start..2 * lines.end]), [[T::ZERO; MAX_STRIP]; 2]);
-        if let Some(steps) = steps {
-            context.routines.weight_scales(weights, width, steps, &mut factors);
-        }
-        let pairing = Pairing {
-            from: weights,
-            stride: 2 * width,
-            apart: width,
-            scales: steps.map(|steps| (steps, &factors[0])),
+        let (steps, mut factors) = (P::scales(&v.scales[2 * lines.start..2 * lines.end]), None);
+        let pairs = if weights.is_paired {
+            weights.pairs()
+        } else {
+            let weights = weights.whole_pairs(T::ZERO);
+            let scales = steps.map(|steps| {
+                let factors = factors.insert([[T::ZERO; MAX_STRIP]; 2]);
+                context.routines.weight_scales(weights, width, steps, factors);
+                (steps, &factors[0])
+            });
+            let pairing = Pairing { from: weights, stride: 2 * width, apart: width, scales };
+            kernel.pack_pairs(&pairing, &mut packer.buffer[..lines.len() * width], width);
+            &*packer.buffer
         };
-        kernel.pack_pairs(&pairing, &mut packer.buffer[..lines.len() * width], width);
-        let mut gemm = Gemm::new(v.lines(lines).transposed(), packer.buffer, sums, width);
-        (gemm.rescale, gemm.lane_scale) = (rescale, steps.map(|_| &factors[1]));
-        kernel.multiply(&mut gemm, ahead);
+        let scale = factors.as_ref().map(|factors| &factors[1]);
+        kernel.multiply(&mut sums.gemm(v.lines(lines), (pairs, width), [rescale, scale]), ahead);
     }
 }

@@ -1,13 +1,16 @@
 //! The bf16 product through the software model that the portable back end has in these tests, so on every CPU.
 
 use crate::{
-    Backend, Compute, Element, Gradients, Options, Outputs, Saved, View, ViewMut, attention, backward, bf16,
+    Backend, Compute, DType, Element, Gradients, Options, Outputs, Saved, View, ViewMut, attention, backward,
+    bf16, explain,
 };
 
 #[test]
 fn the_paired_kernel_differs_from_f64_by_the_rounding_of_its_weights() {
     // Odd widths, and a window that starts tiles at both keys of a pair.
-    for (queries, keys, width, left) in [(1, 1, 1, 0), (37, 141, 7, 20), (20, 270, 18, 133)] {
+    for (queries, keys, width, left) in
+        [(1, 1, 1, 0), (37, 141, 7, 20), (30, 270, 18, 133), (7, 270, 18, 133), (5, 70, 32, 20)]
+    {
         let numbers = |rows: usize, seed: usize| -> Vec<f64> {
             (0..rows * width).map(|i| bf16::from_f64(((i * i * 31 + seed) as f64).sin()).to_f64()).collect()
         };
@@ -37,18 +40,19 @@ fn paired() -> Options<'static> {
 #[test]
 fn a_hidden_value_that_rounds_to_infinity_has_no_effect() {
     for huge in [f32::MAX, f32::from_bits(0x7f7f_8000), -f32::MAX] {
-        let (ones, mut values, mut out) = ([1_f32; 24], [1_f32; 24], [0_f32; 24]);
+        let (ones, mut values, mut out) = ([1_f32; 240], [1_f32; 24], [0_f32; 240]);
         values[8..16].fill(huge);
-        let [x, v] = [&ones, &values].map(|data| View::new(data, &[3, 8]).unwrap());
+        let (q, v) = (View::new(&ones, &[30, 8]).unwrap(), View::new(&values, &[3, 8]).unwrap());
+        let k = View::new(&ones[..24], &[3, 8]).unwrap();
         let mask = View::new(&[true, false, true], &[3]).unwrap();
-        attention(&x, &x, &v, ViewMut::new(&mut out, &[3, 8]).unwrap(), &paired().mask(&mask)).unwrap();
+        attention(&q, &k, &v, ViewMut::new(&mut out, &[30, 8]).unwrap(), &paired().mask(&mask)).unwrap();
         assert_eq!(out, ones);
     }
 }
 
 /// With dO all ones, dv sums to the weights of all rows.
-fn assert_backward_weights_sum_to_one<E: Element>(number: impl Fn(f32) -> E) {
-    let (shape, rows) = ([40, 18], [40, 2]);
+fn assert_backward_weights_sum_to_one<E: Element>(heads: usize, number: impl Fn(f32) -> E) {
+    let (shape, rows) = ([heads, 40 / heads, 18], [heads, 40 / heads, 2]);
     let data: Vec<E> = (0..2 * 720).map(|at| number(((at * at * 31) as f32).sin())).collect();
     let [q, k] = [&data[..720], &data[720..]].map(|data| View::new(data, &shape).unwrap());
     let (mut out, mut stats, mut d_v, ones) = ([0_f32; 720], [0_f32; 80], [0_f32; 720], [1_f32; 720]);
@@ -65,6 +69,32 @@ fn assert_backward_weights_sum_to_one<E: Element>(number: impl Fn(f32) -> E) {
 
 #[test]
 fn backward_has_the_scores_that_the_saved_sums_came_from() {
-    assert_backward_weights_sum_to_one(|x| bf16::from_f32(x * 1000.0));
-    assert_backward_weights_sum_to_one(|x| x + 30.0);
+    // In prefill and in decode.
+    for heads in [1, 4] {
+        assert_backward_weights_sum_to_one(heads, |x| bf16::from_f32(x * 1000.0));
+        assert_backward_weights_sum_to_one(heads, |x| x + 30.0);
+    }
+}
+
+#[test]
+fn decode_gives_the_same_bits_from_a_copy_as_from_where_the_keys_lie() {
+    let (keys, width) = (71, 22);
+    let number = |at: usize| bf16::from_f32(((at * at * 31) as f32).sin());
+    let (clean, shown): (Vec<_>, Vec<_>) =
+        ((0..keys * width).map(number).collect(), (0..keys).map(|key| key != 3).collect());
+    let transposed: Vec<_> = (0..keys * width).map(|at| clean[at % keys * width + at / keys]).collect();
+    let mut spoilt = clean.clone();
+    spoilt[3 * width..4 * width].fill(bf16::NAN);
+    let run = |kv: View<'_>| {
+        let (q, mask) =
+            (View::new(&clean[..5 * width], &[5, width]).unwrap(), View::new(&shown, &[keys]).unwrap());
+        let (options, mut out) = (paired().mask(&mask), vec![0_f32; 5 * width]);
+        let plan = explain(&q, &kv, &kv, DType::F32, &options).unwrap();
+        assert_eq!((plan.kernel, plan.compute), ("decode", "bf16"));
+        attention(&q, &kv, &kv, ViewMut::new(&mut out, &[5, width]).unwrap(), &options).unwrap();
+        out
+    };
+    let want = run(View::new(&clean, &[keys, width]).unwrap());
+    assert_eq!(run(View::new(&spoilt, &[keys, width]).unwrap()), want);
+    assert_eq!(run(View::strided(&transposed, 0, &[keys, width], &[1, keys as isize]).unwrap()), want);
 }

@@ -6,8 +6,33 @@ use super::*;
 use crate::kernel::GradientBuffers;
 use crate::{Compute, ViewMut};
 
+/// Checks that each row is written by one task, or by one set of siblings that has each key once.
+fn check_rows(setup: &Setup<'_>, threads: usize) -> Vec<Task> {
+    let (spec, mut rows, mut tasks) =
+        (setup.mask.spec, HashMap::<_, Vec<&Task>>::new(), setup.tasks(threads));
+    tasks.sort_by_key(|task| task.keys.start);
+    for task in &tasks {
+        for (item, queries) in task.each_turn(spec.heads) {
+            queries.iter().for_each(|row| rows.entry((item, row)).or_default().push(task));
+        }
+    }
+    assert_eq!(rows.len(), spec.items * spec.heads * spec.queries, "{}", setup.name);
+    for ((item, (head, query)), tasks) in rows {
+        assert!(item < spec.items && head < spec.heads && query < spec.queries, "{}", setup.name);
+        let span = setup.mask.item(item).band.span(query);
+        let seen: usize = tasks.iter().map(|task| overlap(&task.keys, &span).len()).sum();
+        assert!(seen == span.len() && tasks.is_sorted_by(|a, b| a.keys.end <= b.keys.start));
+        let slots: Vec<_> = tasks.iter().filter_map(|task| Some(task.split.as_ref()?.own)).collect();
+        match &tasks[0].split {
+            Some(split) => assert!(slots.len() == tasks.len() && split.siblings.clone().eq(slots)),
+            None => assert_eq!(tasks.len(), 1, "{}", setup.name),
+        }
+    }
+    tasks
+}
+
 #[test]
-fn each_row_is_written_by_one_task_or_one_set_of_siblings_that_has_each_key_once() {
+fn each_row_is_written_once() {
     let lengths = [9000, 0, 4500];
     let variants = [
         causal(false),
@@ -18,32 +43,26 @@ fn each_row_is_written_by_one_task_or_one_set_of_siblings_that_has_each_key_once
     for variant in &variants {
         for [heads, key_heads, queries] in [[1, 1, 1], [6, 2, 1], [5, 1, 13], [2, 2, 65], [3, 1, 700]] {
             on_each_geometry([3, heads, key_heads, queries, 9000], variant, None, |setup| {
-                for threads in [1, 2, 5, THREADS] {
-                    let mut rows = HashMap::<_, Vec<&Task>>::new();
-                    let mut tasks = setup.tasks(threads);
-                    tasks.sort_by_key(|task| task.keys.start);
-                    for task in &tasks {
-                        task.queries
-                            .iter()
-                            .for_each(|row| rows.entry((task.item, row)).or_default().push(task));
-                    }
-                    assert_eq!(rows.len(), 3 * heads * queries, "{}", setup.name);
-                    for ((item, (_, query)), tasks) in rows {
-                        let span = setup.mask.item(item).band.span(query);
-                        let seen: usize = tasks.iter().map(|task| overlap(&task.keys, &span).len()).sum();
-                        assert!(seen == span.len() && tasks.is_sorted_by(|a, b| a.keys.end <= b.keys.start));
-                        let slots: Vec<_> =
-                            tasks.iter().filter_map(|task| Some(task.split.as_ref()?.own)).collect();
-                        match &tasks[0].split {
-                            Some(split) => {
-                                assert!(slots.len() == tasks.len() && split.siblings.clone().eq(slots))
-                            }
-                            None => assert_eq!(tasks.len(), 1, "{}", setup.name),
-                        }
-                    }
-                }
+                [1, 2, 5, THREADS].into_iter().for_each(|threads| _ = check_rows(setup, threads));
             });
         }
+    }
+}
+
+#[test]
+fn each_row_is_written_once_where_heads_go_abreast_or_take_turns() {
+    for sizes in [[50, 6, 6, 1, 40], [7, 12, 4, 2, 300], [100, 8, 2, 1, 1500]] {
+        on_each_geometry(sizes, &causal(true), None, |setup| {
+            for threads in [1, 2] {
+                let tasks =
+                    check_rows(&Setup { token_major: true, name: setup.name.clone(), ..*setup }, threads);
+                assert!(
+                    tasks.iter().any(|task| task.queries.abreast > 1 && task.turns > 1),
+                    "{}",
+                    setup.name
+                );
+            }
+        });
     }
 }
 
@@ -53,7 +72,7 @@ fn written(spec: &Spec<'_>, gradients: &GradientBuffers<'_>, block: &Block) -> V
     for (item, group) in
         block.items.clone().flat_map(|item| block.groups.clone().map(move |group| (item, group)))
     {
-        let queries = Queries { first_head: group * spec.group, group: spec.group, rows: block.rows.clone() };
+        let queries = Queries::new(group * spec.group, spec.group, block.rows.clone());
         let mut list = crate::base::Rows::new();
         for (gradient, first) in [(&gradients.q, 0), (&gradients.bias, block.keys.start)] {
             let Some(gradient) = gradient.as_ref().map(|gradient| gradient.layout()) else { continue };
@@ -97,7 +116,12 @@ fn the_blocks_of_a_round_add_to_different_elements_however_the_inputs_are_broadc
             let (gradients, _) = GradientBuffers::new(spec, std::array::from_fn(|index| Some(&views[index])));
 
             let mask = Mask { spec, arrays: &[None, None], summaries: &[None, None] };
-            let setup = Setup { name: format!("{shapes:?}"), mask, geometry: every_geometry()[0].1 };
+            let setup = Setup {
+                name: format!("{shapes:?}"),
+                mask,
+                geometry: every_geometry()[0].1,
+                token_major: false,
+            };
             for blocks in setup.rounds(Sharing::of(spec, gradients.layouts())) {
                 let mut writers = HashMap::new();
                 for (index, block) in blocks.iter().enumerate() {

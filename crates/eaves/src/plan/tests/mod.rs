@@ -7,7 +7,7 @@ mod hidden;
 use std::ops::Range;
 
 use super::cost::FETCH_ROWS;
-use super::{Block, Rounds, Schedule, Sharing, Task, summarise};
+use super::{Block, Rounds, Schedule, Sharing, Storage, Task, summarise};
 use crate::base::{DType, Form, Layout, Tensor, View, cut, overlap};
 use crate::exec::{Team, Threading};
 use crate::isa::{AnyIsa, Backend, Geometry, KEY_TILE, Product, every_geometry};
@@ -26,6 +26,7 @@ struct Setup<'a> {
     name: String,
     mask: Mask<'a>,
     geometry: Geometry,
+    token_major: bool,
 }
 
 fn on_each_geometry(
@@ -45,7 +46,8 @@ fn on_each_geometry(
     let summaries = &[array.as_ref().map(|array| summarise(array, isa, team).unwrap()), None];
     let mask = Mask { spec, arrays: &[array, None], summaries };
     for (name, geometry) in every_geometry() {
-        test(&Setup { name: format!("{sizes:?} on {name}, causal: {}", variant.causal), mask, geometry });
+        let name = format!("{sizes:?} on {name}, causal: {}", variant.causal);
+        test(&Setup { name, mask, geometry, token_major: false });
     }
 }
 
@@ -55,7 +57,8 @@ fn causal(causal: bool) -> Variant<'static> {
 
 impl Setup<'_> {
     fn schedule(&self, threads: usize) -> Schedule {
-        Schedule::new(self.mask, [Format::F32; 2], &self.geometry, threads).unwrap()
+        let storage = Storage { formats: [Format::F32; 2], token_major: self.token_major };
+        Schedule::new(self.mask, storage, &self.geometry, threads).unwrap()
     }
 
     /// In the order that threads take them.
@@ -84,12 +87,18 @@ impl Setup<'_> {
     }
 
     fn task_cost(&self, task: &Task) -> usize {
-        self.cost(task.item, &task.queries, &task.keys, task.method.strip)
+        let each = |(item, queries): (usize, Queries)| {
+            queries
+                .groups()
+                .map(|group| self.cost(item, &group, &task.keys, task.method.strip))
+                .sum::<usize>()
+        };
+        task.each_turn(self.mask.spec.heads).map(each).sum()
     }
 
     fn block_cost(&self, block: &Block) -> usize {
         let group = self.mask.spec.group;
-        let queries = Queries { first_head: block.groups.start * group, group, rows: block.rows.clone() };
+        let queries = Queries::new(block.groups.start * group, group, block.rows.clone());
         self.cost(block.items.start, &queries, &block.keys, self.geometry.strip(Product::Float))
     }
 }

@@ -1,0 +1,270 @@
+//! Decode's integer products on blocks.
+//!
+//! Each block has its own scale. With a key's elements in the lanes, every query would apply it to every lane. So
+//! for `K Q`, the codes are transposed first, which puts keys in the lanes and leaves nothing to add across. For
+//! `V' P`, the scales go into the weights before those are quantised.
+
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+
+use super::paired::{WEIGHT_PAIRS, weigh_pairs};
+use super::{DECODE_TILE, PACE_KEYS, PackedQueries, Stream, Sums, Values, in_groups};
+use crate::base::block::{BLOCK, SCALE_BYTES};
+use crate::base::{DType, Element, Real};
+use crate::micro::lookahead::{Lookahead, Pace};
+use crate::micro::pairs::{INT16_LIMIT, SMALLEST_SCALED};
+use crate::simd::{MAX_LANES, Pairs, Simd, opaque};
+
+const BLOCK_PAIRS: usize = BLOCK / 2;
+
+/// No vector of it straddles two cache lines.
+#[repr(align(64))]
+struct Aligned<T>(T);
+
+/// One block of each of a few vectors of keys.
+struct Transposed<S: Simd> {
+    /// Of each four codes, the first and third make a pair, and then the second and fourth.
+    pairs: [[S::Vector; 4]; BLOCK_PAIRS],
+    scales: [u16; 4 * MAX_LANES],
+}
+
+/// [`super::qk`] for blocks. The queries' numbers must be paired as in [`Transposed`].
+///
+/// # Safety
+/// The CPU must have `O`'s instructions.
+#[inline(always)]
+pub(super) unsafe fn qk<S: Simd, O: Pairs<S>, E: Element>(
+    simd: S,
+    keys: &Stream<'_, S::Real>,
+    q: &PackedQueries<'_, S::Real>,
+    scores: &mut [S::Real],
+    ahead: &mut Lookahead<'_>,
+) {
+    let (queries, ahead, span) = (q.factors.len(), &mut ahead.pace(), O::TILE_VECTORS * S::LANES);
+    let stride = keys.check::<S>((E::DTYPE, BLOCK), queries, q.data.len(), scores.len()) / 2;
+    let (starts, scores) = (keys.rows.starts(), scores.as_mut_ptr());
+    let mut block = MaybeUninit::<Transposed<S>>::uninit();
+    let mut last_rows = MaybeUninit::<[*const u8; 4 * MAX_LANES]>::uninit();
+    let (block, last_rows, mut key) = (block.as_mut_ptr(), last_rows.as_mut_ptr().cast::<*const u8>(), 0);
+    // SAFETY: `check` covered the buffers, whose rows of scores are whole spans, and there is a row for each lane.
+    unsafe {
+        while key < starts.len() {
+            let mut rows = starts.as_ptr().add(key);
+            if key + span > starts.len() {
+                for lane in 0..opaque(span) {
+                    last_rows.add(lane).write(*starts.get_unchecked((key + lane).min(starts.len() - 1)));
+                }
+                rows = last_rows;
+            }
+            macro_rules! update {
+                (|$r:ident, $score:ident| $new:expr) => {
+                    for $r in 0..queries {
+                        for v in 0..O::TILE_VECTORS {
+                            let $score = scores.add($r * DECODE_TILE + key + v * S::LANES);
+                            simd.store($score, $new);
+                        }
+                    }
+                };
+            }
+            update!(|r, score| simd.zero());
+            for index in 0..keys.rows.width() {
+                for v in 0..opaque(O::TILE_VECTORS) {
+                    let at = index as isize * keys.rows.step();
+                    transpose::<S, O>(simd, E::DTYPE, (rows.add(v * S::LANES), at), block, v);
+                    ahead.advance(simd, queries * S::LANES * BLOCK);
+                }
+                let q = q.data.as_ptr().add(index * BLOCK_PAIRS);
+                in_groups!(queries, first => add_products(simd, block, (q.add(first * stride), stride), scores.add(first * DECODE_TILE + key)));
+            }
+            update!(
+                |r, score| simd.mul(simd.load(score), simd.splat(*q.factors.get_unchecked(r) * keys.factor))
+            );
+            key += span;
+        }
+    }
+    ahead.finish();
+}
+
+/// Fills one vector of `to` from the blocks `at` bytes into `LANES` rows.
+///
+/// # Safety
+/// Those blocks must be readable, and `to` writable. The vector must be one of its four.
+#[inline(always)]
+unsafe fn transpose<S: Simd, P: Pairs<S>>(
+    simd: S,
+    dtype: DType,
+    (rows, at): (*const *const u8, isize),
+    to: *mut Transposed<S>,
+    vector: usize,
+) {
+    // SAFETY: the caller's promise; each arm reads just the blocks' codes.
+    unsafe {
+        let pairs = (&raw mut (*to).pairs).cast::<S::Vector>().add(vector);
+        let scales = (&raw mut (*to).scales).cast::<u16>().add(vector * S::LANES);
+        // Gathering the scales here loads each row's address only once.
+        let codes_of = |lane: usize| {
+            let block = (*rows.add(lane)).offset(at);
+            copy_scale(block, scales.add(lane));
+            block.add(SCALE_BYTES).cast::<S::Real>()
+        };
+        if dtype == DType::Q8_0 {
+            for (four, &bytes) in simd.eight_columns(codes_of).as_flattened().iter().enumerate() {
+                let codes = P::split_codes(simd, dtype, bytes);
+                for part in 0..2 {
+                    pairs.add(4 * (2 * four + part)).write(codes[part]);
+                }
+            }
+        } else {
+            for (four, bytes) in simd.columns(codes_of).into_iter().enumerate() {
+                let codes = P::split_codes(simd, dtype, bytes);
+                for part in 0..4 {
+                    pairs.add(4 * (2 * four + part % 2 + part / 2 * (BLOCK_PAIRS / 2))).write(codes[part]);
+                }
+            }
+        }
+    }
+}
+
+/// # Safety
+/// A block must be readable, and `to` writable.
+#[inline(always)]
+unsafe fn copy_scale(block: *const u8, to: *mut u16) {
+    // SAFETY: the caller's promise; the scale comes first. Volatile, or the compiler would take the vector units.
+    unsafe { to.write_volatile(block.cast::<u16>().read_unaligned()) }
+}
+
+/// Adds one block's products with `QUERIES` queries to their scores; returns how many.
+///
+/// # Safety
+/// - The CPU must have `P`'s instructions.
+/// - `keys` must be filled for a tile's vectors. For each query, `q` must have a block and `scores` those vectors.
+#[inline(always)]
+unsafe fn add_products<S: Simd, P: Pairs<S>, const QUERIES: usize>(
+    simd: S,
+    keys: *const Transposed<S>,
+    (q, stride): (*const S::Real, usize),
+    scores: *mut S::Real,
+) -> usize {
+    let mut sums = [[simd.zero(); 4]; QUERIES];
+    // SAFETY: the caller's promise. The sums stay within 32 bits: there are 2^5 codes of 8 bits.
+    unsafe {
+        let (pairs, scales) =
+            ((&raw const (*keys).pairs).cast::<S::Vector>(), (&raw const (*keys).scales).cast::<u16>());
+        for four in 0..opaque(BLOCK_PAIRS / 4) {
+            for pair in (0..4).map(|pair| 4 * four + pair) {
+                for r in 0..QUERIES {
+                    let query = simd.splat_factor(*q.add(r * stride + pair));
+                    for v in 0..P::TILE_VECTORS {
+                        sums[r][v] = P::accumulate(simd, query, *pairs.add(4 * pair + v), sums[r][v]);
+                    }
+                }
+            }
+        }
+        for v in 0..P::TILE_VECTORS {
+            let scales = simd.load_as(DType::F16, scales.add(v * S::LANES).cast());
+            for r in 0..QUERIES {
+                let to = scores.add(r * DECODE_TILE + v * S::LANES);
+                simd.store(to, simd.mul_add(P::total(simd, sums[r][v]), scales, simd.load(to)));
+            }
+        }
+    }
+    QUERIES
+}
+
+/// Blocks as values.
+pub(super) struct Codes<P, E>(PhantomData<(P, E)>);
+
+impl<S: Simd, P: Pairs<S>, E: Element> Values<S> for Codes<P, E> {
+    const DTYPE: DType = E::DTYPE;
+    const NARROWEST: usize = BLOCK / S::LANES;
+
+    #[inline(always)]
+    fn widest(_: usize) -> usize {
+        BLOCK / S::LANES
+    }
+
+    #[inline(always)]
+    unsafe fn pv_tile<const QUERIES: usize, const VECTORS: usize>(
+        simd: S,
+        values: &Stream<'_, S::Real>,
+        to: &Sums<S::Real>,
+        ahead: &mut Pace<'_, '_>,
+    ) {
+        let at = values.offset(E::DTYPE, to.column);
+        let mut weights = MaybeUninit::<Aligned<[[S::Real; WEIGHT_PAIRS]; QUERIES]>>::uninit();
+        let weights = weights.as_mut_ptr().cast::<S::Real>();
+        // SAFETY: the caller's promise. The sums stay within 32 bits: a tile has 2^7 keys, with codes of 8 bits.
+        unsafe {
+            let steps = quantise_weights::<S, P, QUERIES>(simd, values, at, to.weights, weights);
+            for first in (0..VECTORS / 2).map(|part| 2 * part) {
+                let sums = weigh_pairs!(simd, values, weights, 2, ahead, |row, part| {
+                    P::codes(simd, E::DTYPE, row.offset(at), (first + 2 * part) * S::LANES)
+                });
+                for r in 0..QUERIES {
+                    for v in 0..2 {
+                        to.add(simd, (r, first + v), simd.mul(sums[r][v], simd.splat(steps[r])), false);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Turns each query's weights, times the scales of the blocks `at` bytes into the rows, into pairs of integers.
+/// Returns the size of one step of each, which is NaN if a scale is not finite.
+///
+/// # Safety
+/// - The CPU must have `P`'s instructions, and those blocks must be readable.
+/// - There must be at most [`DECODE_TILE`] rows. `weights` must have that many for each query, and `to` half.
+#[inline(always)]
+unsafe fn quantise_weights<S: Simd, P: Pairs<S>, const QUERIES: usize>(
+    simd: S,
+    values: &Stream<'_, S::Real>,
+    at: isize,
+    weights: *const S::Real,
+    to: *mut S::Real,
+) -> [S::Real; QUERIES] {
+    let (starts, mut halves) = (values.rows.starts(), [0_u16; DECODE_TILE]);
+    let mut scaled = MaybeUninit::<Aligned<[[S::Real; DECODE_TILE]; QUERIES]>>::uninit();
+    let (scaled, used) = (scaled.as_mut_ptr().cast::<S::Real>(), starts.len().next_multiple_of(2 * S::LANES));
+    let (mut peaks, mut residue) = ([simd.splat(S::Real::of(SMALLEST_SCALED)); QUERIES], simd.zero());
+    // SAFETY: the caller's promise; the scale comes first in a block. `scaled` is read only where it was written.
+    unsafe {
+        let (eights, rest) = starts.as_chunks::<8>();
+        for (first, rows) in eights.iter().enumerate() {
+            for key in 0..8 {
+                copy_scale(rows[key].offset(at), halves.as_mut_ptr().add(8 * first + key));
+            }
+        }
+        for (key, row) in (8 * eights.len()..).zip(rest) {
+            copy_scale(row.offset(at), halves.as_mut_ptr().add(key));
+        }
+        for key in (0..used / S::LANES).map(|vector| vector * S::LANES) {
+            let scales = simd.load_as(DType::F16, halves.as_ptr().add(key).cast());
+            let zero_if_finite = simd.sub(scales, scales);
+            let scales = simd.select(simd.equal(zero_if_finite, simd.zero()), scales, simd.zero());
+            residue = simd.add(residue, zero_if_finite);
+            for r in 0..QUERIES {
+                let weight = simd.mul(simd.load(weights.add(r * DECODE_TILE + key)), scales);
+                peaks[r] = simd.max(simd.abs(weight), peaks[r]);
+                simd.store(scaled.add(r * DECODE_TILE + key), weight);
+            }
+        }
+        let factor = values.factor + if values.finite_only { S::Real::ZERO } else { simd.sum(residue) };
+        let (mut steps, mut inverses) = ([S::Real::ZERO; QUERIES], peaks);
+        for r in 0..QUERIES {
+            let peak = simd.largest(peaks[r]);
+            inverses[r] = simd.splat(S::Real::of(INT16_LIMIT) / peak);
+            steps[r] = peak * S::Real::of(1.0 / INT16_LIMIT) * factor;
+        }
+        for pair in (0..used / (2 * S::LANES)).map(|vector| vector * S::LANES) {
+            for r in 0..QUERIES {
+                let from = scaled.add(r * DECODE_TILE + 2 * pair);
+                let (low, high) = (simd.load(from), simd.load(from.add(S::LANES)));
+                let pairs = P::round(simd, simd.mul(low, inverses[r]), simd.mul(high, inverses[r]));
+                simd.store(to.add(r * WEIGHT_PAIRS + pair), pairs);
+            }
+        }
+        steps
+    }
+}
