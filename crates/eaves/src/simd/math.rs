@@ -23,7 +23,6 @@ pub(crate) fn exp<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
 /// [`exp`] by this series for `2^x`. It goes step by step through all the vectors, because each one's steps depend on
 /// each other, and a CPU does not look far enough ahead to overlap them by itself.
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "indices unroll into registers")]
 pub(crate) fn exp_each<S: Simd, const N: usize>(
     simd: S,
     series: &[S::Real],

@@ -51,7 +51,7 @@ fn each_row_is_written_once() {
 
 #[test]
 fn each_row_is_written_once_where_heads_go_abreast_or_take_turns() {
-    for sizes in [[50, 6, 6, 1, 40], [7, 12, 4, 2, 300], [100, 8, 2, 1, 1500]] {
+    for sizes in [[50, 6, 6, 1, 40], [21, 12, 4, 2, 300], [100, 8, 2, 1, 1500]] {
         on_each_geometry(sizes, &causal(true), None, |setup| {
             for threads in [1, 2] {
                 let tasks =
