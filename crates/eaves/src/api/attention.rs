@@ -103,7 +103,7 @@ impl<'a> Call<'a> {
         let (summaries, schedule) = match plan {
             Some(plan) => plan,
             None => {
-                own_summaries = self.summarise()?;
+                own_summaries = self.summarise_for_data(&[])?;
                 own_schedule = self.schedule(&own_summaries)?;
                 (&own_summaries, &own_schedule)
             }

@@ -13,6 +13,7 @@ use crate::spec::{Compute, check_like, check_per_row_type};
 
 /// The gradients of [`attention`](crate::attention), given the options of the forward call, its dropout
 /// seed included. Scores are recomputed tile by tile, and the gradients take f32 products, or f64 ones for f64 inputs.
+/// After a prefill with bf16 products, where q, k, v and `d_out` are all bf16, they take those too.
 ///
 /// # Errors
 /// A bad argument is refused before anything is written. Paged, fp8 and quantised keys have no gradients.
@@ -33,7 +34,8 @@ impl<'a> Call<'a> {
         let summaries = match summaries {
             Some(summaries) => summaries,
             None => {
-                own_summaries = self.summarise()?;
+                own_summaries =
+                    self.summarise_for_data(&[Some(saved.out), Some(saved.d_out), saved.d_lse])?;
                 &own_summaries
             }
         };
@@ -50,7 +52,7 @@ impl<'a> Call<'a> {
         gradients: &mut Gradients<'_>,
         summaries: &Summaries,
     ) -> Result<()> {
-        let options = Options { profile: None, ..self.options.clone() }.compute(Compute::F32);
+        let options = self.options.clone().compute(Compute::F32);
         let call = Call::new(saved.q, saved.k, saved.v, &options)?;
         let shapes = [saved.out.shape(), saved.stats.shape()];
         let [out, stats] = shapes.map(|shape| filled(shape.iter().product(), 0_f32));
@@ -137,7 +139,13 @@ impl<'a> Call<'a> {
         }
         let views = std::array::from_fn(|index| staged[index].as_ref().or(gradients.arrays[index].as_ref()));
         let (by_blocks, row_bias) = GradientBuffers::new(&self.spec, views);
-        let backward = Backward { isa, inputs: self.inputs(summaries), saved, gradients: &by_blocks };
+        let backward = Backward {
+            isa,
+            inputs: self.inputs(summaries),
+            saved,
+            gradients: &by_blocks,
+            profile: self.options.profile,
+        };
         self.run_rounds(&backward, row_bias.as_ref(), gradients.sinks.as_deref_mut())?;
         drop((by_blocks, row_bias));
         for (gradient, staged) in gradients.arrays.iter_mut().zip(&staged) {

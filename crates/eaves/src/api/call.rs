@@ -27,9 +27,9 @@ pub(super) struct Call<'a> {
     k: Source<'a>,
     v: Source<'a>,
     /// The mask and the bias.
-    dense: [Option<Tensor<'a>>; 2],
+    pub dense: [Option<Tensor<'a>>; 2],
     /// All that an output must lie apart from.
-    views: [Named<'a>; 6],
+    pub views: [Named<'a>; 6],
 }
 
 /// Where a call's keys and values are.
@@ -104,7 +104,7 @@ impl<'a> Call<'a> {
     /// Reads the dense mask and the bias.
     pub fn summarise(&self) -> Result<Summaries> {
         let read = |array: &Option<Tensor<'_>>| {
-            array.as_ref().map(|array| summarise(array, self.isa, self.team)).transpose()
+            array.as_ref().map(|array| summarise(array, false, self.isa, self.team)).transpose()
         };
         Ok([read(&self.dense[0])?, read(&self.dense[1])?])
     }

@@ -7,6 +7,7 @@ mod cache;
 mod call;
 mod copy;
 mod explain;
+mod faint;
 mod gradients;
 mod merge;
 mod options;

@@ -17,13 +17,14 @@ macro_rules! with_routines {
             convert::transpose(from: &[T], lines: usize, width: usize, to: &mut [T]);
             convert::transpose_rows(rows: &Rows<'_>, factor: Option<T>, to: &mut [T], width: usize);
             convert::axpby(sum: &mut [T], rescale: T, part: &[T], weight: T);
+            convert::add_to_rows(from: &[T], stride: usize, factor: T, to: &RowsMut<'_>);
             convert::dot_rows(a: &[T], b: &[T], stride: usize, dots: &mut [T]);
             convert::all_finite(data: &[T]) -> bool;
             pairs::quantise_rows(rows: &mut [T], stride: usize, for_dot: bool, steps: &mut [T]);
             pairs::weight_scales(weights: &[T], width: usize, value_steps: &[T], factors: &mut [Lanes<T>; 2]);
             probe::read_through(a: &Rows<'_>, b: &Rows<'_>, passes: u64) -> T;
             probe::scalar_burst(rounds: u64) -> f64;
-            scan::summarise(rows: &Rows<'_>, granule: usize, summaries: &mut [RowSummary]);
+            scan::summarise(rows: &Rows<'_>, granule: usize, hides_faint: bool, summaries: &mut [RowSummary]) -> bool;
             score::hide_outside(scores: &mut [T], width: usize, first: &Lanes<i32>, end: &Lanes<i32>);
             score::add_bias(scores: &mut [T], bias: &[T]);
             score::softcap(scores: &mut [T], cap: T);

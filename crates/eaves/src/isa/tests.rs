@@ -319,7 +319,7 @@ fn summaries_cover_what_is_visible_and_what_must_be_read<T: Real>(isa: &Isa<T>) 
             flags.iter().map(|&shown| if shown { f16::ZERO } else { f16::NEG_INFINITY }).collect();
         for row in [rows_of(&flags, 1, &mut Rows::new()), rows_of(&terms, 1, &mut Rows::new())] {
             let mut got = [RowSummary::default()];
-            isa.routines.summarise(row, 64, &mut got);
+            isa.routines.summarise(row, 64, false, &mut got);
             let ends = (shown.first().map_or(0, |run| run.0), shown.last().map_or(0, |run| run.1));
             assert_eq!(((got[0].first, got[0].end), got[0].visible, got[0].mixed), (ends, visible, mixed));
         }

@@ -16,7 +16,7 @@ impl<T: Real> Context<'_, T> {
         self.watch.lap(Loop::Pack, || [width, stored_bytes, width * size_of::<T>()].map(|each| each * rows));
     }
 
-    /// After `rows` by `keys` of QK or PV. `fetched` of those keys were read where they lie, for the
+    /// After `rows` by `keys` of a product. `fetched` of those keys were read where they lie, for the
     /// first time in this task.
     #[inline(always)]
     pub(super) fn multiplied(&self, product: Loop, source: &Source<'_>, [rows, keys, fetched]: [usize; 3]) {

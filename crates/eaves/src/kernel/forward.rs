@@ -46,7 +46,7 @@ workspace! {
 fn state_shape(mask: Mask<'_>, geometry: &Geometry, task: &Task) -> StateShape {
     let rows = match task.method.kernel {
         Kernel::Decode(_) => task.queries.len(),
-        Kernel::Prefill(_) => geometry.padded(task.queries.len()),
+        Kernel::Prefill(_) => geometry.padded(task.queries.rows.len()) * task.queries.abreast,
     };
     StateShape { rows, stride: geometry.padded(mask.spec.v.width) }
 }

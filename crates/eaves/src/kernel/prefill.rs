@@ -12,6 +12,8 @@
 //!         sums[width][query] = sums * rescale + V' weights
 //! transpose the sums
 //! ```
+//!
+//! Small heads go abreast, a strip for each, and so share their mask, their prefetching and the fixed costs.
 
 use std::ops::Range;
 
@@ -32,14 +34,16 @@ use crate::plan::{BLOCK_STRIPS, Method};
 /// Up to this many keys, transposing the sums and padding the rows cost more than a GEMM's other form does.
 const FEW_KEYS: usize = 512;
 
-struct Strip<'a, T> {
+struct Strip<'a> {
     queries: Queries,
-    /// Its first row, within the block.
+    /// How many key heads it is beside the first.
+    beside: usize,
+    /// Its first row in the result, and in the buffers, where strips are whole vectors.
     first: usize,
+    lane: usize,
     /// Its rows in whole vectors.
     width: usize,
     mask: StripMask<'a>,
-    softmax: OnlineSoftmax<T>,
     /// Whether its sums lie as the result does.
     sums_by_query: bool,
     /// Whether any tile has been summed.
@@ -63,22 +67,30 @@ pub(super) fn attend<T: Real>(
         (&mut Packer { context, buffer: packing }, T::of(spec.score_factor(queries.first_head)));
     let (mut k, mut v) = (Panel::new(k, k_scales, queries.len()), Panel::new(v, v_scales, queries.len()));
 
-    let (mut strips, mut seen) = (SmallVec::<[Strip<'_, T>; BLOCK_STRIPS]>::new(), 0..0);
-    for strip in queries.strips(method.strip, context.geometry.lanes) {
-        let (first, width) = (strip.rows.start - queries.rows.start, context.padded(strip.len()));
-        let mask = context.mask.strip(&strip, keys.start);
-        seen = hull(&seen, &mask.keys);
-        let is_short = overlap(&keys, &mask.keys).len() <= FEW_KEYS;
-        strips.push(Strip {
-            queries: strip,
-            first,
-            width,
-            mask,
-            softmax: OnlineSoftmax::EMPTY,
-            sums_by_query: is_short && spec.v.width == v_stride,
-            started: false,
-        });
+    let (mut strips, mut seen) = (SmallVec::<[Strip<'_>; BLOCK_STRIPS]>::new(), 0..0);
+    let mut softmax = SmallVec::<[OnlineSoftmax<T>; BLOCK_STRIPS]>::new();
+    let mut shared_mask = None;
+    for (beside, group) in queries.groups().enumerate() {
+        for strip in group.strips(method.strip, context.geometry.lanes) {
+            let (first, width) = (strip.rows.start - queries.rows.start, context.padded(strip.len()));
+            if beside == 0 {
+                shared_mask = None;
+            }
+            let mask = shared_mask.get_or_insert_with(|| context.mask.strip(&strip, keys.start)).clone();
+            seen = hull(&seen, &mask.keys);
+            strips.push(Strip {
+                beside,
+                first: first + beside * strip.len(),
+                lane: first + beside * width,
+                width,
+                queries: strip,
+                sums_by_query: overlap(&keys, &mask.keys).len() <= FEW_KEYS && spec.v.width == v_stride,
+                mask,
+                started: false,
+            });
+        }
     }
+    softmax.resize(strips.len(), OnlineSoftmax::EMPTY);
 
     let (mut next_tile, mut first_uses) = ([Rows::new(), Rows::new()], [Rows::new(), Rows::new()]);
     // The products' instructions for each key and query, in each lane.
@@ -95,7 +107,7 @@ pub(super) fn attend<T: Real>(
                 sequences
                     .iter()
                     .zip(&mut next_tile)
-                    .for_each(|(from, list)| _ = from.list(keys.clone(), list));
+                    .for_each(|(from, list)| from.list_abreast(queries.abreast, keys.clone(), list));
                 &next_tile[..]
             }
             None => &[],
@@ -103,13 +115,16 @@ pub(super) fn attend<T: Real>(
         let per_pair = per_weight + if users == 1 { per_score } else { 0 };
         let for_next_tile =
             &mut Lookahead::new(next_tile, queries.len().min(users * method.strip) * keys.len() * per_pair);
-        product.pack_keys(packer, &context.k, keys.clone(), &mut k);
-        product.pack_values(packer, &context.v, keys.clone(), filter, &mut v);
+        let (mut packed, mut for_rows) = (None, Lookahead::none());
         for number in 0..strips.len() {
             let [strip, later @ ..] = &mut strips[number..] else { break };
             let Some(tile) = strip.mask.tile(&keys) else { continue };
-            let (first, width, count) = (strip.first, strip.width, tile.keys.len());
-            let (data, scales) = (&mut q[first * k_stride..][..width * k_stride], &mut q_scales[first..]);
+            if packed.replace(strip.beside) != Some(strip.beside) {
+                product.pack_keys(packer, &context.k.beside(strip.beside), keys.clone(), &mut k);
+                product.pack_values(packer, &context.v.beside(strip.beside), keys.clone(), filter, &mut v);
+            }
+            let (lane, width, count) = (strip.lane, strip.width, tile.keys.len());
+            let (data, scales) = (&mut q[lane * k_stride..][..width * k_stride], &mut q_scales[lane..]);
             let mut q = PackedStrip { data, scales, rows: strip.queries.len() };
             if !strip.started {
                 product.pack_queries(
@@ -126,16 +141,15 @@ pub(super) fn attend<T: Real>(
             let scores = &mut ScoreTile::new(scores, tile.keys.clone(), width);
             let (mut max_then_rescale, is_plain) = ([T::HIDDEN; MAX_STRIP], index.is_plain());
             let max = is_plain.then_some(&mut max_then_rescale);
-            match list_first_uses(context, strip, later.first(), &tile, &mut first_uses) {
-                [] => product.qk(packer, &k, &q, scores, max, for_next_tile),
-                lists => product.qk(
-                    packer,
-                    &k,
-                    &q,
-                    scores,
-                    max,
-                    &mut Lookahead::new(lists, count * width * per_score),
-                ),
+            if strip.beside == 0 {
+                let (rows, next) =
+                    if queries.abreast > 1 { (queries, None) } else { (&strip.queries, later.first()) };
+                let lists = list_first_uses(context, (rows, &strip.mask.keys), next, &tile, &mut first_uses);
+                for_rows = Lookahead::new(lists, queries.abreast * count * width * per_score);
+            }
+            match for_rows.is_none() {
+                true => product.qk(packer, &k, &q, scores, max, for_next_tile),
+                false => product.qk(packer, &k, &q, scores, max, &mut for_rows),
             }
             context.multiplied(Loop::Qk, context.k.source, [width, count, k.fetched(count)]);
 
@@ -145,30 +159,31 @@ pub(super) fn attend<T: Real>(
                 index.apply_mask(lines, by_query, by_key);
                 routines.column_max(lines, width, &mut max_then_rescale);
             }
-            product.exponentiate(context, scores, &mut strip.softmax, &mut max_then_rescale);
+            product.exponentiate(context, scores, &mut softmax[number], &mut max_then_rescale);
             index.apply_dropout(scores.lines());
             context.exponentiated(count * width, &tile);
 
             let rescale = std::mem::replace(&mut strip.started, true).then_some(&max_then_rescale);
             let sums = match strip.sums_by_query {
-                true => Sums::ByQuery(&mut result.weighted[first * v_stride..], strip.queries.len()),
-                false => Sums::ByElement(&mut sums[first * v_stride..]),
+                true => Sums::ByQuery(&mut result.weighted[strip.first * v_stride..], strip.queries.len()),
+                false => Sums::ByElement(&mut sums[lane * v_stride..]),
             };
             product.pv(packer, &v, scores, rescale, sums, for_next_tile);
             context.multiplied(Loop::Pv, context.v.source, [width, count, v.fetched(count)]);
         }
     }
 
-    for strip in &strips {
-        let own = strip.first * v_stride..(strip.first + strip.width) * v_stride;
-        let (sums, weighted) = (&mut sums[own.clone()], &mut result.weighted[own]);
+    // In order, because a strip's spare lanes land on the next one's rows.
+    for (strip, softmax) in strips.iter().zip(&softmax) {
+        let sums = &mut sums[strip.lane * v_stride..][..strip.width * v_stride];
+        let weighted = &mut result.weighted[strip.first * v_stride..][..sums.len()];
         if !strip.started {
             weighted.fill(T::ZERO);
         } else if !strip.sums_by_query {
             sums[spec.v.width * strip.width..].fill(T::ZERO);
             routines.transpose(sums, v_stride, strip.width, weighted);
         }
-        result.record(strip.first, strip.queries.len(), &strip.softmax);
+        result.record(strip.first, strip.queries.len(), softmax);
     }
     context.wrote(queries.len(), 0);
 }
@@ -178,8 +193,8 @@ pub(super) fn attend<T: Real>(
 #[inline]
 fn list_first_uses<'a, 'l, T: Real>(
     context: &Context<'a, T>,
-    strip: &Strip<'_, T>,
-    next: Option<&Strip<'_, T>>,
+    (queries, seen): (&Queries, &Range<usize>),
+    next: Option<&Strip<'_>>,
     tile: &Tile,
     lists: &'l mut [Rows<'a>; 2],
 ) -> &'l [Rows<'a>] {
@@ -191,17 +206,15 @@ fn list_first_uses<'a, 'l, T: Real>(
             used += 1;
         }
     };
-    context.mask.terms(tile).for_each(|terms| add(&terms, &strip.queries));
+    context.mask.terms(tile).for_each(|terms| add(&terms, queries));
     if let Some(next) = next.filter(|next| !next.started && next.mask.tile(&tile.keys).is_some()) {
         add(&context.q, &next.queries);
     }
-    if tile.keys.end == strip.mask.keys.end {
-        add(&prefetch.out, &strip.queries);
+    if tile.keys.end == seen.end {
+        add(&prefetch.out, queries);
         if let Some(unit) = prefetch.next.as_ref().filter(|_| next.is_none()) {
-            add(
-                &unit.q,
-                &Queries::new(unit.first_head, strip.queries.group, 0..strip.queries.rows.end.min(MAX_STRIP)),
-            );
+            let rows = 0..queries.rows.end.min(MAX_STRIP);
+            add(&unit.q, &Queries { first_head: unit.first_head, rows, ..*queries });
         }
     }
     &lists[..used]

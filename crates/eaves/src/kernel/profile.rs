@@ -1,10 +1,10 @@
-//! Timers for the loops of a forward call. Without a [`Profile`], each is one untaken branch for a tile.
+//! Timers for the loops of a call. Without a [`Profile`], each is one untaken branch for a tile.
 
 use std::cell::RefCell;
 use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
-/// Collects where forward calls spend their time; see [`Options::profile`](crate::Options::profile).
+/// Collects where calls spend their time; see [`Options::profile`](crate::Options::profile).
 #[derive(Debug, Default)]
 pub struct Profile(Mutex<Totals>);
 
@@ -12,7 +12,7 @@ pub struct Profile(Mutex<Totals>);
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct LoopTotal {
-    /// `pack`, `QK`, `softmax`, `PV`, `merge` or `write-out`.
+    /// `pack`, `QK`, `softmax`, `PV`, `merge` or `write-out`, or one of backward's products: `dP`, `dV`, `dQ` or `dK`.
     pub name: &'static str,
     /// The time of all threads together.
     pub seconds: f64,
@@ -32,10 +32,14 @@ pub(super) enum Loop {
     Softmax,
     Pv,
     Merge,
+    Dp,
+    Dv,
+    Dq,
+    Dk,
     WriteOut,
 }
 
-const NAMES: [&str; 6] = ["pack", "QK", "softmax", "PV", "merge", "write-out"];
+const NAMES: [&str; 10] = ["pack", "QK", "softmax", "PV", "merge", "dP", "dV", "dQ", "dK", "write-out"];
 
 /// For each loop: seconds, then its [`Work`].
 type Totals = [[f64; 4]; NAMES.len()];

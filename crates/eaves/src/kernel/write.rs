@@ -1,10 +1,9 @@
 //! Normalising a softmax state, and writing it out.
 
 use super::state::{RowState, State};
-use crate::base::{Real, Rows, TensorMut};
+use crate::base::{MOST_ROWS, Real, Rows, TensorMut};
 use crate::isa::Routines;
 use crate::mask::Queries;
-use crate::micro::MAX_STRIP;
 
 /// Where a call's results go.
 pub(crate) struct Targets<'a> {
@@ -35,10 +34,10 @@ impl Targets<'_> {
             )
         };
         let (mut list, mut end) = (Rows::new(), 0);
-        for strip in queries.parts(MAX_STRIP) {
+        for strip in queries.parts(MOST_ROWS) {
             let first = end;
             end += strip.len();
-            let (mut factors, rows) = ([factor; MAX_STRIP], || (first..).zip(strip.iter()));
+            let (mut factors, rows) = ([factor; MOST_ROWS], || (first..).zip(strip.iter()));
             if let Some(sinks) = sinks {
                 for (row, (head, _)) in rows() {
                     let (joint, [rescale, _]) = state.get(row).merge(RowState::single(T::of(sinks[head])));

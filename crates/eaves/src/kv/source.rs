@@ -97,6 +97,14 @@ impl<'a> Sequence<'a> {
         list
     }
 
+    /// The same for this many heads, one after another, to prefetch them. Of pages, only the first head is listed.
+    pub fn list_abreast(&self, heads: usize, keys: Range<usize>, list: &mut Rows<'a>) {
+        self.list(keys.clone(), list);
+        if let Some(whole) = &self.whole {
+            (1..heads).for_each(|beside| _ = list.run(whole, self.head + beside, keys.clone()));
+        }
+    }
+
     /// These keys where they lie, if that is in one run; see [`Plane::matrix`].
     pub fn matrix<T: Real>(&self, keys: Range<usize>, dtype: DType) -> Option<Matrix<'a, T>> {
         let (plane, row) = self.locate(keys.start);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::spec::{Spec, each};
+use crate::spec::{Spec, Variant, each};
 
 /// Offsets and windows are clamped to this, which changes nothing that a query sees.
 const FARTHEST: i64 = 1 << 60;
@@ -40,6 +40,17 @@ impl Band {
     pub fn differs_by_item(spec: &Spec<'_>) -> bool {
         let lists = [spec.variant.kv_lens, spec.variant.q_offset];
         spec.variant.varlen.is_some() || lists.iter().flatten().any(|list| list.len() > 1)
+    }
+
+    /// Whether all queries see the first key, and the first query far from all.
+    pub fn is_triangle(&self) -> bool {
+        self.span(self.queries.saturating_sub(1)).start == 0 && self.span(0).end < self.keys / 2
+    }
+
+    /// Whether it hides no key at all.
+    pub fn is_absent(spec: &Spec<'_>) -> bool {
+        let Variant { causal, window, kv_lens, varlen, .. } = *spec.variant;
+        !causal && window == (None, None) && kv_lens.is_none() && varlen.is_none()
     }
 
     /// The keys left to a query. Both ends rise with the query.

@@ -11,7 +11,7 @@ pub(crate) struct Queries {
     pub first_head: usize,
     pub group: usize,
     pub rows: Range<usize>,
-    /// How many neighbouring groups have these rows, each after the one before. Only decode takes more than one.
+    /// How many neighbouring groups have these rows, each after the one before.
     pub abreast: usize,
 }
 

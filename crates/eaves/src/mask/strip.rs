@@ -7,6 +7,7 @@ use crate::base::overlap;
 use crate::micro::GRANULES;
 
 /// The mask of some queries, over the keys of one segment.
+#[derive(Clone)]
 pub(crate) struct StripMask<'a> {
     /// No query sees a key outside these, in any segment.
     pub keys: Range<usize>,
@@ -17,6 +18,7 @@ pub(crate) struct StripMask<'a> {
 }
 
 /// The bits of a strip's rows together.
+#[derive(Clone)]
 pub(super) struct Granules<'a> {
     pub grid: &'a Grid,
     pub visible: u128,

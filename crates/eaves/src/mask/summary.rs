@@ -14,6 +14,8 @@ pub(crate) struct Summary {
     /// `[item][head][row][segment]`. Each segment has its whole row's first and last visible key.
     segments: Vec<RowSummary>,
     grid: Grid,
+    /// Whether a granule starts with a [faint bias](crate::micro::faint_bias).
+    pub has_faint: bool,
 }
 
 /// How a [`Summary`] covers its array.
@@ -43,7 +45,7 @@ impl Summary {
         let segments_per_row = keys.div_ceil(granule * GRANULES).max(1);
         let count = (distinct.items() * heads * rows).saturating_mul(segments_per_row);
         let grid = Grid { heads, rows, segments_per_row, shift: granule.trailing_zeros() };
-        Ok(Self { segments: filled(count, RowSummary::default())?, grid })
+        Ok(Self { segments: filled(count, RowSummary::default())?, grid, has_faint: false })
     }
 
     /// For reading, which threads may share by rows.
@@ -76,11 +78,18 @@ impl Grid {
     }
 
     /// Fills `part` with the summaries of the distinct rows from `first` on, counted over items and heads.
-    pub fn read(&self, isa: AnyIsa, distinct: &Tensor<'_>, mut first: usize, mut part: &mut [RowSummary]) {
-        let (keys, mut list) = (distinct.width(), Rows::new());
+    /// Returns [`Summary::has_faint`] for them.
+    pub fn read(
+        &self,
+        isa: AnyIsa,
+        (distinct, hides_faint): (&Tensor<'_>, bool),
+        mut first: usize,
+        mut part: &mut [RowSummary],
+    ) -> bool {
+        let (keys, mut list, mut has_faint) = (distinct.width(), Rows::new(), false);
         // An f64 bias may hold values that are zero or infinite only once narrowed, so the type computed in matters.
-        let summarise = |rows: &Rows<'_>, to: &mut [RowSummary]| {
-            with_isa!(isa, |isa| isa.routines.summarise(rows, 1 << self.shift, to))
+        let mut summarise = |rows: &Rows<'_>, to: &mut [RowSummary]| {
+            has_faint |= with_isa!(isa, |isa| isa.routines.summarise(rows, 1 << self.shift, hides_faint, to));
         };
         while !part.is_empty() {
             let (plane, row) = (first / self.rows, first % self.rows);
@@ -107,6 +116,7 @@ impl Grid {
             }
             (first, part) = (first + count, later);
         }
+        has_faint
     }
 
     /// Makes one row of segments that were each read as a row of their own.

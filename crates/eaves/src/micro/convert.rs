@@ -7,6 +7,9 @@ use crate::base::block::BLOCK;
 use crate::base::{DType, Q4_0, Q8_0, Real, Rows, RowsMut, fault, scalar};
 use crate::simd::{self, MAX_LANES, Simd};
 
+/// How far ahead a transposed array is prefetched.
+const KEYS_AHEAD: usize = 64;
+
 /// [`with_type`] for the block formats.
 macro_rules! with_block_type {
     ($value:expr, |$dtype:ident| $body:expr) => {
@@ -104,11 +107,30 @@ unsafe fn widen_apart<S: Simd>(
     // SAFETY: `Rows` holds readable rows of this width, and a vector is loaded only across that many of them.
     unsafe {
         if side_by_side < S::LANES || width < S::LANES {
-            for column in 0..width {
-                *to.add(column) =
-                    scalar::read::<S::Real>(opaque(dtype), from.offset(column as isize * step)) * factor;
+            macro_rules! one_by_one {
+                ($dtype:expr) => {
+                    for column in 0..width {
+                        let number = scalar::read::<S::Real>($dtype, from.offset(column as isize * step));
+                        // Volatile, or the compiler would gather, which is slower.
+                        to.add(column).write_volatile(number * factor);
+                    }
+                };
             }
+            with_type!(dtype, [F32, BF16, Bool], |dtype| one_by_one!(dtype), [F64, F16, F8E4M3, F8E5M2, I32, I64, Q8_0, Q4_0] => one_by_one!(opaque(dtype)));
             return 1;
+        }
+        // Each line is a stream of its own, and they are too many for the CPU's prefetcher.
+        for column in 0..width {
+            simd.prefetch(
+                from.wrapping_offset(column as isize * step).wrapping_add(KEYS_AHEAD * dtype.size()),
+            );
+        }
+        if S::Real::is(dtype) && factor == S::Real::ONE {
+            for_vectors!(column in width, {
+                let from = from.offset(column as isize * step);
+                simd.transpose(|line| from.offset(line as isize * step).cast(), to.add(column), stride);
+            });
+            return S::LANES;
         }
         let mut square = MaybeUninit::<[S::Vector; MAX_LANES]>::uninit();
         let square = square.as_mut_ptr().cast::<S::Real>();
@@ -118,7 +140,7 @@ unsafe fn widen_apart<S: Simd>(
                 let vector = with_type!(opaque(dtype), [F32, F64, BF16, F16, F8E4M3, F8E5M2, Bool], |dtype| simd.load_as(dtype, from), [I32, I64, Q8_0, Q4_0] => fault());
                 simd.store(square.add(line * S::LANES), simd.mul(vector, simd.splat(factor)));
             }
-            simd.transpose(square, S::LANES, to.add(column), stride);
+            simd.transpose(|line| square.add(line * S::LANES), to.add(column), stride);
         });
     }
     S::LANES
@@ -222,7 +244,7 @@ pub(crate) fn transpose<S: Simd>(simd: S, from: &[S::Real], lines: usize, width:
             unsafe {
                 let (from, to) =
                     (from.as_ptr().add(line * width + column), to.as_mut_ptr().add(column * lines + line));
-                simd.transpose(from, width, to, lines);
+                simd.transpose(|line| from.add(line * width), to, lines);
             }
         }
     }
@@ -284,6 +306,33 @@ pub(crate) fn transpose_rows<S: Simd>(
 pub(crate) fn axpby<S: Simd>(_: S, sum: &mut [S::Real], rescale: S::Real, part: &[S::Real], weight: S::Real) {
     for (sum, &part) in sum.iter_mut().zip(part) {
         *sum = *sum * rescale + part * weight;
+    }
+}
+
+/// `row += from[row * stride..] * factor`, for dense rows of the real type.
+#[inline(always)]
+pub(crate) fn add_to_rows<S: Simd>(
+    simd: S,
+    from: &[S::Real],
+    stride: usize,
+    factor: S::Real,
+    to: &RowsMut<'_>,
+) {
+    let (rows, width) = (to.rows(), to.rows().width());
+    if !(S::Real::is(rows.dtype()) && rows.is_dense()) {
+        fault();
+    }
+    for (index, &row) in rows.starts().iter().enumerate() {
+        let Some(from) = from.get(index * stride..index * stride + width) else { fault() };
+        // SAFETY: `RowsMut` holds writable rows of this width, and their type was just checked.
+        let (row, mut at) = (unsafe { std::slice::from_raw_parts_mut(row.cast_mut().cast(), width) }, 0);
+        while S::fits(row, at) {
+            simd.set(row, at, simd.add(simd.get(row, at), simd.mul(simd.get(from, at), simd.splat(factor))));
+            at += S::LANES;
+        }
+        while at < width {
+            (row[at], at) = (row[at] + from[at] * factor, at + simd::opaque(1));
+        }
     }
 }
 

@@ -10,9 +10,6 @@ use crate::base::Rows;
 use crate::simd::{Simd, opaque};
 
 const LINE: usize = 64;
-/// The bytes of each stream that are fetched together.
-const BURST: usize = 2 * LINE;
-
 const STREAMS: usize = 4;
 
 /// Rows that will be needed next. Loops report their progress, and the same share of the rows is prefetched.
@@ -50,6 +47,11 @@ impl<'a> Lookahead<'a> {
         }
     }
 
+    #[inline]
+    pub fn is_none(&self) -> bool {
+        self.rows == 0
+    }
+
     /// Reaches the end of the lists after `work` multiply-adds. It takes up to two.
     #[inline]
     pub fn new(lists: &'a [Rows<'_>], work: usize) -> Self {
@@ -70,8 +72,7 @@ impl<'a> Lookahead<'a> {
             [only] => (halves(halves(only.starts()).0), halves(halves(only.starts()).1)),
             [first, second, ..] => (halves(first.starts()), halves(second.starts())),
         };
-        let used = lists.iter().filter(|rows| rows.is_dense());
-        let row_bytes = used.map(|rows| rows.width() * rows.dtype().size()).max().unwrap_or(0) * heads;
+        let row_bytes = lists.iter().map(bytes_to_fetch).max().unwrap_or(0) * heads;
         if a.is_empty() || b.is_empty() || row_bytes == 0 {
             return Self::none();
         }
@@ -88,7 +89,7 @@ impl<'a> Lookahead<'a> {
         }
         let runs = a.len().div_ceil(run_rows);
         let run_bytes = run_rows * row_bytes;
-        let interval = (work / (runs * run_bytes.div_ceil(BURST))) as isize;
+        let interval = (work / (runs * run_bytes.div_ceil(LINE))) as isize;
         let (rows, streams) = (a.len().min(b.len()), streams.map(<[_]>::as_ptr));
         Self { streams, rows, run_bytes, run_rows, interval, wait: 0, ..Self::none() }
     }
@@ -98,7 +99,7 @@ impl<'a> Lookahead<'a> {
         Pace { wait: self.wait, ahead: self }
     }
 
-    /// Prefetches one line of each stream, and returns how long to wait for the next.
+    /// Prefetches a line or two of each stream, and returns how long to wait for the next.
     #[inline(always)]
     fn step<S: Simd>(&mut self, simd: S) -> isize {
         if self.offset >= 0 {
@@ -112,13 +113,24 @@ impl<'a> Lookahead<'a> {
             }
             (self.next_row, self.offset) = (self.next_row + self.run_rows, -(self.run_bytes as isize));
         }
+        // Wide vectors leave too few instructions for a step of single lines.
+        let lines = S::LANES.div_ceil(8);
         for end in self.ends {
-            for line in 0..BURST / LINE {
+            for line in 0..lines {
                 simd.prefetch(end.wrapping_offset(self.offset).wrapping_add(line * LINE));
             }
         }
-        self.offset += BURST as isize;
-        self.interval
+        self.offset += (lines * LINE) as isize;
+        self.interval * lines as isize
+    }
+}
+
+/// From the start of each row. A row whose elements are lines apart is not worth it.
+fn bytes_to_fetch(rows: &Rows<'_>) -> usize {
+    match usize::try_from(rows.step()) {
+        _ if rows.is_dense() => rows.width() * rows.dtype().size(),
+        Ok(step @ ..=LINE) => rows.width() * step,
+        _ => 0,
     }
 }
 

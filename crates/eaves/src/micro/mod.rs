@@ -20,7 +20,7 @@ pub(crate) use decode::{DECODE_TILE, PackedQueries, Stream, Weighing};
 pub(crate) use gemm::Gemm;
 pub(crate) use lookahead::Lookahead;
 pub(crate) use pairs::Pairing;
-pub(crate) use scan::{GRANULES, RowSummary};
+pub(crate) use scan::{GRANULES, RowSummary, faint_bias};
 pub(crate) use score::{DropoutPattern, Ramp};
 pub(crate) use softmax::{OnlineSoftmax, RowStats};
 

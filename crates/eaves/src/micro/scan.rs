@@ -1,5 +1,6 @@
 //! Summarising a row of a dense mask or bias.
 
+use std::cmp::Ordering;
 use std::ops::Shl;
 
 use half::{bf16, f16};
@@ -10,6 +11,9 @@ use crate::simd::Simd;
 
 /// The granules of a [`RowSummary`]: runs of keys that have one bit each.
 pub(crate) const GRANULES: usize = u128::BITS as usize;
+
+/// How far ahead a mask is prefetched. The CPU itself stops at the end of each page.
+const BYTES_AHEAD: usize = 4096;
 
 /// What one row of a mask or bias lets a query see.
 #[derive(Clone, Copy, Default)]
@@ -23,38 +27,88 @@ pub(crate) struct RowSummary {
     pub mixed: u128,
 }
 
-/// Summarises each row. `granule` is a multiple of 64, and no row has more than [`GRANULES`] of them.
+/// A bias of this or less is faint. Each is exact in every type that it is for.
 #[inline(always)]
-pub(crate) fn summarise<S: Simd>(simd: S, rows: &Rows<'_>, granule: usize, summaries: &mut [RowSummary]) {
+pub(crate) const fn faint_bias(dtype: DType) -> f64 {
+    if matches!(dtype, DType::F16) { -57344.0 } else { -1_073_741_824.0 }
+}
+
+/// Summarises each row, and returns whether a granule starts with a [faint bias](faint_bias). With `hides_faint`, such
+/// a bias counts as hidden in each row that has a key without bias. `granule` is a multiple of 64, and no row has more
+/// than [`GRANULES`] of them.
+#[inline(always)]
+pub(crate) fn summarise<S: Simd>(
+    simd: S,
+    rows: &Rows<'_>,
+    granule: usize,
+    hides_faint: bool,
+    summaries: &mut [RowSummary],
+) -> bool {
+    let mut found = Found::default();
     for (&row, summary) in rows.starts().iter().zip(summaries) {
-        // Without an opaque step, the loop over empty rows becomes a call to `memset`.
-        let row = std::hint::black_box(row);
-        // SAFETY: the row comes from `rows`.
-        *summary = unsafe { summarise_row(simd, rows, row, granule) };
+        let mut hides_faint = hides_faint;
+        loop {
+            // Without an opaque step, the loop over empty rows becomes a call to `memset`.
+            let row = std::hint::black_box(row);
+            found.zero = false;
+            // SAFETY: the row comes from `rows`.
+            *summary = unsafe { summarise_row(simd, (rows, row), granule, hides_faint, &mut found) };
+            if found.zero || !std::mem::take(&mut hides_faint) {
+                break;
+            }
+        }
     }
+    found.faint
+}
+
+#[derive(Default)]
+struct Found {
+    zero: bool,
+    faint: bool,
 }
 
 /// # Safety
 /// `row` must come from `rows`.
 #[inline(always)]
-unsafe fn summarise_row<S: Simd>(simd: S, rows: &Rows<'_>, row: *const u8, granule: usize) -> RowSummary {
+unsafe fn summarise_row<S: Simd>(
+    simd: S,
+    (rows, row): (&Rows<'_>, *const u8),
+    granule: usize,
+    hides_faint: bool,
+    found: &mut Found,
+) -> RowSummary {
+    let faint = S::Real::of(faint_bias(rows.dtype()));
+    let floor = if hides_faint { faint } else { S::Real::HIDDEN };
     let mut summary = RowSummary { first: usize::MAX, ..RowSummary::default() };
     // Granules with keys hidden since the last visible one: mixed only if another visible one follows.
     let mut gap = 0;
     let (mut start, mut bit) = (0, 1_u128);
+    // The keys before this have the same bias as the granule's first.
+    let (mut leading, mut run_end) = (S::Real::ZERO, 0);
     while start < rows.width() {
         let stop = rows.width().min(start + granule);
-        // SAFETY: `start` is within the row.
-        let leading: S::Real = unsafe { term(rows, row, start) };
+        if start >= run_end {
+            // SAFETY: `start` is within the row.
+            leading = unsafe { term(rows, row, start) };
+            found.faint |= leading <= faint && leading != S::Real::HIDDEN;
+            if leading == S::Real::ZERO || leading <= floor {
+                // SAFETY: likewise.
+                run_end = unsafe { end_of_run(simd, rows, row, start) };
+            }
+        }
         let (mut first, mut end, mut plain) = (usize::MAX, 0, 0);
-        if leading != S::Real::ZERO && leading != S::Real::HIDDEN {
+        if stop <= run_end {
+            if leading == S::Real::ZERO {
+                (first, end, plain) = (start, stop, stop - start);
+            }
+        } else if !(leading == S::Real::ZERO || leading <= floor) {
             // A real bias must be read anyway, so the rest of its granule is not worth scanning.
             (first, end) = (start, stop);
         } else {
             let mut key = start;
             while key < stop {
                 // SAFETY: `key` is within the row.
-                let (visible, zero) = unsafe { flags(simd, rows, row, key) };
+                let (visible, zero) = unsafe { flags(simd, rows, row, key, floor) };
                 if visible != 0 {
                     first = first.min(key + visible.trailing_zeros() as usize);
                     end = key + 64 - visible.leading_zeros() as usize;
@@ -63,6 +117,7 @@ unsafe fn summarise_row<S: Simd>(simd: S, rows: &Rows<'_>, row: *const u8, granu
                 key += 64;
             }
         }
+        found.zero |= plain > 0;
         if end == 0 {
             gap |= bit;
         } else {
@@ -82,6 +137,26 @@ unsafe fn summarise_row<S: Simd>(simd: S, rows: &Rows<'_>, row: *const u8, granu
     RowSummary { first: summary.first.min(summary.end), ..summary }
 }
 
+/// A key up to which all from `key` on have the same bytes. It may be short of the last.
+///
+/// # Safety
+/// As for [`term`].
+#[inline(always)]
+unsafe fn end_of_run<S: Simd>(simd: S, rows: &Rows<'_>, row: *const u8, key: usize) -> usize {
+    let size = rows.dtype().size();
+    let (mut at, end) = (key * size, if rows.is_dense() { rows.width() * size } else { 0 });
+    while at + size + 64 <= end {
+        // SAFETY: both lie within the dense row.
+        let [own, next] = [at, at + size].map(|at| unsafe { &*row.add(at).cast::<[u8; 64]>() });
+        if simd.nonzero_bits(&std::array::from_fn(|byte| own[byte] ^ next[byte])) != 0 {
+            break;
+        }
+        simd.prefetch(row.wrapping_add(at + BYTES_AHEAD));
+        at += 64;
+    }
+    (at >> size.trailing_zeros()) + 1
+}
+
 /// # Safety
 /// `row` must come from `rows`, and `key` be below their width.
 #[inline(always)]
@@ -91,13 +166,20 @@ unsafe fn term<T: Real>(rows: &Rows<'_>, row: *const u8, key: usize) -> T {
     with_type!(rows.dtype(), [Bool, F32, BF16, F16, F64], |dtype| unsafe { scalar::read(dtype, from) }, [F8E4M3, F8E5M2, I32, I64, Q8_0, Q4_0] => fault())
 }
 
-/// For up to 64 keys from `key`: which are visible, and which of those have no bias.
+/// For up to 64 keys from `key`: which have a bias above the floor, which is -inf or faint, and which have none.
 ///
 /// # Safety
 /// As for [`term`].
 #[inline(always)]
-unsafe fn flags<S: Simd>(simd: S, rows: &Rows<'_>, row: *const u8, key: usize) -> (u64, u64) {
+unsafe fn flags<S: Simd>(simd: S, rows: &Rows<'_>, row: *const u8, key: usize, floor: S::Real) -> (u64, u64) {
     let (mut visible, mut zero) = (0, 0);
+    macro_rules! hidden_bits {
+        ($float:ty, $dtype:ident, $convert:expr) => {{
+            let (faint, infinite) =
+                const { ($convert(faint_bias(DType::$dtype)).to_bits(), <$float>::NEG_INFINITY.to_bits()) };
+            [if floor == S::Real::HIDDEN { infinite } else { faint }, infinite]
+        }};
+    }
     // SAFETY: every index read is below the row's width.
     unsafe {
         if rows.is_dense() && rows.width() >= 64 && rows.dtype() != DType::F64 {
@@ -105,10 +187,10 @@ unsafe fn flags<S: Simd>(simd: S, rows: &Rows<'_>, row: *const u8, key: usize) -
             let first = key.min(rows.width() - 64);
             let from = row.add(first * rows.dtype().size());
             (visible, zero) = match rows.dtype() {
-                DType::F32 => compare(simd, from.cast(), f32::NEG_INFINITY.to_bits()),
+                DType::F32 => compare(simd, from.cast(), hidden_bits!(f32, F32, narrow)),
                 DType::Bool => [simd.nonzero_bits(&*from.cast()); 2].into(),
-                DType::BF16 => compare(simd, from.cast(), bf16::NEG_INFINITY.to_bits()),
-                DType::F16 => compare(simd, from.cast(), f16::NEG_INFINITY.to_bits()),
+                DType::BF16 => compare(simd, from.cast(), hidden_bits!(bf16, BF16, bf16::from_f64_const)),
+                DType::F16 => compare(simd, from.cast(), hidden_bits!(f16, F16, f16::from_f64_const)),
                 DType::F64
                 | DType::F8E4M3
                 | DType::F8E5M2
@@ -121,27 +203,31 @@ unsafe fn flags<S: Simd>(simd: S, rows: &Rows<'_>, row: *const u8, key: usize) -
         }
         for index in 0..(rows.width() - key).min(64) {
             let term: S::Real = term(rows, row, key + index);
-            visible |= u64::from(term != S::Real::HIDDEN) << index;
+            visible |= u64::from(term.partial_cmp(&floor).is_none_or(Ordering::is_gt)) << index;
             zero |= u64::from(term == S::Real::ZERO) << index;
         }
     }
     (visible, zero)
 }
 
-/// Which of 64 floats, read as their bits, are not `hidden`, and which are zero of either sign.
+const fn narrow(value: f64) -> f32 {
+    value as f32
+}
+
+/// Which of 64 floats, read as their bits, are not from `first` to `last`, and which are zero of either sign.
 ///
 /// # Safety
 /// 64 elements must be readable.
 #[inline(always)]
-unsafe fn compare<S: Simd, B: Copy + Default + PartialEq + Shl<u32, Output = B>>(
+unsafe fn compare<S: Simd, B: Copy + Default + PartialOrd + Shl<u32, Output = B>>(
     simd: S,
     from: *const [B; 64],
-    hidden: B,
+    [first, last]: [B; 2],
 ) -> (u64, u64) {
     let (mut visible, mut zero) = ([0; 64], [0; 64]);
     // SAFETY: the caller's promise.
     for ((&bits, visible), zero) in unsafe { &*from }.iter().zip(&mut visible).zip(&mut zero) {
-        (*visible, *zero) = (u8::from(bits != hidden), u8::from(bits << 1 == B::default()));
+        (*visible, *zero) = (u8::from((bits < first) | (bits > last)), u8::from(bits << 1 == B::default()));
     }
     (simd.nonzero_bits(&visible), simd.nonzero_bits(&zero))
 }

@@ -259,16 +259,36 @@ pub(crate) fn softmax_backward<S: Simd>(
     width: usize,
     rows: &RowStats<S::Real>,
 ) {
+    if gradient.len() < scores.len() {
+        fault();
+    }
     across!(lane in width, {
         let shift = shift(simd, simd.get(&rows.max, lane));
         let (inverse, delta) = (simd.get(&rows.inverse, lane), simd.get(&rows.delta, lane));
-        down!(at in scores, from lane, by width, {
-            let score = simd.get(scores, at);
-            let hidden = simd.equal(score, simd.splat(S::Real::HIDDEN));
-            let probability = simd.mul(math::exp(simd, simd.sub(score, shift)), inverse);
-            let slope = simd.mul(probability, simd.sub(simd.get(gradient, at), delta));
-            simd.set(scores, at, simd.select(hidden, simd.zero(), probability));
-            simd.set(gradient, at, simd.select(hidden, simd.zero(), slope));
-        });
+        let mut at = lane;
+        macro_rules! steps_of {
+            ($lines:literal) => {
+                while S::fits(scores, at + ($lines - 1) * width) {
+                    // SAFETY: the last of the lines fits, and `gradient` is no shorter.
+                    unsafe {
+                        let mut weights = [shift; $lines];
+                        for (line, weight) in weights.iter_mut().enumerate() {
+                            *weight = simd.sub(simd.load(scores.as_ptr().add(at + line * width)), shift);
+                        }
+                        for weight in math::exp_each(simd, S::Real::EXP2, weights) {
+                            let (score, gradient) = (scores.as_mut_ptr().add(at), gradient.as_mut_ptr().add(at));
+                            let hidden = simd.equal(simd.load(score), simd.splat(S::Real::HIDDEN));
+                            let probability = simd.mul(weight, inverse);
+                            let slope = simd.mul(probability, simd.sub(simd.load(gradient), delta));
+                            simd.store(score, simd.select(hidden, simd.zero(), probability));
+                            simd.store(gradient, simd.select(hidden, simd.zero(), slope));
+                            at += width;
+                        }
+                    }
+                }
+            };
+        }
+        steps_of!(4);
+        steps_of!(1);
     });
 }

@@ -4,6 +4,9 @@
 //! key block `(i + r) mod n`, so no two blocks of a round touch the same gradients. Every score is thus
 //! recomputed only once, one head can occupy `n` threads, and the order of each sum follows from the
 //! item's shape alone. Blocks that the mask hides get no task.
+//!
+//! Under a causal mask, those diagonals would range from full to empty. There `i` meets `(r - i) mod n`, which gives
+//! each round half of its blocks.
 
 use std::ops::Range;
 
@@ -148,11 +151,13 @@ impl Rounds<'_> {
         };
         let (groups_per_task, by_head) =
             (if self.sharing.groups { spec.groups() } else { 1 }, self.mask.differs_by_head());
+        let is_triangle = first.band.is_triangle() && !self.mask.is_dense();
         // Hidden blocks are skipped in runs that double, or a narrow window would cost all blocks' worth.
         let (mut fixed, mut run) = (0, 1);
         while fixed < fewer && round < more {
-            let turning = (fixed + round) % more;
-            run = run.min(fewer - fixed).min(more - turning);
+            let turning =
+                if is_triangle { more + round - fixed * (more / fewer) } else { fixed + round } % more;
+            run = if is_triangle { 1 } else { run.min(fewer - fixed).min(more - turning) };
             let (row, key) = if rows.blocks() == fewer { (fixed, turning) } else { (turning, fixed) };
             let (rows, keys) = (rows.span(row, run), keys.span(key, run));
             if !may_see(&(0..spec.groups()), &rows, &keys) {

@@ -11,8 +11,8 @@
 use std::ops::Range;
 
 use super::cost::{Budget, RowCosts, pair_work, task_limit};
-use super::{Kernel, Method};
-use crate::base::{Result, cut, push, reserve};
+use super::{BLOCK_STRIPS, Kernel, Method};
+use crate::base::{MOST_ROWS, Result, cut, push, reserve};
 use crate::exec::threads_worth_waking;
 use crate::isa::{Geometry, KEY_TILE};
 use crate::kv::Format;
@@ -29,6 +29,10 @@ const MOST_TURNS: usize = 256;
 const TURNS_WORK: f64 = (1 << 25) as f64;
 /// In a token-major cache, decode takes up to this much of each token at once. Memory is slow to give less.
 const ABREAST_BYTES: usize = 2048;
+/// The most elements of queries and sums in heads that prefill takes abreast: a part of L1.
+const ABREAST_ELEMENTS: usize = 1 << 14;
+/// Half strips are slower by about one part in this many.
+const HALF_STRIP_COST: usize = 16;
 /// With more strips than this for each thread, one strip more or less hardly matters.
 const FEW_STRIPS: usize = 4;
 /// With more tasks than this for each thread, their order hardly matters.
@@ -107,15 +111,14 @@ impl Schedule {
         let blocks = alike * spec.groups() * (spec.queries * spec.group).div_ceil(largest);
         reserve(&mut schedule.tasks, blocks.div_ceil(MOST_TURNS))?;
 
-        let may_go_abreast =
-            storage.token_major && spec.groups_differ_only_in_data() && !mask.differs_by_head();
         let units = Units {
             // Over a single tile of keys, a dense mask has too little to hide to repay a look at it.
             mask: if spec.keys > KEY_TILE { mask } else { mask.band_only() },
             geometry,
             width,
             pair,
-            most_abreast: if may_go_abreast { ABREAST_BYTES / k.row_bytes(spec.k.width).max(1) } else { 1 },
+            heads_are_alike: spec.groups_differ_only_in_data() && !mask.differs_by_head(),
+            key_bytes: storage.token_major.then(|| k.row_bytes(spec.k.width).max(1)),
             threads,
         };
         let (mut work, mut bytes) = (0.0, 0.0);
@@ -231,7 +234,10 @@ struct Units<'a> {
     /// Of a key and a value together.
     width: usize,
     pair: f64,
-    most_abreast: usize,
+    /// Whether groups of heads differ only in their queries, keys and values.
+    heads_are_alike: bool,
+    /// Of one key, in a token-major cache.
+    key_bytes: Option<usize>,
     threads: usize,
 }
 
@@ -249,10 +255,9 @@ impl Units<'_> {
             if queries == 0 {
                 continue;
             }
-            let method = Method::choose(spec, self.geometry, queries);
+            let method = self.with_fitting_strip(Method::choose(spec, self.geometry, queries), mask, rows);
             let (keys, largest) = (mask.band.reach(0..queries), method.block_rows(self.width));
-            let abreast =
-                if method.decodes() { self.abreast(rows, keys.len().div_ceil(method.chunk)) } else { 1 };
+            let abreast = self.abreast(&method, rows, keys.len());
             for groups in alike(spec.groups(), by_head) {
                 let all = Queries::new(groups.start * spec.group, spec.group, 0..rows);
                 costs.measure(mask, &all, [method.strip, largest], self.pair * abreast as f64)?;
@@ -267,11 +272,37 @@ impl Units<'_> {
         Ok(())
     }
 
-    /// As many groups as fit a strip, divide an item's evenly and leave each thread a few chunks of keys.
-    fn abreast(&self, rows: usize, chunks: usize) -> usize {
+    /// A strip computes all keys that any of its rows sees. Along a narrow band, a shorter one saves more than it costs.
+    fn with_fitting_strip(&self, method: Method, mask: &ItemMask<'_>, rows: usize) -> Method {
+        let half = (method.strip / 2).next_multiple_of(self.geometry.lanes);
+        if method.decodes() || rows < 4 * method.strip || half < 2 * self.geometry.lanes {
+            return method;
+        }
+        let [whole, part] = [method.strip, half]
+            .map(|strip| mask.estimate(&Queries::new(0, self.mask.spec.group, rows / 2..rows / 2 + strip)));
+        if whole - part.min(whole) > whole / HALF_STRIP_COST {
+            Method { strip: half, ..method }
+        } else {
+            method
+        }
+    }
+
+    /// As many groups as fit, divide an item's evenly and leave each thread a few chunks of keys.
+    fn abreast(&self, method: &Method, rows: usize, keys: usize) -> usize {
+        let fitting = match method.kernel {
+            _ if !self.heads_are_alike => 1,
+            Kernel::Decode(_) => {
+                self.key_bytes.map_or(1, |bytes| (ABREAST_BYTES / bytes).min(MAX_STRIP / rows))
+            }
+            Kernel::Prefill(_) if rows > method.strip || keys > KEY_TILE => 1,
+            Kernel::Prefill(_) => (ABREAST_ELEMENTS / self.width / self.geometry.padded(rows))
+                .min(MOST_ROWS / rows.max(keys))
+                .min(BLOCK_STRIPS),
+        };
         let (groups, items) = (self.mask.spec.groups(), self.mask.spec.items);
-        let shared_out = groups.saturating_mul(items).saturating_mul(chunks) / self.threads;
-        let most = self.most_abreast.min(MAX_STRIP / rows).min(shared_out.div_ceil(FEW_STRIPS));
+        let shared_out =
+            groups.saturating_mul(items).saturating_mul(keys.div_ceil(method.chunk)) / self.threads;
+        let most = fitting.min(shared_out.div_ceil(FEW_STRIPS));
         (2..=most).rev().find(|&count| groups.is_multiple_of(count)).unwrap_or(1)
     }
 }

@@ -1,5 +1,6 @@
 //! Reading a dense mask or bias on the call's threads.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 
 use crate::base::{Result, Tensor, collected};
@@ -12,7 +13,13 @@ const TASK_ELEMENTS: usize = 1 << 16;
 /// What a row costs however short it is, in multiply-adds.
 const ROW_WORK: f64 = 1000.0;
 
-pub(crate) fn summarise(array: &Tensor<'_>, isa: AnyIsa, team: Team<'_>) -> Result<Summary> {
+/// With `hides_faint`, see [`faint_bias`](crate::micro::faint_bias).
+pub(crate) fn summarise(
+    array: &Tensor<'_>,
+    hides_faint: bool,
+    isa: AnyIsa,
+    team: Team<'_>,
+) -> Result<Summary> {
     let distinct = array.distinct();
     let mut summary = Summary::blank(&distinct)?;
     let ((grid, segments), keys) = (summary.parts_mut(), distinct.width());
@@ -20,11 +27,15 @@ pub(crate) fn summarise(array: &Tensor<'_>, isa: AnyIsa, team: Team<'_>) -> Resu
         (segments.len() / grid.segments_per_row, (TASK_ELEMENTS / keys.max(1)).clamp(1, 1024));
     let parts =
         collected(segments.chunks_mut(per_task * grid.segments_per_row).map(|part| Ok(Mutex::new(part))))?;
+    let has_faint = AtomicBool::new(false);
     team.sized_for(rows as f64 * (keys as f64 + ROW_WORK)).for_each(parts.len(), &|task, _| {
         let mut part = parts[task].lock().unwrap_or_else(PoisonError::into_inner);
-        grid.read(isa, &distinct, task * per_task, &mut part);
+        if grid.read(isa, (&distinct, hides_faint), task * per_task, &mut part) {
+            has_faint.store(true, Relaxed);
+        }
         Ok(())
     })?;
     drop(parts);
+    summary.has_faint = has_faint.into_inner();
     Ok(summary)
 }

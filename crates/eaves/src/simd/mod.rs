@@ -189,22 +189,19 @@ pub(crate) trait Simd: Copy {
     #[inline(always)]
     unsafe fn transpose(
         self,
-        from: *const Self::Real,
-        from_stride: usize,
+        line: impl Fn(usize) -> *const Self::Real,
         to: *mut Self::Real,
         to_stride: usize,
     ) {
         // SAFETY: the caller's promise covers both squares.
         unsafe {
             if Self::LANES == 4 {
-                for (column, vector) in
-                    self.columns(|row| from.add(row * from_stride)).into_iter().enumerate()
-                {
+                for (column, vector) in self.columns(&line).into_iter().enumerate() {
                     self.store(to.add(column * to_stride), vector);
                 }
             }
             for first in (0..Self::LANES / 8).map(|eight| 8 * eight) {
-                let columns = self.eight_columns(|row| from.add(row * from_stride + first));
+                let columns = self.eight_columns(|row| line(row).add(first));
                 for column in 0..8 {
                     self.store(to.add((first + column) * to_stride), columns[column / 4][column % 4]);
                 }

@@ -1,8 +1,9 @@
 //! The backward pass against the reference's analytic gradients.
 
 use eaves::{DType, Gradients, Options, Saved};
+use proptest::strategy::Strategy;
 
-use crate::case::{Case, Inputs, label};
+use crate::case::{Case, Inputs, Types, label};
 use crate::reference;
 use crate::strategy::{self, cases, for_all};
 use crate::tensor::{Random, Tensor};
@@ -55,8 +56,9 @@ pub fn check_gradients(mut inputs: Inputs) {
     let logit = expected.lse.iter().filter(|x| x.is_finite()).fold(0.0, |max, x| x.abs().max(max));
     for path in inputs.case.paths() {
         let (plan, types) = (inputs.plan(&path), inputs.case.types);
-        // Gradients take floats. Only where bf16 products on bf16 inputs rounded the weights does `out` pass that on.
+        // With a wide `out`, gradients take floats, but it passes on the rounding of bf16 products on bf16 inputs.
         let tolerance = match plan.compute {
+            _ if types.out == DType::BF16 => 6e-3,
             "f64" => 1e-14 + 1e-15 * logit,
             "bf16" if [types.q, types.kv] == [DType::BF16; 2] => 4e-3,
             _ => 2e-6 + 2e-7 * logit,
@@ -80,6 +82,16 @@ fn with_long_or_wide_inputs() {
     for_all(20, cases(strategy::chunk_edges()), check_backward);
     for_all(20, cases(strategy::many_queries()), check_backward);
     for_all(20, cases(strategy::wide_heads()), check_backward);
+}
+
+/// Here bf16 products serve the whole pass, on a CPU that has them.
+#[test]
+fn all_in_bf16() {
+    for sizes in [strategy::tile_edges().boxed(), strategy::many_queries().boxed()] {
+        for_all(40, cases(sizes), |case| {
+            check_gradients(Case { types: Types::all(DType::BF16), ..case }.inputs())
+        });
+    }
 }
 
 #[test]

@@ -14,6 +14,7 @@ mod blocks;
 mod cache;
 mod emulated;
 mod errors;
+mod faint;
 mod forward;
 mod known_answers;
 #[cfg(target_pointer_width = "64")]

@@ -9,7 +9,8 @@
 //! ```
 //!
 //! `K Q` takes the forward call's product. Scores that differed from its own by a rounding would give weights that do
-//! not sum to one, and where the keys have a large part in common, dQ would magnify that.
+//! not sum to one, and where the keys have a large part in common, dQ would magnify that. The other four take
+//! [`product::gradients_of`].
 //!
 //! P and dS are exactly zero for a hidden pair. So that zero meets no NaN, the sums for dK and dQ take
 //! non-finite elements of Q and K as zero; where those are visible, dS is NaN already.
@@ -20,8 +21,8 @@ use super::Backward;
 use crate::base::{Real, Result, Rows, TensorMut, cut};
 use crate::exec::{Scratch, workspace};
 use crate::isa::{KEY_TILE, Product};
-use crate::kernel::product::{self, Floats, PackedStrip, Packer, Panel, Pv, Qk, ScoreTile, Sums};
-use crate::kernel::profile::Stopwatch;
+use crate::kernel::product::{self, PackedStrip, Packer, Panel, Qk, ScoreTile, Sums, ToKeys};
+use crate::kernel::profile::{Loop, Stopwatch};
 use crate::kernel::score::saved_tiles;
 use crate::kernel::tile::{ScoreLayout, TileIndex};
 use crate::kernel::{Context, Filter};
@@ -42,9 +43,11 @@ workspace! {
         k,
         k_scales,
         finite_k,
+        finite_k_scales,
         d_k,
         /// Its values, packed for `V dO`, and their gradient.
         v,
+        v_scales,
         d_v,
         /// A strip's queries as rows and packed, and their gradient, `[element][query]`.
         q_rows,
@@ -54,6 +57,7 @@ workspace! {
         /// Its dO as rows and packed.
         d_out_rows,
         d_out,
+        d_out_scales,
         /// The products' own.
         packing,
     }
@@ -65,7 +69,7 @@ impl<T: Real> Backward<'_, T> {
     /// - The rounds must have been planned for the sharing of these gradients.
     pub unsafe fn run(&self, block: &Block, scratch: &mut Scratch) -> Result<()> {
         let group = self.inputs.mask.spec.group;
-        let watch = Stopwatch::start(None);
+        let watch = Stopwatch::start(self.profile);
         for item in block.items.clone() {
             for first_head in block.groups.clone().map(|index| index * group) {
                 let queries = Queries::new(first_head, group, block.rows.clone());
@@ -80,7 +84,7 @@ impl<T: Real> Backward<'_, T> {
         Ok(())
     }
 
-    fn lengths(&self, scoring: &dyn Qk<T>, keys: usize) -> Workspace<usize> {
+    fn lengths(&self, products: [&dyn Qk<T>; 2], keys: usize) -> Workspace<usize> {
         let (spec, geometry) = (self.inputs.mask.spec, &self.isa.geometry);
         let (k_stride, v_stride) = (geometry.padded(spec.k.width), geometry.padded(spec.v.width));
         let strip = geometry.strip(Product::Float);
@@ -94,8 +98,10 @@ impl<T: Real> Backward<'_, T> {
             k: keys * k_stride,
             k_scales: keys,
             finite_k: keys * k_stride,
+            finite_k_scales: keys + 2,
             d_k: keys * k_stride,
             v: keys * v_stride,
+            v_scales: keys,
             d_v: keys * v_stride,
             q_rows: strip * k_stride,
             q: strip * k_stride,
@@ -103,9 +109,8 @@ impl<T: Real> Backward<'_, T> {
             d_q: strip * k_stride,
             d_out_rows: strip * v_stride,
             d_out: strip * v_stride,
-            packing: scoring
-                .packing_len(k_stride, v_stride)
-                .max(Qk::<T>::packing_len(&Floats, widest, widest)),
+            d_out_scales: MAX_STRIP,
+            packing: products[0].packing_len(k_stride, v_stride).max(products[1].packing_len(widest, widest)),
         }
     }
 
@@ -122,109 +127,151 @@ impl<T: Real> Backward<'_, T> {
         let (item, head) = (context.item, queries.first_head);
         let (k_stride, v_stride) = (context.padded(spec.k.width), context.padded(spec.v.width));
         let (score_factor, value_factor) = (T::of(spec.score_factor(head)), T::of(spec.value_factor(head)));
-        let scoring =
-            product::scores_of(Method::choose(spec, &context.geometry, context.mask.band.queries).kernel);
-        let buffers = self.lengths(scoring, keys.len()).carve::<T>(scratch)?;
+        let method = Method::choose(spec, &context.geometry, context.mask.band.queries);
+        let scoring = product::scores_of(method.kernel);
+        let product: &dyn ToKeys<T> = product::gradients_of(method.kernel, self.saved.d_out.dtype());
+        let buffers = self.lengths([scoring, product], keys.len()).carve::<T>(scratch)?;
         let Workspace { saved, by_query, by_key, d_k, d_v, q_rows, d_q, d_out_rows, .. } = buffers;
-        let (packer, ahead) = (&mut Packer { context, buffer: buffers.packing }, &mut Lookahead::none());
+        let packer = &mut Packer { context, buffer: buffers.packing };
 
         let mut k = Panel::new(buffers.k, buffers.k_scales, queries.len());
-        let [mut finite_k, mut v] =
-            [buffers.finite_k, buffers.v].map(|data| Panel::new(data, &mut [], queries.len()));
+        let mut finite_k = Panel::new(buffers.finite_k, buffers.finite_k_scales, queries.len());
+        let mut v = Panel::new(buffers.v, buffers.v_scales, queries.len());
         scoring.pack_keys(packer, &context.k, keys.clone(), &mut k);
-        Floats.pack_keys(packer, &context.v, keys.clone(), &mut v);
+        product.pack_keys(packer, &context.v, keys.clone(), &mut v);
         if wanted.q.is_some() {
-            Floats.pack_values(packer, &context.k, keys.clone(), Filter::FINITE, &mut finite_k);
+            product.pack_values(packer, &context.k, keys.clone(), Filter::FINITE, &mut finite_k);
         }
         d_k.fill(T::ZERO);
         d_v.fill(T::ZERO);
 
-        let mut list = Rows::new();
-        for strip in queries.strips(context.geometry.strip(Product::Float), context.geometry.lanes) {
+        let (mut list, mut upcoming) = (Rows::new(), [Rows::new(), Rows::new(), Rows::new(), Rows::new()]);
+        let mut strips =
+            queries.strips(context.geometry.strip(Product::Float), context.geometry.lanes).peekable();
+        while let Some(strip) = strips.next() {
             let (mask, count, width) =
                 (context.mask.strip(&strip, keys.start), strip.len(), context.padded(strip.len()));
             if mask.narrow(&keys).is_none() {
                 continue;
             }
             let rows = self.row_stats(item, &strip, d_out_rows, buffers.d_out);
-            if value_factor != T::ONE {
-                d_out_rows.iter_mut().for_each(|value| *value = *value * value_factor);
-            }
-            let mut d_out = PackedStrip { data: buffers.d_out, scales: &mut [], rows: count };
-            Floats.pack_queries(
-                packer,
-                strip.list(&self.saved.d_out.item(item), &mut list),
-                value_factor,
-                &mut d_out,
-            );
+            product.pack_rows(packer, d_out_rows, count, v_stride);
+            let mut d_out = PackedStrip { data: buffers.d_out, scales: buffers.d_out_scales, rows: count };
+            strip.list(&self.saved.d_out.item(item), &mut list);
+            product.pack_queries(packer, &list, value_factor, &mut d_out);
+            context.packed(count, spec.v.width, 2 * spec.v.width * list.dtype().size());
             let mut q = PackedStrip { data: buffers.q, scales: buffers.q_scales, rows: count };
             scoring.pack_queries(packer, strip.list(&context.q, &mut list), score_factor, &mut q);
-            routines.widen(&list, score_factor, q_rows, k_stride);
-            Filter::FINITE.apply(routines, &mut q_rows[..count * k_stride]);
-            d_q.fill(T::ZERO);
+            context.stage(&list, Filter::FINITE, q_rows, k_stride);
+            product.pack_rows(packer, q_rows, count, k_stride);
 
+            self.list_upcoming(context, (&strip, strips.peek()), &keys, &mut upcoming);
+            // Each is reached during two of the products.
+            let work = mask.count(&keys) * width * (k_stride + v_stride) / method.product().per_lane();
+            let [early, late] = &mut [0, 2].map(|first| Lookahead::new(&upcoming[first..first + 2], work));
+            let (ones, mut so_far) = ([T::ONE; MAX_STRIP], None);
             for tile in cut(keys.clone(), KEY_TILE).filter_map(|keys| mask.tile(&keys)) {
-                let index = TileIndex {
-                    context,
-                    queries: &strip,
-                    tile: &tile,
-                    layout: ScoreLayout::QueriesInLanes(width),
-                };
+                let layout = ScoreLayout::QueriesInLanes(width);
+                let index = TileIndex { context, queries: &strip, tile: &tile, layout };
                 let scores = &mut ScoreTile::new(buffers.scores, tile.keys.clone(), width);
                 let d_scores = &mut ScoreTile::new(buffers.d_scores, tile.keys.clone(), width);
                 let first = tile.keys.start - keys.start;
-                scoring.qk(packer, &k, &q, scores, None, ahead);
+                let multiplied =
+                    |product, source| context.multiplied(product, source, [width, tile.keys.len(), 0]);
+                scoring.qk(packer, &k, &q, scores, None, early);
+                multiplied(Loop::Qk, context.k.source);
+                product.qk(packer, &v, &d_out, d_scores, None, early);
+                multiplied(Loop::Dp, context.v.source);
+
                 index.apply_ops(scores.lines(), Some(saved));
                 index.apply_mask(scores.lines(), by_query, by_key);
-                Floats.qk(packer, &v, &d_out, d_scores, None, ahead);
                 index.apply_dropout(d_scores.lines());
                 routines.softmax_backward(scores.lines(), d_scores.lines(), width, &rows);
-                if wanted.v.is_some() {
-                    index.apply_dropout(scores.lines());
-                    Floats::add_to_keys(
-                        context,
-                        scores,
-                        (d_out_rows, count),
-                        &mut d_v[first * v_stride..],
-                        v_stride,
-                    );
-                }
+                index.apply_dropout(scores.lines());
                 // SAFETY: the caller's promise.
                 unsafe { self.add_bias_gradient(&index, d_scores.lines(), by_query, by_key) };
                 index.differentiate_ops(d_scores.lines(), saved);
+                context.exponentiated(tile.keys.len() * width, &tile);
+
+                if wanted.v.is_some() {
+                    product.add_to_keys(
+                        context,
+                        scores,
+                        (d_out_rows, count),
+                        (&mut d_v[first * v_stride..], v_stride),
+                        late,
+                    );
+                    multiplied(Loop::Dv, context.v.source);
+                }
+                if wanted.q.is_some() {
+                    let rescale = so_far.replace(&ones);
+                    product.pv(packer, &finite_k, d_scores, rescale, Sums::ByElement(d_q), late);
+                    multiplied(Loop::Dq, context.k.source);
+                }
                 if wanted.k.is_some() {
-                    Floats::add_to_keys(
+                    product.add_to_keys(
                         context,
                         d_scores,
                         (q_rows, count),
-                        &mut d_k[first * k_stride..],
-                        k_stride,
+                        (&mut d_k[first * k_stride..], k_stride),
+                        late,
                     );
-                }
-                if wanted.q.is_some() {
-                    Floats.pv(
-                        packer,
-                        &finite_k,
-                        d_scores,
-                        Some(&[T::ONE; MAX_STRIP]),
-                        Sums::ByElement(d_q),
-                        ahead,
-                    );
+                    multiplied(Loop::Dk, context.k.source);
                 }
             }
-            routines.transpose(d_q, k_stride, width, q_rows);
-            // SAFETY: the caller's promise.
-            unsafe { self.add_rows(&wanted.q, item, &mut strip.iter(), q_rows, score_factor) };
+            if so_far.is_some() {
+                routines.transpose(d_q, k_stride, width, q_rows);
+                // SAFETY: the caller's promise.
+                unsafe { self.add_rows(&wanted.q, item, &strip, q_rows, score_factor) };
+                context.wrote(count, 2 * size_of::<T>());
+            }
         }
-        for (gradient, kv, part) in [(&wanted.k, spec.k, d_k), (&wanted.v, spec.v, d_v)] {
-            let head = spec.kv_head(kv, head);
+        for (gradient, kv, part, factor) in
+            [(&wanted.k, spec.k, d_k, score_factor), (&wanted.v, spec.v, d_v, value_factor)]
+        {
             // SAFETY: the caller's promise.
-            unsafe { self.add_rows(gradient, item, &mut keys.clone().map(|key| (head, key)), part, T::ONE) };
+            unsafe {
+                self.add_rows(
+                    gradient,
+                    item,
+                    &Queries::new(spec.kv_head(kv, head), 1, keys.clone()),
+                    part,
+                    factor,
+                )
+            };
         }
+        context.wrote(2 * keys.len(), 2 * size_of::<T>());
         Ok(())
     }
 
-    /// Adds `part` times `factor` to the rows of these heads and indices.
+    /// Lists what is read once this strip's tiles are done: its gradient, and then the next strip's rows, or else the
+    /// gradients of the keys and values.
+    fn list_upcoming<'l>(
+        &'l self,
+        context: &Context<'l, T>,
+        (strip, next): (&Queries, Option<&Queries>),
+        keys: &Range<usize>,
+        lists: &mut [Rows<'l>; 4],
+    ) {
+        let (spec, saved, wanted) = (context.spec, self.saved, self.gradients);
+        let layout = |gradient: &'l Option<TensorMut<'_>>| gradient.as_ref().map(TensorMut::layout);
+        let [k, v] =
+            [spec.k, spec.v].map(|kv| Queries::new(spec.kv_head(kv, strip.first_head), 1, keys.clone()));
+        let arrays = match next {
+            Some(next) => [(Some(self.inputs.q), next), (Some(&saved.d_out), next), (Some(&saved.out), next)],
+            None => [(layout(&wanted.k), &k), (layout(&wanted.v), &v), (layout(&wanted.q), strip)],
+        };
+        for (list, (array, rows)) in
+            lists.iter_mut().zip(arrays.into_iter().chain([(layout(&wanted.q), strip)]))
+        {
+            match array {
+                Some(array) => rows.list(&array.item(context.item), list),
+                None => list.clear(),
+            };
+        }
+    }
+
+    /// Adds `part` times `factor` to these rows.
     ///
     /// # Safety
     /// No other task may use those rows of `gradient` meanwhile.
@@ -233,16 +280,20 @@ impl<T: Real> Backward<'_, T> {
         &self,
         gradient: &Option<TensorMut<'_>>,
         item: usize,
-        rows: &mut dyn Iterator<Item = (usize, usize)>,
+        rows: &Queries,
         part: &[T],
         factor: T,
     ) {
         let Some(gradient) = gradient else { return };
         // SAFETY: the caller's promise.
-        let (mut plane, width) = (unsafe { gradient.claim(item) }, gradient.layout().width());
-        for ((head, row), part) in rows.zip(part.chunks(self.isa.geometry.padded(width))) {
-            self.isa.routines.axpby(plane.slice(head, row, 0..width), T::ONE, part, factor);
-        }
+        let (mut plane, mut list) = (unsafe { gradient.claim(item) }, Rows::new());
+        let stride = self.isa.geometry.padded(gradient.layout().width());
+        self.isa.routines.add_to_rows(
+            part,
+            stride,
+            factor,
+            &plane.list(&mut list, rows.heads(), rows.rows.clone()),
+        );
     }
 
     /// # Safety

@@ -4,6 +4,7 @@ mod block;
 mod rows;
 
 use super::Inputs;
+use super::profile::Profile;
 use crate::base::{Layout, Tensor, TensorMut, ViewMut};
 use crate::isa::Isa;
 use crate::spec::Spec;
@@ -59,4 +60,5 @@ pub(crate) struct Backward<'a, T: 'static> {
     pub inputs: Inputs<'a>,
     pub saved: &'a SavedTensors<'a>,
     pub gradients: &'a GradientBuffers<'a>,
+    pub profile: Option<&'a Profile>,
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{PackedStrip, Packer, Panel, Pv, Qk, ScoreTile, Sums};
+use super::{PackedStrip, Packer, Panel, Pv, Qk, ScoreTile, Sums, ToKeys};
 use crate::base::{Matrix, Real, Rows};
 use crate::isa::Product;
 use crate::kernel::{Context, Filter};
@@ -132,19 +132,20 @@ impl<T: Real> Pv<T> for Floats {
     }
 }
 
-impl Floats {
-    /// `sums[key][element] += tile rows`, the form of backward's `P dO` and `dS Q`. `rows` and `sums` have lines
-    /// of `stride`.
-    pub(in crate::kernel) fn add_to_keys<T: Real>(
+impl<T: Real> ToKeys<T> for Floats {
+    fn pack_rows(&self, _: &mut Packer<'_, T>, _: &mut [T], _: usize, _: usize) {}
+
+    fn add_to_keys(
+        &self,
         context: &Context<'_, T>,
         tile: &mut ScoreTile<'_, T>,
         (rows, count): (&[T], usize),
-        sums: &mut [T],
-        stride: usize,
+        (sums, stride): (&mut [T], usize),
+        ahead: &mut Lookahead<'_>,
     ) {
         let (keys, width, ones) = (tile.keys.len(), tile.width, [T::ONE; MAX_STRIP]);
         let mut gemm = Gemm::new(Matrix::new(tile.lines(), keys, count, width), rows, sums, stride);
         gemm.rescale = Some(&ones);
-        context.isa.gemm(Product::Float).multiply(&mut gemm, &mut Lookahead::none());
+        context.isa.gemm(Product::Float).multiply(&mut gemm, ahead);
     }
 }

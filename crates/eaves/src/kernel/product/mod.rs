@@ -1,7 +1,7 @@
 //! The two GEMMs of attention, in each [`Product`], with the packing of Q, K, V and P that it needs.
 //!
 //! Prefill and backward know a product only through [`Qk`] and [`Pv`]. Backward uses them for more than their
-//! names say: `V dO` has the form of `K Q`, and `K' dS` that of `V' P`.
+//! names say: `V dO` has the form of `K Q`, and `K' dS` that of `V' P`. Its other two have the form of [`ToKeys`].
 
 mod float;
 mod gemv;
@@ -103,6 +103,22 @@ pub(super) trait Pv<T: Real>: Qk<T> {
     );
 }
 
+/// `sums[key][element] += tile rows`, the form of backward's `P dO` and `dS Q`.
+pub(super) trait ToKeys<T: Real>: Pv<T> {
+    /// Packs `count` rows where they are. There must be room for one more if that is odd.
+    fn pack_rows(&self, packer: &mut Packer<'_, T>, rows: &mut [T], count: usize, stride: usize);
+
+    /// `rows` and `sums` have lines of `stride`. It may overwrite the tile.
+    fn add_to_keys(
+        &self,
+        context: &Context<'_, T>,
+        tile: &mut ScoreTile<'_, T>,
+        rows: (&[T], usize),
+        sums: (&mut [T], usize),
+        ahead: &mut Lookahead<'_>,
+    );
+}
+
 #[inline]
 pub(super) fn of<T: Real>(product: Product) -> &'static dyn Pv<T> {
     // f64 has only floats, and saying so keeps a second copy of the others out of the binary.
@@ -120,5 +136,14 @@ pub(super) fn scores_of<T: Real>(kernel: Kernel) -> &'static dyn Qk<T> {
         Kernel::Decode(Product::Bf16) => &Gemv(Product::Bf16),
         Kernel::Decode(Product::Int16) => unreachable!("blocks have no gradients"),
         Kernel::Prefill(product) => of::<T>(product),
+    }
+}
+
+/// The product of backward's other four GEMMs, after a forward call with this kernel. It rounds only weights and
+/// their gradients.
+pub(super) fn gradients_of<T: Real>(kernel: Kernel, d_out: DType) -> &'static dyn ToKeys<T> {
+    match kernel {
+        Kernel::Prefill(Product::Bf16) if d_out == DType::BF16 && !T::is(DType::F64) => &paired::Bf16,
+        Kernel::Prefill(_) | Kernel::Decode(_) => &Floats,
     }
 }

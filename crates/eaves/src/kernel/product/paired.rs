@@ -8,8 +8,8 @@
 
 use std::ops::Range;
 
-use super::{Floats, PackedStrip, Packer, Panel, Pv, Qk, ScoreTile, Sums};
-use crate::base::{DType, Real, Rows, cut};
+use super::{Floats, PackedStrip, Packer, Panel, Pv, Qk, ScoreTile, Sums, ToKeys};
+use crate::base::{DType, Matrix, Real, Rows, cut};
 use crate::isa::{KEY_TILE, Product, Routines};
 use crate::kernel::{Context, Filter};
 use crate::kv::Sequence;
@@ -242,5 +242,36 @@ impl<T: Real, P: Paired> Pv<T> for P {
         };
         let scale = factors.as_ref().map(|factors| &factors[1]);
         kernel.multiply(&mut sums.gemm(v.lines(lines), (pairs, width), [rescale, scale]), ahead);
+    }
+}
+
+/// Here a pair is two neighbouring queries.
+impl<T: Real> ToKeys<T> for Bf16 {
+    fn pack_rows(&self, packer: &mut Packer<'_, T>, rows: &mut [T], count: usize, stride: usize) {
+        let pairs = &mut packer.buffer[..count.div_ceil(2) * stride];
+        rows[count * stride..2 * pairs.len()].fill(T::ZERO);
+        let pairing = Pairing { from: rows, stride: 2 * stride, apart: stride, scales: None };
+        packer.context.isa.gemm(Self::PRODUCT).pack_pairs(&pairing, pairs, stride);
+        rows[..pairs.len()].copy_from_slice(pairs);
+    }
+
+    fn add_to_keys(
+        &self,
+        context: &Context<'_, T>,
+        tile: &mut ScoreTile<'_, T>,
+        (rows, count): (&[T], usize),
+        (sums, stride): (&mut [T], usize),
+        ahead: &mut Lookahead<'_>,
+    ) {
+        let (kernel, ones) = (context.isa.gemm(Self::PRODUCT), [T::ONE; MAX_STRIP]);
+        let (keys, width, lines) = (tile.keys.len(), tile.width, tile.lines());
+        if count % 2 == 1 {
+            // The lane after the last query may hold NaN.
+            lines.chunks_mut(width).for_each(|line| line[count] = T::ZERO);
+        }
+        kernel.round_in_place(lines);
+        let mut gemm = Gemm::new(Matrix::new(lines, keys, count.div_ceil(2), width / 2), rows, sums, stride);
+        gemm.rescale = Some(&ones);
+        kernel.multiply(&mut gemm, ahead);
     }
 }

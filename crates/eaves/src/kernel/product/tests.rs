@@ -76,6 +76,42 @@ fn backward_has_the_scores_that_the_saved_sums_came_from() {
     }
 }
 
+/// Those of q, k and v, which are one array, as is `d_out`.
+fn gradients<E: Element, R: Element + Default>(
+    data: &[E],
+    width: usize,
+    options: &Options<'_>,
+) -> [Vec<f64>; 3] {
+    let (shape, rows) = ([data.len() / width, width], [data.len() / width, 2]);
+    let (x, mut out, mut stats) =
+        (View::new(data, &shape).unwrap(), vec![0_f64; data.len()], vec![R::default(); 2 * shape[0]]);
+    let outputs =
+        Outputs::new(ViewMut::new(&mut out, &shape).unwrap()).stats(ViewMut::new(&mut stats, &rows).unwrap());
+    attention(&x, &x, &x, outputs, options).unwrap();
+    let mut gradients = [(); 3].map(|()| vec![0_f64; data.len()]);
+    let [q, k, v] = gradients.each_mut().map(|data| ViewMut::new(data, &shape).unwrap());
+    let (out, stats) = (View::new(&out, &shape).unwrap(), View::new(&stats, &rows).unwrap());
+    backward(&Saved::new(&x, &x, &x, &out, &stats, &x), Gradients::new().q(q).k(k).v(v), options).unwrap();
+    gradients
+}
+
+#[test]
+fn paired_gradients_differ_from_f64_by_the_rounding_of_weights() {
+    // Odd counts and widths, and a window that starts tiles at both keys of a pair.
+    for (tokens, width, left) in [(37, 7, 20), (141, 18, 133), (300, 32, 51)] {
+        let narrow: Vec<_> =
+            (0..tokens * width).map(|at| bf16::from_f64(((at * at * 31) as f64).sin())).collect();
+        let wide: Vec<_> = narrow.iter().map(|x| x.to_f64()).collect();
+        let options = paired().window(Some(left), Some(2)).scale(0.1);
+        let exact = gradients::<_, f64>(&wide, width, &options.clone().compute(Compute::Auto));
+        for (got, want) in gradients::<_, f32>(&narrow, width, &options).iter().zip(exact) {
+            let error: f64 = got.iter().zip(&want).map(|(got, want)| (got - want).powi(2)).sum();
+            let relative = (error / want.iter().map(|want| want * want).sum::<f64>()).sqrt();
+            assert!((3e-4..4e-3).contains(&relative), "{relative} at {tokens} tokens");
+        }
+    }
+}
+
 #[test]
 fn decode_gives_the_same_bits_from_a_copy_as_from_where_the_keys_lie() {
     let (keys, width) = (71, 22);

@@ -259,6 +259,9 @@ unsafe fn qk_group<S: Simd, O: Keys<S>, const QUERIES: usize>(
                 let (mut query, mut at) = (q, 0);
                 while query != whole_steps {
                     step!(query, at, None);
+                    if QUERIES > 1 {
+                        ahead.advance(simd, QUERIES * together * O::STEP);
+                    }
                     query = query.add(O::STEP / O::PER_LANE).map_addr(opaque);
                     at = opaque((at + advance) as usize) as isize;
                 }
@@ -278,7 +281,8 @@ unsafe fn qk_group<S: Simd, O: Keys<S>, const QUERIES: usize>(
                     }
                 }
                 key += together;
-                ahead.advance(simd, QUERIES * together * width);
+                // A single query has so little to do that it prefetches only here.
+                ahead.advance(simd, QUERIES * together * if QUERIES > 1 { width % O::STEP } else { width });
             }
             for r in 0..opaque(QUERIES) {
                 let (factor, mut key) = (simd.splat(*factors.add(r) * keys.factor), first);

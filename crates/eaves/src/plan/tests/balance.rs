@@ -80,10 +80,21 @@ fn backward_keeps_threads_busy_even_with_one_head() {
         [[1, 1, 1, 8192, 8192], [1, 1, 1, 32_768, 32_768], [1, 8, 1, 8192, 8192], [4, 12, 12, 1024, 1024]]
     {
         assert_backward_busy(sizes, false, 0.85);
-        // The blocks of a round are a diagonal, on average half hidden, and no block can move to another round.
-        assert_backward_busy(sizes, true, 0.45);
     }
-    assert_backward_busy([8, 16, 16, 2048, 2048], true, 0.85);
+    for sizes in [[1, 1, 1, 32_768, 32_768], [1, 2, 2, 16_384, 16_384], [8, 16, 16, 2048, 2048]] {
+        assert_backward_busy(sizes, true, 0.85);
+    }
+}
+
+#[test]
+fn the_rounds_of_one_causal_head_are_equally_full() {
+    for sizes in [[1, 1, 1, 4096, 4096], [1, 4, 1, 8192, 8192], [1, 3, 1, 5000, 5000]] {
+        on_each_geometry(sizes, &causal(true), None, |setup| {
+            let counts: Vec<_> = setup.rounds(Sharing::default()).iter().map(Vec::len).collect();
+            let (fewest, most) = (counts.iter().min().unwrap(), counts.iter().max().unwrap());
+            assert!(most - fewest <= 2 && *fewest >= 16, "{}: {counts:?}", setup.name);
+        });
+    }
 }
 
 #[test]

@@ -43,7 +43,7 @@ fn on_each_geometry(
     let (isa, team) =
         (AnyIsa::new(Backend::Portable, false).unwrap(), Team::new(Threading::default(), true).unwrap());
     let array = dense.map(|view| Tensor::new(view, &[batch], [heads, queries, keys], Layout::Batched, true));
-    let summaries = &[array.as_ref().map(|array| summarise(array, isa, team).unwrap()), None];
+    let summaries = &[array.as_ref().map(|array| summarise(array, false, isa, team).unwrap()), None];
     let mask = Mask { spec, arrays: &[array, None], summaries };
     for (name, geometry) in every_geometry() {
         let name = format!("{sizes:?} on {name}, causal: {}", variant.causal);
