@@ -172,6 +172,14 @@ def test_vmap(qkv):
         assert_close(torch.vmap(F.scaled_dot_product_attention)(*qkv), expected(*qkv))
 
 
+def test_f64_prefill_stays_with_torch():
+    x = torch.randn(1, 2, 64, 8, dtype=torch.float64)
+    with eaves.torch.patch() as patch:
+        F.scaled_dot_product_attention(x, x, x)
+        F.scaled_dot_product_attention(x[:, :, :1], x, x)
+    assert patch.calls == {Route("torch", "f64 prefill"): 1, SERVED: 1}
+
+
 def test_amx_keeps_bf16_prefill_only(monkeypatch):
     monkeypatch.setattr(_routing, "_HAS_AMX", True)
     x = torch.randn(1, 2, 32, 8)

@@ -26,6 +26,43 @@ def test_sixteen_bit_gradients_are_within_their_rounding(dtype):
         assert rms(actual, wanted) < torch.finfo(dtype).eps * rms(wanted, wanted * 0)
 
 
+@pytest.mark.parametrize("common", [0.0, 8.0], ids=["centred", "keys with a common part"])
+def test_bf16_gradients_are_as_good_as_torchs(common):
+    q, k, v, d_out = (randn(1, 4, 301, 64, seed=seed) for seed in range(4))
+    tensors = [x.bfloat16() for x in (q, k + common, v, d_out)]
+
+    def gradients(function, dtype):
+        inputs = leaves(*(x.to(dtype) for x in tensors[:3]))
+        return torch.autograd.grad(function(*inputs, is_causal=True), inputs, tensors[3].to(dtype))
+
+    stock = torch.nn.functional.scaled_dot_product_attention
+    ours = gradients(eaves.scaled_dot_product_attention, torch.bfloat16)
+    for got, peer, exact in zip(
+        ours, gradients(stock, torch.bfloat16), gradients(stock, torch.float64), strict=True
+    ):
+        assert rms(got, exact) < 2 * rms(peer, exact)
+
+
+@pytest.mark.parametrize("mask", [None, "causal", "bool", "bias"])
+def test_the_drop_ins_short_cut_has_the_gradients_of_the_long_way(mask):
+    bias = randn(9, 11).requires_grad_()
+    given = {"bool": bias > -1, "bias": bias}.get(mask)
+    inputs = leaves(*qkv(9, 11))
+    short = eaves.scaled_dot_product_attention(
+        *inputs, given, is_causal=mask == "causal", scale=0.3, enable_gqa=True
+    )
+    options = {
+        None: {},
+        "causal": {"causal": True, "q_offset": 0},
+        "bool": {"mask": given},
+        "bias": {"bias": given},
+    }
+    long = eaves.attention(*inputs, scale=0.3, **options[mask])
+    assert type(short.grad_fn) is not type(long.grad_fn)
+    learned = [*inputs, bias] if mask == "bias" else inputs
+    assert all(map(torch.equal, *(torch.autograd.grad(out.square().sum(), learned) for out in (short, long))))
+
+
 @pytest.mark.parametrize("dropout_p", [0.0, 0.3])
 def test_gradcheck(dropout_p):
     options = variants.variants(3, 6)["all"] | {"dropout_p": dropout_p, "seed": 2**64 - 1}

@@ -39,7 +39,12 @@ def multiply_burst(rounds: int, compute: str, threads: int) -> float: ...
 def scalar_burst(rounds: int, threads: int) -> float: ...
 def read(a: object, b: object, passes: int, threads: int) -> None: ...
 def profile(
-    q: object, k: object, v: object, options: Mapping[str, object], timed: bool
+    q: object,
+    k: object,
+    v: object,
+    options: Mapping[str, object],
+    timed: bool,
+    gradients: Sequence[object] | None = None,
 ) -> tuple[Any, list[tuple[str, float, float, float, float]]]: ...
 
 @final

@@ -173,13 +173,24 @@ class Attention(torch.autograd.Function):
         out, stats, *tensors = ctx.saved_tensors
         if d_out is None:
             d_out = out.new_zeros(()).expand_as(out)
-        wanted = sum(1 << index for index in range(_GRADIENTS) if ctx.needs_input_grad[index])
-        # Gradient mode is on here only if the caller may differentiate again.
-        # Under the batching of `is_grads_batched`, only the operator records its refusal to.
-        again = torch.is_grad_enabled() and not _are_batched(d_out, d_lse)
-        function = AttentionBackward.apply if again else AttentionBackward.forward
-        gradients = function(d_out, d_lse, out, stats, wanted, *tensors, *ctx.scalars)
-        return (*_only(wanted, gradients), *[None] * (len(ctx.needs_input_grad) - _GRADIENTS))
+        return differentiate(d_out, d_lse, (out, stats), ctx.needs_input_grad, [*tensors, *ctx.scalars])
+
+
+def differentiate(
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    saved: tuple[Tensor, Tensor],
+    needed: Sequence[bool],
+    operands: Sequence[Any],
+) -> tuple[Tensor | None, ...]:
+    """One gradient or None for each of `needed`, which starts like the operands. `saved` is out and stats."""
+    wanted = sum(1 << index for index in range(_GRADIENTS) if needed[index])
+    # Gradient mode is on here only if the caller may differentiate again.
+    # Under the batching of `is_grads_batched`, only the operator records its refusal to.
+    again = torch.is_grad_enabled() and not _are_batched(d_out, d_lse)
+    function = AttentionBackward.apply if again else AttentionBackward.forward
+    gradients = function(d_out, d_lse, *saved, wanted, *operands)
+    return (*_only(wanted, gradients), *[None] * (len(needed) - _GRADIENTS))
 
 
 class EagerAttention(torch.autograd.Function):

@@ -62,6 +62,15 @@ def test_timers_change_no_answer_and_count_the_products():
     assert _native.profile(q, k, v, {}, False)[1] == []
 
 
+def test_timers_cover_the_backward_pass():
+    q, k, v, *gradients = np.random.default_rng(0).standard_normal((6, 1, 2, 64, 32), dtype=np.float32)
+    out, loops = _native.profile(q, k, v, {}, True, gradients)
+    operations, each = {loop[0]: loop[2] for loop in loops}, 2 * 2 * 64 * 64 * 32
+    assert [operations[name] / each for name in ("QK", "PV", "dP", "dV", "dQ", "dK")] == [2, 1, 1, 1, 1, 1]
+    # Each query's weights sum to one.
+    np.testing.assert_allclose(gradients[2].sum(-2), out.sum(-2), atol=1e-4)
+
+
 def test_linux_caches_count_shared_instances_once_and_skip_instructions(tmp_path):
     for cpu in range(4):
         pair = f"{cpu // 2 * 2}-{cpu // 2 * 2 + 1}"

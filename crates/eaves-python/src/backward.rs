@@ -1,6 +1,7 @@
 //! The backward call, for autograd.
 
-use eaves::{Gradients, Saved};
+use eaves::probe::Profile;
+use eaves::{Gradients, Options, Saved};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -19,6 +20,16 @@ pub fn backward<'py>(
     options: &Bound<'py, PyDict>,
     targets: [Option<Object<'py>>; 4],
     want_sinks: bool,
+) -> PyResult<Vec<f64>> {
+    differentiate(saved, (d_out, d_lse), options, (targets, want_sinks), None)
+}
+
+pub fn differentiate<'py>(
+    saved: [Object<'py>; 5],
+    (d_out, d_lse): (&Object<'py>, Option<Object<'py>>),
+    options: &Bound<'py, PyDict>,
+    (targets, want_sinks): ([Option<Object<'py>>; 4], bool),
+    profile: Option<&Profile>,
 ) -> PyResult<Vec<f64>> {
     let [q, k, v] = inputs(&saved[0], &saved[1], &saved[2])?;
     let (out, stats) = (Array::input("out", &saved[3])?, Array::input("stats", &saved[4])?);
@@ -50,6 +61,7 @@ pub fn backward<'py>(
 
     let work = work(&q, &out, keys(&k, &settings));
     settings.with_options(|forward| {
+        let forward = profile.into_iter().fold(forward, Options::profile);
         host::run(options.py(), forward, settings.threads, work, |forward| {
             eaves::backward(&saved, gradients, forward)
         })

@@ -1,7 +1,7 @@
 //! The drop-in's short cut for plain calls without dropout.
 //!
 //! torch's contract is in `eaves._contract`. What it says of a call depends only on a [`Signature`], so
-//! it is asked once for each, and later calls run no Python code.
+//! it is asked once for each, and later calls run no Python code but what records a gradient.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -9,11 +9,13 @@ use eaves::DType;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::array::Array;
+use crate::array::{Array, is_wide_float};
 use crate::error::is_refusal;
 use crate::forward::{attend, inputs};
 use crate::numbers::float;
+use crate::once::Once;
 use crate::settings::Settings;
+use crate::torch::Interest;
 use crate::{Object, torch};
 
 /// More signatures than a program's models use. Only at rank 3, where the heads are a batch, do they vary.
@@ -33,6 +35,7 @@ struct Translation {
     options: Vec<(String, Py<PyAny>)>,
     mask_option: Option<String>,
     expands_query: bool,
+    original: Py<PyAny>,
 }
 
 impl Signature {
@@ -56,9 +59,14 @@ impl Signature {
     fn ask(&self, py: Python<'_>) -> PyResult<Translation> {
         let forms = self.forms.map(|(dtype, rank, heads)| (dtype.name(), rank, heads));
         let arguments = (forms, self.mask.map(DType::name), self.is_causal, self.enable_gqa);
-        let (options, mask_option, heads): (Bound<'_, PyDict>, _, Option<usize>) =
-            py.import("eaves._contract")?.call_method1("translate", arguments)?.extract()?;
-        Ok(Translation { options: options.items().extract()?, mask_option, expands_query: heads.is_some() })
+        let original = py.import("eaves._contract")?.call_method1("translate", arguments)?;
+        let (options, mask_option, heads): (Bound<'_, PyDict>, _, Option<usize>) = original.extract()?;
+        Ok(Translation {
+            options: options.items().extract()?,
+            mask_option,
+            expands_query: heads.is_some(),
+            original: original.unbind(),
+        })
     }
 }
 
@@ -78,10 +86,17 @@ pub fn drop_in<'py>(
 ) -> PyResult<Option<Object<'py>>> {
     let py = q.py();
     let attempt = || {
-        if torch::intercepts(py, [q, k, v, attn_mask, scale])? || float("dropout_p", dropout_p)? != 0.0 {
+        let interest = torch::interest(py, [q, k, v, attn_mask])?;
+        if interest == Interest::Other
+            || torch::intercepts(py, [scale])?
+            || float("dropout_p", dropout_p)? != 0.0
+        {
             return Ok(None);
         }
         let arrays = inputs(q, k, v)?;
+        if interest == Interest::Gradient && !is_wide_float(arrays[0].dtype()) {
+            return Ok(None);
+        }
         let mask = (!attn_mask.is_none()).then(|| Array::input("attn_mask", attn_mask)).transpose()?;
         let signature = Signature {
             forms: arrays
@@ -106,7 +121,14 @@ pub fn drop_in<'py>(
             Some("bias") => settings.bias = mask,
             _ => settings.mask = mask,
         }
-        attend(&arrays, &settings, false).map(Some)
+        if interest == Interest::None {
+            return attend(&arrays, &settings, false).map(Some);
+        }
+        static RECORD: Once<Py<PyAny>> = Once::new();
+        let (out, stats): (Object<'_>, Object<'_>) = attend(&arrays, &settings, true)?.extract()?;
+        let scale = (!scale.is_none()).then(|| float("scale", scale)).transpose()?;
+        let call = (out, stats, &translation.original, scale);
+        RECORD.import(py, "eaves._short_cut", "record")?.call1((q, k, v, attn_mask, call)).map(Some)
     };
     attempt().or_else(|error: PyErr| if is_refusal(py, &error) { Ok(None) } else { Err(error) })
 }

@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::array::Array;
+use crate::backward::differentiate;
 use crate::error::to_python;
 use crate::forward::{Results, inputs, keys};
 use crate::settings::{self, Settings};
@@ -37,24 +38,34 @@ pub fn read(py: Python<'_>, a: &Object<'_>, b: &Object<'_>, passes: u64, threads
 
 /// Runs a forward call, and returns its result and, if `timed`, what each loop did. Untimed, it takes the
 /// same way through the bindings, so that the difference between the two is the cost of the timers.
+/// With arrays for the `gradients` of q, k and v, backward follows, with the result as its own gradient.
 #[pyfunction]
+#[pyo3(signature = (q, k, v, options, timed, gradients = None))]
 pub fn profile<'py>(
     q: &Object<'py>,
     k: &Object<'py>,
     v: &Object<'py>,
     options: &Bound<'py, PyDict>,
     timed: bool,
+    gradients: Option<[Object<'py>; 3]>,
 ) -> PyResult<(Object<'py>, Vec<LoopTotal>)> {
+    let given = [q, k, v].map(Clone::clone);
     let ([q, k, v], settings, profile) = (inputs(q, k, v)?, Settings::read(options)?, Profile::new());
     let (queries, stored_keys, values) = (q.view()?, k.view()?, v.view()?);
-    let result = settings.with_options(|options| {
+    let mut result = settings.with_options(|options| {
         let options = if timed { options.profile(&profile) } else { options };
         let shape = eaves::output_shape(&queries, &stored_keys, &values, &options).map_err(to_python)?;
-        let results = Results::new(&q, &shape, &settings, false)?;
+        let results = Results::new(&q, &shape, &settings, gradients.is_some())?;
         results.fill(&q, keys(&k, &settings), options, settings.threads, |outputs, options| {
             eaves::attention(&queries, &stored_keys, &values, outputs, options)
         })
     })?;
+    if let (Some([d_q, d_k, d_v]), [q, k, v]) = (gradients, given) {
+        let stats;
+        (result, stats) = result.extract()?;
+        let (saved, targets) = ([q, k, v, result.clone(), stats], [Some(d_q), Some(d_k), Some(d_v), None]);
+        differentiate(saved, (&result, None), options, (targets, false), timed.then_some(&profile))?;
+    }
     let loops = profile.loops().into_iter();
     Ok((result, loops.map(|x| (x.name, x.seconds, x.operations, x.array_bytes, x.scratch_bytes)).collect()))
 }

@@ -17,6 +17,8 @@ _STAND_INS = frozenset({"FakeTensor", "FunctionalTensor"})
 _HAS_AMX: bool = _torch_hooks.private("cpu._is_amx_tile_supported", lambda: False)()
 # An AMX tile has 16 rows; with fewer queries the call is bound by memory, not by products.
 _AMX_QUERIES = 16
+# eaves has only portable loops for f64. From about these sizes for each head, torch's BLAS is faster.
+_DOUBLE_QUERIES, _DOUBLE_SCORES = 4, 256
 
 
 class Call(NamedTuple):
@@ -62,7 +64,14 @@ def reason_for_torch(call: Call) -> str | None:
         return "empty input"
     if _HAS_AMX and query.dtype is torch.bfloat16 and query.dim() > 1 and query.size(-2) >= _AMX_QUERIES:
         return "bf16 prefill on a CPU with AMX"
+    if query.dtype is torch.float64 and _is_large(call):
+        return "f64 prefill"
     return None
+
+
+def _is_large(call: Call) -> bool:
+    lengths = [x.size(-2) if x.dim() > 1 else 0 for x in call[:2]]
+    return lengths[0] >= _DOUBLE_QUERIES and lengths[0] * lengths[1] >= _DOUBLE_SCORES
 
 
 def _widens(mask: Tensor, inputs: Sequence[Tensor]) -> bool:

@@ -107,24 +107,50 @@ impl Torch {
     }
 }
 
-/// Whether torch must see a call on these arguments, to differentiate, cast, record or redirect it.
+/// Why torch must see a call.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Interest {
+    None,
+    /// Only to differentiate it, and all the arguments are plain tensors.
+    Gradient,
+    /// To cast, record or redirect it.
+    Other,
+}
+
+pub fn interest<'a, 'py: 'a>(
+    py: Python<'py>,
+    arguments: impl IntoIterator<Item = &'a Object<'py>>,
+) -> PyResult<Interest> {
+    let Some(torch) = Torch::loaded(py)? else { return Ok(Interest::None) };
+    let (mut hooks, mut is_differentiated, mut has_others) = (None, false, false);
+    for argument in arguments.into_iter().filter(|argument| !argument.is_none()) {
+        if !torch.is_tensor(argument) {
+            has_others = true;
+            continue;
+        }
+        let hooks = hooks.insert(Hooks::get(py)?);
+        if !torch.is_plain(argument) {
+            return Ok(Interest::Other);
+        }
+        is_differentiated = is_differentiated || hooks.is_differentiated(argument)?;
+    }
+    let Some(hooks) = hooks else { return Ok(Interest::None) };
+    if is_differentiated && has_others
+        || hooks.is_autocasting(py)?
+        || hooks.has_dual_level(py)?
+        || hooks.is_tracing(py)?
+    {
+        return Ok(Interest::Other);
+    }
+    Ok(if is_differentiated { Interest::Gradient } else { Interest::None })
+}
+
+/// Whether torch must see a call on these arguments.
 pub fn intercepts<'a, 'py: 'a>(
     py: Python<'py>,
     arguments: impl IntoIterator<Item = &'a Object<'py>>,
 ) -> PyResult<bool> {
-    let Some(torch) = Torch::loaded(py)? else { return Ok(false) };
-    let mut tensors =
-        arguments.into_iter().filter(|object| !object.is_none() && torch.is_tensor(object)).peekable();
-    if tensors.peek().is_none() {
-        return Ok(false);
-    }
-    let hooks = Hooks::get(py)?;
-    for tensor in tensors {
-        if !torch.is_plain(tensor) || hooks.is_differentiated(tensor)? {
-            return Ok(true);
-        }
-    }
-    Ok(hooks.is_autocasting(py)? || hooks.has_dual_level(py)? || hooks.is_tracing(py)?)
+    Ok(interest(py, arguments)? != Interest::None)
 }
 
 /// [`intercepts`], for Python.

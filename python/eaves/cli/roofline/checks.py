@@ -45,7 +45,7 @@ def of_workload(result: Measurement, profile: Profile) -> Iterator[Doubt]:
     call = min(whole, profile.untimed_seconds)
     if _exceeds(loops, call):
         yield Doubt(f"{w.name}: the loops add up to {loops / call:.0%} of their call", w.name)
-    # The table's call does more with a backward pass, or where the drop-in gets a mask as part of the bias.
+    # The table's call does more through autograd, or where the drop-in gets a mask as part of the bias.
     is_same_call = not (w.train or (w.bias and w.pattern != "full"))
     fastest = min(call, profile.seconds)
     slowest = max(profile.untimed_seconds, whole if is_same_call else 0)

@@ -75,8 +75,7 @@ def loops_table(profile: Profile) -> Table:
 def verdict(profile: Profile) -> str:
     w, loops = profile.workload, profile.loops
     sentences = [
-        f"{w.name}{' (the forward pass)' if w.train else ''} runs on "
-        f"{threads_text(profile.ceilings.threads)}, with its arrays in {profile.level}."
+        f"{w.name} runs on {threads_text(profile.ceilings.threads)}, with its arrays in {profile.level}."
     ]
     if loops:
         longest, most = max(loops, key=lambda loop: loop.share), max(loops, key=lambda loop: loop.left)

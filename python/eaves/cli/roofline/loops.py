@@ -16,7 +16,7 @@ from eaves.cli.timing import in_turns
 from eaves.cli.workloads import Workload
 
 Total = tuple[str, float, float, float, float]  # name, seconds, operations, array bytes, scratch bytes
-_PRODUCTS = ("QK", "PV")
+_PRODUCTS = ("QK", "PV", "dP", "dV", "dQ", "dK")
 
 
 @dataclass(frozen=True)
@@ -82,14 +82,15 @@ class Profile:
 def profile(
     w: Workload, measured: Sequence[Ceilings], caches: Caches, rounds: int, after_round: Callable[[], None]
 ) -> Profile:
-    """Runs the forward call with and without timers, in turns, and keeps the loops of the median round."""
+    """Runs the call with and without timers, in turns, and keeps the loops of the median round."""
     q, k, v, options = attention_arguments(w, make_inputs(w), measured[-1].threads)
     plan = eaves.explain(q, k, v, **options)
+    gradients = [x.detach().clone() for x in (q, k, v)] if w.train else None
     totals: dict[float, list[Total]] = {}
 
     def timer(timed: bool) -> float:
         start = time.perf_counter()
-        _, loops = _native.profile(q, k, v, options, timed)
+        _, loops = _native.profile(q, k, v, options | {"seed": 0}, timed, gradients)
         seconds = time.perf_counter() - start
         if timed:
             totals[seconds] = loops

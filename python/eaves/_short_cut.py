@@ -1,0 +1,43 @@
+"""The derivative of the drop-in's short cut. It leaves all that it can to the backward pass, for a tiny call's sake."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _operators
+from ._contract import Translation
+
+
+class ShortCut(torch.autograd.Function):
+    """Takes query, key, value and mask, and then a tuple of the call's results, translation and scale."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        out: Tensor
+        out, stats, ctx.translation, ctx.scale = arguments[4]
+        ctx.save_for_backward(out, stats, *arguments[:4])
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
+        out, stats, q, k, v, mask = ctx.saved_tensors
+        translation: Translation = ctx.translation
+        given = {
+            "q": q,
+            "k": k,
+            "v": v,
+            "scale": ctx.scale,
+            translation.mask_option: mask,
+            **translation.options,
+        }
+        if "q_offset" in given:
+            given["q_offset"] = torch.full((), given["q_offset"], device="cpu")
+        operands = [given.get(name) for name in (*_operators.TENSORS, *_operators.SCALARS)]
+        return _operators.differentiate(
+            output_gradients[0], None, (out, stats), ctx.needs_input_grad, operands
+        )
+
+
+# `Function.apply` only adds what torch.func needs, and the short cut is not taken under that.
+record = super(torch.autograd.Function, ShortCut).apply  # type: ignore[misc]
