@@ -1,4 +1,4 @@
-"""The derivative of the drop-in's short cut. It leaves all that it can to the backward pass, for a tiny call's sake."""
+"""The derivative of the drop-in's short cut. It leaves all that it can to the backward pass."""
 
 from typing import Any
 

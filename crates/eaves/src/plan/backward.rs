@@ -153,10 +153,10 @@ impl Rounds<'_> {
             (if self.sharing.groups { spec.groups() } else { 1 }, self.mask.differs_by_head());
         let is_triangle = first.band.is_triangle() && !self.mask.is_dense();
         // Hidden blocks are skipped in runs that double, or a narrow window would cost all blocks' worth.
-        let (mut fixed, mut run) = (0, 1);
+        let (before, mut fixed, mut run) = (blocks.len(), 0, 1);
         while fixed < fewer && round < more {
-            let turning =
-                if is_triangle { more + round - fixed * (more / fewer) } else { fixed + round } % more;
+            let level = (fixed as u64 * more as u64 / fewer as u64) as usize;
+            let turning = if is_triangle { more + round - level } else { fixed + round } % more;
             run = if is_triangle { 1 } else { run.min(fewer - fixed).min(more - turning) };
             let (row, key) = if rows.blocks() == fewer { (fixed, turning) } else { (turning, fixed) };
             let (rows, keys) = (rows.span(row, run), keys.span(key, run));
@@ -175,6 +175,12 @@ impl Rounds<'_> {
                 }
                 fixed += 1;
             }
+        }
+        if is_triangle {
+            // Those that the edge cuts are light, and go last.
+            blocks[before..].sort_unstable_by_key(|block| {
+                first.band.span(block.rows.start / spec.group).end < block.keys.end
+            });
         }
         Ok(())
     }
