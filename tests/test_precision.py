@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import eaves
 import reference
 import variants
+from eaves.cli.probes import product_types
 from support import assert_close, assert_matches_reference, qkv, rms
 
 SIXTEEN_BIT = [torch.bfloat16, torch.float16]
@@ -17,9 +18,7 @@ SIZES = [(1, 300), (131, 259)]
 
 
 def needs(compute):
-    """Every CPU permits int16, but it pays only on x86."""
-    runs = compute in eaves.compute_types() and (compute != "int16" or eaves.backends()[0].startswith("avx"))
-    return pytest.mark.skipif(not runs, reason=f"this CPU has no {compute} products")
+    return pytest.mark.skipif(compute not in product_types(), reason=f"this CPU has no {compute} products")
 
 
 @pytest.mark.parametrize("size", SIZES, ids=str)

@@ -9,6 +9,7 @@ import eaves
 import eaves.torch
 import eaves.transformers
 import reference
+from eaves.cli.probes import product_types
 from eaves.transformers import Cache, _attention
 from tiny_models import assert_same
 
@@ -54,7 +55,7 @@ def test_smollm_gives_the_same_greedy_tokens(smollm):
 
 
 def test_int16_products_beat_bf16_inputs_on_real_activations(smollm, monkeypatch):
-    if eaves.explain(*torch.ones(3, 1, 1, 1)).backend not in ("avx2", "avx512"):
+    if "int16" not in product_types():
         pytest.skip("this back end multiplies in f32 even where int16 is permitted")
     model, tokenizer = smollm
     layers = []

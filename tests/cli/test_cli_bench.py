@@ -132,7 +132,7 @@ def test_the_roof_is_that_of_the_products_that_the_inputs_allow(
     options, peaks, products, made_up_rounds, monkeypatch, run_json, capsys
 ):
     monkeypatch.setattr(contenders, "PEERS", ())
-    monkeypatch.setattr(eaves, "compute_types", lambda: ("auto", *peaks))
+    monkeypatch.setattr(measure, "product_types", lambda: list(peaks))
     monkeypatch.setattr(measure, "multiply_probe", lambda kind, _: Probe(None, peaks[kind] * 1e9))
     # Ours takes as long as its 4 * 64**3 operations would at 40 GFLOP/s.
     made_up_rounds((1.0,), eaves=(4 * 64**3 / 40e9,), read=(1e-9,))

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import eaves
 from eaves.cli.contenders import Lineup
 from eaves.cli.contenders.forms import Contender
 from eaves.cli.contenders.ours import eaves_call
@@ -14,7 +13,7 @@ from eaves.cli.errors import ContenderError, UsageError
 from eaves.cli.guard import stage
 from eaves.cli.guard.hosts import Host, hosts
 from eaves.cli.inputs import Inputs, make_inputs, obstacle
-from eaves.cli.probes import keys_probe, multiply_probe
+from eaves.cli.probes import keys_probe, multiply_probe, product_types
 from eaves.cli.progress import progress
 from eaves.cli.reference import Exact, exact_answer
 from eaves.cli.results import Entry, Measurement
@@ -113,7 +112,7 @@ def _measure(
     for entry, guest in guests.items():
         turns[entry] = functools.partial(referee.turn, *guest)
 
-    products = [kind for kind in w.allowed_products() if kind in eaves.compute_types()]
+    products = [kind for kind in w.allowed_products() if kind in product_types()]
     probes = {kind: multiply_probe(kind, threads) for kind in products}
     probes["read"] = keys_probe(w, inputs, threads)
     turns.update((name, turn_of(probe.timer)) for name, probe in probes.items())

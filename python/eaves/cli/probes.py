@@ -7,6 +7,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numpy as np
+
+import eaves
 from eaves import _native
 from eaves.cli.arrays import Array, as_numpy, contiguous
 from eaves.cli.inputs import Inputs
@@ -22,6 +25,12 @@ _LEAST_READ_BYTES, _MOST_PASSES = 1 << 25, 1000
 class Probe:
     timer: Timer
     amount: float  # operations or bytes in one call
+
+
+def product_types() -> list[str]:
+    """The products that the back end has. `compute_types()` says more: int16 is accepted without them."""
+    x = np.zeros((1, 512, 64), np.float32)
+    return [kind for kind in eaves.compute_types() if eaves.explain(x, x, x, compute=kind).compute == kind]
 
 
 @functools.cache

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-import eaves
-from eaves.cli.probes import Probe, cached_read_probe, multiply_probe, read_probe
+from eaves.cli.probes import Probe, cached_read_probe, multiply_probe, product_types, read_probe
 from eaves.cli.progress import progress
 from eaves.cli.roofline.caches import Caches
 from eaves.cli.timing import in_turns
@@ -59,7 +58,7 @@ def for_threads(measured: Sequence[Ceilings], threads: int) -> Ceilings:
 
 def measure_ceilings(caches: Caches, threads: int, rounds: int) -> list[Ceilings]:
     """On one thread and then, if there are more, on all."""
-    kinds = ["scalar", *(name for name in eaves.compute_types() if name != "auto")]
+    kinds = ["scalar", *product_types()]
     memory_bytes = max(MEMORY_BYTES, 4 * max(cache.capacity(threads) for cache in caches.levels))
     memory = _aligned_ones(memory_bytes)
     counts = sorted({1, threads})
