@@ -14,7 +14,7 @@ macro_rules! compile_gemm {
         #[$features]
         unsafe fn multiply(gemm: &mut Gemm<'_, T>, ahead: &mut Lookahead<'_>) {
             // SAFETY: the caller's promise.
-            unsafe { gemm::multiply::<S, $multiply>(S::new(), gemm, ahead) }
+            unsafe { gemm::vector::multiply::<S, $multiply>(S::new(), gemm, ahead) }
         }
 
         /// # Safety
@@ -41,7 +41,7 @@ macro_rules! compile_gemm {
             unsafe { decode::$gemv::pv::<$($parameter),*>(S::new(), values, weighing, ahead) }
         }
 
-        pub static $table: GemmKernel<T> = GemmKernel { multiply, gemv_qk, gemv_pv, burst, packing: $packing };
+        pub static $table: GemmKernel<T> = GemmKernel { multiply, gemv_qk, gemv_pv, burst, packing: $packing, unit: None };
 
         const _: () = {
             let strip = GEOMETRY.strip(Product::$product);
@@ -87,6 +87,36 @@ macro_rules! compile_pairs {
     };
 }
 
+/// Defines a module with the table `GEMM`, which is that of the module `bf16` with its GEMM on a matrix unit.
+#[allow(unused_macros, reason = "not every CPU has a matrix unit")]
+macro_rules! compile_matrix_unit {
+    (#[$features:meta] mod $name:ident = $unit:ty) => {
+        pub mod $name {
+            use super::*;
+            use crate::simd::MatrixUnit;
+
+            /// # Safety
+            /// The CPU must have the features and the unit, and the process be allowed to use that.
+            #[$features]
+            unsafe fn multiply(gemm: &mut Gemm<'_, T>, ahead: &mut Lookahead<'_>) {
+                // SAFETY: the caller's promise.
+                unsafe { gemm::matrix::multiply::<S, $unit>(S::new(), gemm, ahead) }
+            }
+
+            /// # Safety
+            /// As for [`multiply`].
+            #[$features]
+            unsafe fn burst(rounds: u64) -> f64 {
+                // SAFETY: the caller's promise.
+                unsafe { gemm::matrix::burst::<S, $unit>(S::new(), rounds) }
+            }
+
+            const UNIT: Unit = Unit { configure: <$unit>::configure, config: &<$unit>::CONFIG };
+            pub static GEMM: GemmKernel<T> = GemmKernel { multiply, burst, unit: Some(UNIT), ..bf16::GEMM };
+        }
+    };
+}
+
 /// Defines the tables `ROUTINES` and `FLOATS`.
 macro_rules! compile_routines {
     (#[$features:meta] $simd:ty, $geometry:expr; $($module:ident::$name:ident($($argument:ident: $kind:ty),*) $(-> $result:ty)?;)*) => {
@@ -128,6 +158,7 @@ pub(super) mod avx512 {
         #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl,avx512bf16")]
         mod bf16: Bf16 = simd::avx512::Bf16
     }
+    compile_matrix_unit! { #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl")] mod amx = simd::amx::Amx }
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -155,6 +186,8 @@ pub(super) mod portable {
     with_routines!(compile_routines! { #[inline(never)] simd::portable::Portable<f32>, Geometry::PORTABLE });
     #[cfg(test)]
     compile_pairs! { #[inline(never)] mod bf16: Bf16 = simd::bf16_model::Model }
+    #[cfg(test)]
+    compile_matrix_unit! { #[inline(never)] mod matrix = simd::bf16_model::MatrixModel }
 }
 
 pub(super) mod double {

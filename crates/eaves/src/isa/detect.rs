@@ -11,10 +11,27 @@ use crate::simd::MAX_LANES;
 /// The f64 loops, which every CPU runs.
 pub(super) static DOUBLE: Isa<f64> = Isa::new(&double::ROUTINES, double::GEOMETRY, &double::FLOATS);
 
+#[cfg(test)]
+thread_local!(static MODELS_MATRIX_UNIT: std::cell::Cell<bool> = const { std::cell::Cell::new(false) });
+
+/// Runs a test with the portable back end's bf16 products as a model of vectors, and again as one of a matrix unit.
+#[cfg(test)]
+pub(crate) fn with_each_bf16_model(test: impl Fn()) {
+    test();
+    MODELS_MATRIX_UNIT.set(true);
+    test();
+    MODELS_MATRIX_UNIT.set(false);
+}
+
 /// `None` where this CPU cannot run the back end.
 pub(super) fn isa(backend: Backend) -> Option<&'static Isa<f32>> {
     static DETECTED: [OnceLock<Option<Isa<f32>>>; Backend::ALL.len()] =
         [const { OnceLock::new() }; Backend::ALL.len()];
+    #[cfg(test)]
+    if backend == Backend::Portable && MODELS_MATRIX_UNIT.get() {
+        static MODEL: OnceLock<Option<Isa<f32>>> = OnceLock::new();
+        return MODEL.get_or_init(|| detect(backend)).as_ref();
+    }
     DETECTED[backend as usize].get_or_init(|| detect(backend)).as_ref()
 }
 
@@ -29,9 +46,10 @@ fn detect(backend: Backend) -> Option<Isa<f32>> {
             if isa(Backend::Avx2).is_some() && has!("avx512f", "avx512dq", "avx512bw", "avx512vl") =>
         {
             let geometry = Geometry { bf16_pays: bf16_pays_on(&x86_vendor()), ..avx512::GEOMETRY };
+            let bf16 = || if may_use_amx() { &avx512::amx::GEMM } else { &avx512::bf16::GEMM };
             Isa::new(&avx512::ROUTINES, geometry, &avx512::FLOATS)
                 .with(Product::Int16, has!("avx512vnni").then_some(&avx512::int16::GEMM))
-                .with(Product::Bf16, has!("avx512bf16").then_some(&avx512::bf16::GEMM))
+                .with(Product::Bf16, has!("avx512bf16").then(bf16))
         }
         #[cfg(target_arch = "x86_64")]
         Backend::Avx2 if has!("avx2", "fma", "f16c", "bmi1", "lzcnt", "popcnt") => {
@@ -49,13 +67,15 @@ fn detect(backend: Backend) -> Option<Isa<f32>> {
         #[cfg(test)]
         Backend::Portable => {
             let geometry = Geometry { bf16_pays: true, ..portable::GEOMETRY };
-            Isa::new(&portable::ROUTINES, geometry, &portable::FLOATS)
-                .with(Product::Bf16, Some(&portable::bf16::GEMM))
+            let bf16 = if MODELS_MATRIX_UNIT.get() { &portable::matrix::GEMM } else { &portable::bf16::GEMM };
+            Isa::new(&portable::ROUTINES, geometry, &portable::FLOATS).with(Product::Bf16, Some(bf16))
         }
         _ => return None,
     };
     let bf16 = isa.gemms[Product::Bf16 as usize].filter(|bf16| gives_known_answer(bf16));
     isa = isa.with(Product::Bf16, bf16);
+    isa.geometry.matrix_unit = bf16.is_some_and(|bf16| bf16.unit.is_some());
+    isa.geometry.bf16_pays |= isa.geometry.matrix_unit;
     for (strip, gemm) in isa.geometry.strips.iter_mut().zip(isa.gemms) {
         *strip = strip.filter(|_| gemm.is_some());
     }
@@ -87,6 +107,25 @@ fn x86_vendor() -> [u8; 12] {
     let leaf = unsafe { std::arch::x86_64::__cpuid(0) };
     let words = [leaf.ebx, leaf.edx, leaf.ecx].map(u32::to_le_bytes);
     std::array::from_fn(|index| words[index / 4][index % 4])
+}
+
+/// Linux makes room for AMX's registers in a signal's frame only for a process that asks. It refuses if a thread has
+/// a signal stack that is too small, and afterwards refuses such stacks. Other systems are untried.
+#[cfg(target_arch = "x86_64")]
+fn may_use_amx() -> bool {
+    #[cfg(target_os = "linux")]
+    {
+        const AMX_BF16_AND_TILE: u32 = 1 << 22 | 1 << 24;
+        const ARCH_REQ_XCOMP_PERM: libc::c_long = 0x1023;
+        const XFEATURE_XTILEDATA: libc::c_long = 18;
+        // SAFETY: a CPU with AVX-512 has leaf 7, and this request takes no pointer.
+        unsafe {
+            std::arch::x86_64::__cpuid_count(7, 0).edx & AMX_BF16_AND_TILE == AMX_BF16_AND_TILE
+                && libc::syscall(libc::SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) == 0
+        }
+    }
+    #[cfg(not(target_os = "linux"))]
+    false
 }
 
 /// Tries bf16 products on small integers, which they must get exactly. Few machines can test them.

@@ -14,6 +14,8 @@ pub(crate) struct Geometry {
     pub(super) strips: [Option<u8>; Product::COUNT],
     /// Whether bf16 products are known to outpace f32 ones.
     pub bf16_pays: bool,
+    /// Whether their GEMM runs on a matrix unit, which needs the rows of A dense.
+    pub matrix_unit: bool,
 }
 
 #[cfg_attr(not(test), allow(dead_code, reason = "a build uses only those of its architecture"))]
@@ -36,7 +38,7 @@ impl Geometry {
             strips[products[index].0 as usize] = Some(products[index].1);
             index += 1;
         }
-        Self { lanes, strips, bf16_pays: false }
+        Self { lanes, strips, bf16_pays: false, matrix_unit: false }
     }
 
     pub const fn has(&self, product: Product) -> bool {
@@ -58,8 +60,9 @@ impl Geometry {
 
 /// Each back end's, with all its products.
 #[cfg(test)]
-pub(crate) fn every_geometry() -> [(&'static str, Geometry); 5] {
+pub(crate) fn every_geometry() -> [(&'static str, Geometry); 6] {
     [
+        ("amx", Geometry { bf16_pays: true, matrix_unit: true, ..Geometry::AVX512 }),
         ("avx512", Geometry { bf16_pays: true, ..Geometry::AVX512 }),
         ("avx2", Geometry::AVX2),
         ("neon", Geometry::NEON),

@@ -12,6 +12,8 @@ mod tests;
 
 pub use backend::{Backend, backends, default_backend};
 #[cfg(test)]
+pub(crate) use detect::with_each_bf16_model;
+#[cfg(test)]
 pub(crate) use geometry::every_geometry;
 pub(crate) use geometry::{Geometry, KEY_TILE};
 pub use loads::{Load, microkernels};

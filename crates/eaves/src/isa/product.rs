@@ -54,9 +54,10 @@ impl Product {
     }
 
     /// Rows for each key head from which it repays the packing of keys and values.
-    pub fn pays_from(self) -> usize {
+    pub fn pays_from(self, matrix_unit: bool) -> usize {
         match self {
             Self::Float => 0,
+            Self::Bf16 if matrix_unit => 8,
             Self::Bf16 => 24,
             Self::Int16 => 64,
         }

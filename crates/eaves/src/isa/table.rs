@@ -5,6 +5,7 @@ use crate::micro::{
     DropoutPattern, Gemm, Lanes, Lookahead, OnlineSoftmax, PackedQueries, Pairing, Ramp, RowStats,
     RowSummary, Stream, Weighing,
 };
+use crate::simd::UnitConfig;
 
 /// Hands the list of loops, with `T` for the real type, to another macro.
 macro_rules! with_routines {
@@ -71,9 +72,29 @@ pub(crate) struct GemmKernel<T> {
     pub(super) burst: unsafe fn(u64) -> f64,
     /// For products that hold two numbers in a lane.
     pub(super) packing: Option<Packing<T>>,
+    /// For a GEMM on a matrix unit.
+    pub(super) unit: Option<Unit>,
+}
+
+/// See [`MatrixUnit`](crate::simd::MatrixUnit).
+#[derive(Clone, Copy)]
+pub(super) struct Unit {
+    pub configure: unsafe fn(&UnitConfig) -> UnitConfig,
+    pub config: &'static UnitConfig,
+}
+
+/// Gives the thread its former configuration back when it is dropped.
+pub(crate) struct Configured(Unit, UnitConfig);
+
+impl Drop for Configured {
+    fn drop(&mut self) {
+        // SAFETY: `detect` found the unit, and the configuration came from it.
+        unsafe { (self.0.configure)(&self.1) };
+    }
 }
 
 /// See [`micro::pairs`](crate::micro::pairs).
+#[derive(Clone, Copy)]
 pub(super) struct Packing<T> {
     pub pack_pairs: unsafe fn(&Pairing<'_, T>, &mut [T], usize),
     pub round_in_place: unsafe fn(&mut [T]),
@@ -81,6 +102,13 @@ pub(super) struct Packing<T> {
 }
 
 impl<T> GemmKernel<T> {
+    /// Configures its matrix unit, if it has one, which saves each [`multiply`](Self::multiply) from doing so.
+    #[inline]
+    pub fn configure(&self) -> Option<Configured> {
+        // SAFETY: `detect` found the unit.
+        self.unit.map(|unit| Configured(unit, unsafe { (unit.configure)(unit.config) }))
+    }
+
     #[inline(always)]
     pub fn multiply(&self, gemm: &mut Gemm<'_, T>, ahead: &mut Lookahead<'_>) {
         // SAFETY: `detect` found the instructions.

@@ -143,7 +143,7 @@ impl<'a, T: Real> Forward<'a, T> {
         let mut buffers = lengths::<T>(self.inputs.mask, geometry, task).carve::<T>(scratch)?;
         let (total, part) = (std::mem::take(&mut buffers.total), std::mem::take(&mut buffers.part));
         let mut turns = task.each_turn(self.inputs.mask.spec.heads).peekable();
-        let mut next = None;
+        let (mut next, _unit) = (None, self.isa.gemm(task.method.product()).configure());
         while let Some((item, queries)) = turns.next() {
             let unit = next.unwrap_or_else(|| self.inputs.unit(item, queries.first_head));
             next = turns.peek().map(|(item, queries)| self.inputs.unit(*item, queries.first_head));

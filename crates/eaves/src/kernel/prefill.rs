@@ -31,9 +31,6 @@ use crate::mask::{Queries, StripMask, Tile};
 use crate::micro::{Lookahead, MAX_STRIP, OnlineSoftmax};
 use crate::plan::{BLOCK_STRIPS, Method};
 
-/// Up to this many keys, transposing the sums and padding the rows cost more than a GEMM's other form does.
-const FEW_KEYS: usize = 512;
-
 struct Strip<'a> {
     queries: Queries,
     /// How many key heads it is beside the first.
@@ -84,7 +81,7 @@ pub(super) fn attend<T: Real>(
                 lane: first + beside * width,
                 width,
                 queries: strip,
-                sums_by_query: overlap(&keys, &mask.keys).len() <= FEW_KEYS && spec.v.width == v_stride,
+                sums_by_query: spec.v.width == v_stride && product.sums_by_query(context, group.len(), overlap(&keys, &mask.keys).len()),
                 mask,
                 started: false,
             });
@@ -168,7 +165,7 @@ pub(super) fn attend<T: Real>(
                 true => Sums::ByQuery(&mut result.weighted[strip.first * v_stride..], strip.queries.len()),
                 false => Sums::ByElement(&mut sums[lane * v_stride..]),
             };
-            product.pv(packer, &v, scores, rescale, sums, for_next_tile);
+            product.pv(packer, &mut v, scores, rescale, sums, for_next_tile);
             context.multiplied(Loop::Pv, context.v.source, [width, count, v.fetched(count)]);
         }
     }

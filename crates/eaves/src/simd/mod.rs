@@ -1,6 +1,8 @@
 //! A small vector trait, and one thin file for each instruction set. Nothing here knows of attention.
 
 #[cfg(target_arch = "x86_64")]
+pub(crate) mod amx;
+#[cfg(target_arch = "x86_64")]
 pub(crate) mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx512;
@@ -8,11 +10,15 @@ pub(crate) mod avx512;
 pub(crate) mod bf16_model;
 mod lanewise;
 pub(crate) mod math;
+#[cfg_attr(not(any(target_arch = "x86_64", test)), allow(dead_code, reason = "no CPU has one"))]
+mod matrix_unit;
 #[cfg(target_arch = "aarch64")]
 pub(crate) mod neon;
 pub(crate) mod portable;
 
 use std::f64::consts::{LN_2, LOG2_E};
+
+pub(crate) use matrix_unit::{MatrixUnit, Squares, UnitConfig};
 
 use crate::base::block::scale_of;
 use crate::base::{DType, Real, fault};

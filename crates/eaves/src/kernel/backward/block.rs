@@ -97,7 +97,7 @@ impl<T: Real> Backward<'_, T> {
             by_key: tile,
             k: keys * k_stride,
             k_scales: keys,
-            finite_k: keys * k_stride,
+            finite_k: 2 * geometry.padded(keys / 2 + 1) * k_stride,
             finite_k_scales: keys + 2,
             d_k: keys * k_stride,
             v: keys * v_stride,
@@ -130,6 +130,7 @@ impl<T: Real> Backward<'_, T> {
         let method = Method::choose(spec, &context.geometry, context.mask.band.queries);
         let scoring = product::scores_of(method.kernel);
         let product: &dyn ToKeys<T> = product::gradients_of(method.kernel, self.saved.d_out.dtype());
+        let _unit = self.isa.gemm(method.product()).configure();
         let buffers = self.lengths([scoring, product], keys.len()).carve::<T>(scratch)?;
         let Workspace { saved, by_query, by_key, d_k, d_v, q_rows, d_q, d_out_rows, .. } = buffers;
         let packer = &mut Packer { context, buffer: buffers.packing };
@@ -205,7 +206,7 @@ impl<T: Real> Backward<'_, T> {
                 }
                 if wanted.q.is_some() {
                     let rescale = so_far.replace(&ones);
-                    product.pv(packer, &finite_k, d_scores, rescale, Sums::ByElement(d_q), late);
+                    product.pv(packer, &mut finite_k, d_scores, rescale, Sums::ByElement(d_q), late);
                     multiplied(Loop::Dq, context.k.source);
                 }
                 if wanted.k.is_some() {

@@ -120,14 +120,14 @@ impl<T: Real> Pv<T> for Floats {
     fn pv(
         &self,
         packer: &mut Packer<'_, T>,
-        v: &Panel<'_, T>,
+        v: &mut Panel<'_, T>,
         weights: &mut ScoreTile<'_, T>,
         rescale: Option<&Lanes<T>>,
         sums: Sums<'_, T>,
         ahead: &mut Lookahead<'_>,
     ) {
         let (v, width) = (v.lines(v.own(&weights.keys)), weights.width);
-        let mut gemm = sums.gemm(v, (weights.lines(), width), [rescale, None]);
+        let mut gemm = sums.gemm(v, Matrix::new(weights.lines(), v.shape()[0], width, width), [rescale, None]);
         packer.context.isa.gemm(Product::Float).multiply(&mut gemm, ahead);
     }
 }

@@ -23,6 +23,9 @@ use crate::kv::Sequence;
 use crate::micro::{Lanes, Lookahead, OnlineSoftmax};
 use crate::plan::Kernel;
 
+/// Up to this many keys, transposing the sums and padding the rows cost more than a GEMM's other form does.
+const FEW_KEYS: usize = 512;
+
 /// A task's context, and a buffer of [`Qk::packing_len`] for a product's own use.
 pub(super) struct Packer<'p, T: 'static> {
     pub context: &'p Context<'p, T>,
@@ -91,11 +94,16 @@ pub(super) trait Pv<T: Real>: Qk<T> {
         max_then_rescale: &mut Lanes<T>,
     );
 
+    /// Whether [`Sums::ByQuery`] is the faster way, for a strip that sees `keys` keys in a block of `rows`.
+    fn sums_by_query(&self, _context: &Context<'_, T>, _rows: usize, keys: usize) -> bool {
+        keys <= FEW_KEYS
+    }
+
     /// Without `rescale`, what `sums` held is dropped.
     fn pv(
         &self,
         packer: &mut Packer<'_, T>,
-        v: &Panel<'_, T>,
+        v: &mut Panel<'_, T>,
         weights: &mut ScoreTile<'_, T>,
         rescale: Option<&Lanes<T>>,
         sums: Sums<'_, T>,

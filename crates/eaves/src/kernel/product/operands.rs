@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use crate::base::{DType, Matrix, Real};
+use crate::kernel::Context;
 use crate::kv::Sequence;
 use crate::micro::{Gemm, Lanes, MAX_STRIP};
 
@@ -29,6 +30,8 @@ pub(crate) struct Panel<'s, T> {
     pub(super) data: &'s mut [T],
     /// The lines, columns and stride of what `data` holds.
     pub(super) layout: [usize; 3],
+    /// Whether its second half holds the same transposed.
+    has_columns: bool,
     /// The key in the first line, or in its first half.
     pub(super) first: usize,
     /// Room for one for each key.
@@ -45,6 +48,7 @@ impl<'s, T: Real> Panel<'s, T> {
             reused: rows >= MAX_STRIP,
             data,
             layout: [0; 3],
+            has_columns: false,
             first: 0,
             scales,
         }
@@ -69,6 +73,7 @@ impl<'s, T: Real> Panel<'s, T> {
     /// Starts anew, with lines in `data`.
     pub(super) fn reset(&mut self, first: usize, layout: [usize; 3]) {
         (self.in_place, self.unread, self.first, self.layout) = (None, false, first, layout);
+        self.has_columns = false;
     }
 
     /// Where these keys lie, counted from the first.
@@ -81,6 +86,17 @@ impl<'s, T: Real> Panel<'s, T> {
     pub(super) fn lines(&self, lines: Range<usize>) -> Matrix<'_, T> {
         let [count, columns, stride] = self.layout;
         self.in_place.unwrap_or_else(|| Matrix::new(self.data, count, columns, stride)).slice_rows(lines)
+    }
+
+    /// The same lines of pairs, from a copy whose columns are dense. There must be room for twice whole vectors of them.
+    pub(super) fn by_columns(&mut self, context: &Context<'_, T>, lines: Range<usize>) -> Matrix<'_, T> {
+        let ([count, columns, stride], height) = (self.layout, context.padded(self.layout[0]));
+        let (rows, copy) = self.data.split_at_mut(height * stride);
+        if !std::mem::replace(&mut self.has_columns, true) {
+            context.routines.transpose(rows, height, stride, copy);
+            context.packed(2 * count, columns, 0);
+        }
+        Matrix::new(copy, columns, count, height).transposed().slice_rows(lines)
     }
 }
 
@@ -97,7 +113,7 @@ pub(crate) struct ScoreTile<'s, T> {
 impl<'s, T: Copy> ScoreTile<'s, T> {
     #[inline]
     pub fn new(buffer: &'s mut [T], keys: Range<usize>, width: usize) -> Self {
-        Self { padded: &mut buffer[..(keys.len() + 2) * width], keys, width, is_paired: false }
+        Self { padded: buffer, keys, width, is_paired: false }
     }
 
     #[inline]
@@ -131,23 +147,22 @@ pub(crate) enum Sums<'s, T> {
 }
 
 impl<'s, T: Copy> Sums<'s, T> {
-    /// The GEMM that adds `values`, times `weights` in lines of `width`. `rescale` and `scale` are for each query.
+    /// The GEMM that adds `values`, times `weights`. `rescale` and `scale` are for each query.
     #[inline]
     pub(super) fn gemm(
         self,
         values: Matrix<'s, T>,
-        (weights, width): (&'s [T], usize),
+        weights: Matrix<'s, T>,
         [rescale, scale]: [Option<&'s Lanes<T>>; 2],
     ) -> Gemm<'s, T> {
         match self {
             Self::ByElement(sums) => {
-                let mut gemm = Gemm::new(values.transposed(), weights, sums, width);
+                let mut gemm = Gemm::strided(values.transposed(), weights, sums);
                 (gemm.rescale, gemm.lane_scale) = (rescale, scale);
                 gemm
             }
             Self::ByQuery(sums, rows) => {
-                let weights = Matrix::new(weights, values.shape()[0], rows, width).transposed();
-                let mut gemm = Gemm::strided(weights, values, sums);
+                let mut gemm = Gemm::strided(weights.transposed().slice_rows(0..rows), values, sums);
                 (gemm.rescale, gemm.rescales_rows, gemm.row_scale) =
                     (rescale, true, scale.map(|scale| &scale[..]));
                 gemm

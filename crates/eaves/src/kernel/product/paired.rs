@@ -8,7 +8,7 @@
 
 use std::ops::Range;
 
-use super::{Floats, PackedStrip, Packer, Panel, Pv, Qk, ScoreTile, Sums, ToKeys};
+use super::{FEW_KEYS, Floats, PackedStrip, Packer, Panel, Pv, Qk, ScoreTile, Sums, ToKeys};
 use crate::base::{DType, Matrix, Real, Rows, cut};
 use crate::isa::{KEY_TILE, Product, Routines};
 use crate::kernel::{Context, Filter};
@@ -75,6 +75,10 @@ impl Paired for Int16 {
     fn scales<T>(scales: &[T]) -> Option<&[T]> {
         Some(scales)
     }
+}
+
+fn on_matrix_unit<T, P: Paired>(context: &Context<'_, T>) -> bool {
+    P::PRODUCT == Product::Bf16 && context.geometry.matrix_unit
 }
 
 impl<T: Real, P: Paired> Qk<T> for P {
@@ -215,10 +219,15 @@ impl<T: Real, P: Paired> Pv<T> for P {
         scores.is_paired = true;
     }
 
+    fn sums_by_query(&self, context: &Context<'_, T>, rows: usize, keys: usize) -> bool {
+        // A matrix unit needs the weights transposed, or else the values.
+        if on_matrix_unit::<T, P>(context) { rows <= context.spec.v.width } else { keys <= FEW_KEYS }
+    }
+
     fn pv(
         &self,
         packer: &mut Packer<'_, T>,
-        v: &Panel<'_, T>,
+        v: &mut Panel<'_, T>,
         weights: &mut ScoreTile<'_, T>,
         rescale: Option<&Lanes<T>>,
         sums: Sums<'_, T>,
@@ -227,6 +236,8 @@ impl<T: Real, P: Paired> Pv<T> for P {
         let (context, keys, width) = (packer.context, v.own(&weights.keys), weights.width);
         let (kernel, lines) = (context.isa.gemm(P::PRODUCT), keys.start / 2..keys.end.div_ceil(2));
         let (steps, mut factors) = (P::scales(&v.scales[2 * lines.start..2 * lines.end]), None);
+        let (first_step, padded_lines) = (weights.keys.start / 2, context.padded(lines.len()));
+        let (paired, transposed) = packer.buffer.split_at_mut(KEY_TILE / 2 * MAX_STRIP);
         let pairs = if weights.is_paired {
             weights.pairs()
         } else {
@@ -237,11 +248,22 @@ impl<T: Real, P: Paired> Pv<T> for P {
                 (steps, &factors[0])
             });
             let pairing = Pairing { from: weights, stride: 2 * width, apart: width, scales };
-            kernel.pack_pairs(&pairing, &mut packer.buffer[..lines.len() * width], width);
-            &*packer.buffer
+            kernel.pack_pairs(&pairing, &mut paired[..lines.len() * width], width);
+            paired
         };
-        let scale = factors.as_ref().map(|factors| &factors[1]);
-        kernel.multiply(&mut sums.gemm(v.lines(lines), (pairs, width), [rescale, scale]), ahead);
+        let mut weights = Matrix::new(pairs, lines.len(), width, width);
+        let values = match (on_matrix_unit::<T, P>(context), &sums) {
+            (false, _) => v.lines(lines),
+            (true, Sums::ByElement(_)) => v.by_columns(context, lines),
+            (true, Sums::ByQuery(..)) => {
+                context.routines.transpose(pairs, padded_lines, width, transposed);
+                weights = Matrix::new(transposed, width, lines.len(), padded_lines).transposed();
+                v.lines(lines)
+            }
+        };
+        let mut gemm = sums.gemm(values, weights, [rescale, factors.as_ref().map(|factors| &factors[1])]);
+        gemm.first_step = first_step;
+        kernel.multiply(&mut gemm, ahead);
     }
 }
 

@@ -1,4 +1,4 @@
-//! The register-tiled GEMM behind every product of prefill and backward.
+//! The GEMM in vector registers.
 //!
 //! ```text
 //! for each tile of rows of A, and of vectors across B:
@@ -10,53 +10,9 @@
 //! A is read one element at a time, so it may have any strides. Each sum starts from zero and runs in
 //! order of depth, so a lane's bits do not depend on the tile that it falls in.
 
-use super::lookahead::{Lookahead, Pace};
-use super::{Lanes, MAX_STRIP};
-use crate::base::{Matrix, fault};
+use super::{Gemm, finish};
+use crate::micro::lookahead::{Lookahead, Pace};
 use crate::simd::{Multiply, Simd, opaque};
-
-/// `C = A B`, with B and C `width` wide. Lanes beyond a strip reuse its last factors.
-pub(crate) struct Gemm<'a, T> {
-    a: Matrix<'a, T>,
-    /// Its rows are dense.
-    b: Matrix<'a, T>,
-    c: &'a mut [T],
-    width: usize,
-
-    /// Adds to what C holds, times this factor for each lane, or for each row.
-    pub rescale: Option<&'a Lanes<T>>,
-    pub rescales_rows: bool,
-    /// Multiplies each lane of the product.
-    pub lane_scale: Option<&'a Lanes<T>>,
-    /// Multiplies each row of the product.
-    pub row_scale: Option<&'a [T]>,
-    /// Raised to the largest result in each lane.
-    pub max: Option<&'a mut Lanes<T>>,
-}
-
-impl<'a, T: Copy> Gemm<'a, T> {
-    #[inline]
-    pub fn new(a: Matrix<'a, T>, b: &'a [T], c: &'a mut [T], width: usize) -> Self {
-        Self::strided(a, Matrix::new(b, a.shape()[1], width, width), c)
-    }
-
-    #[inline]
-    pub fn strided(a: Matrix<'a, T>, b: Matrix<'a, T>, c: &'a mut [T]) -> Self {
-        let ([rows, depth], [lines, width]) = (a.shape(), b.shape());
-        assert!(depth == lines && b.strides()[1] == 1 && rows * width <= c.len());
-        Self {
-            a,
-            b,
-            c,
-            width,
-            rescale: None,
-            rescales_rows: false,
-            lane_scale: None,
-            row_scale: None,
-            max: None,
-        }
-    }
-}
 
 /// # Safety
 /// The CPU must have `M`'s instructions.
@@ -130,7 +86,7 @@ unsafe fn tile<S: Simd, M: Multiply<S>, const VECTORS: usize, const ROWS: usize>
     row: usize,
     lane: usize,
 ) -> usize {
-    let ([row_stride, depth_stride], width) = (gemm.a.strides(), gemm.width);
+    let [row_stride, depth_stride] = gemm.a.strides();
     // Each row's offset is an odd multiple of the stride times 1, 2 or 4, which an x86 address can scale by.
     // Hiding those and A's pointer keeps the compiler from adding them up in each step, or spilling them.
     let odd =
@@ -170,59 +126,12 @@ unsafe fn tile<S: Simd, M: Multiply<S>, const VECTORS: usize, const ROWS: usize>
             step!();
         }
 
-        let c = gemm.c.as_mut_ptr().add(row * width + lane);
-        let first = lane.min(MAX_STRIP - VECTORS * S::LANES);
-        macro_rules! update {
-            (|$r:ident, $v:ident, $sum:ident| $new:expr) => {
-                for $r in 0..ROWS {
-                    for $v in 0..VECTORS {
-                        let $sum = sums[$r][$v];
-                        sums[$r][$v] = $new;
-                    }
-                }
-            };
-        }
-        update!(|r, v, sum| M::total(simd, sum));
-        if M::SCALED {
-            if let Some(scale) = gemm.lane_scale {
-                update!(|r, v, sum| simd.mul(sum, simd.get(scale, first + v * S::LANES)));
-            }
-            if let Some(scale) = gemm.row_scale {
-                let Some(scale) = scale.get(row..).and_then(<[_]>::first_chunk::<ROWS>) else { fault() };
-                update!(|r, v, sum| simd.mul(sum, simd.splat(scale[r])));
-            }
-        }
-        macro_rules! add_rescaled {
-            (|$r:ident, $v:ident| $factor:expr) => {
-                update!(|$r, $v, sum| simd.mul_add(
-                    simd.load(c.add($r * width + $v * S::LANES)),
-                    $factor,
-                    sum
-                ))
-            };
-        }
-        match gemm.rescale {
-            Some(rescale) if gemm.rescales_rows => {
-                let Some(rescale) = rescale.get(row..).and_then(<[_]>::first_chunk::<ROWS>) else { fault() };
-                add_rescaled!(|r, v| simd.splat(rescale[r]));
-            }
-            Some(rescale) => add_rescaled!(|r, v| simd.get(rescale, first + v * S::LANES)),
-            None => {}
-        }
         for r in 0..ROWS {
             for v in 0..VECTORS {
-                simd.store(c.add(r * width + v * S::LANES), sums[r][v]);
+                sums[r][v] = M::total(simd, sums[r][v]);
             }
         }
-        if let Some(max) = &mut gemm.max {
-            for v in 0..VECTORS {
-                let mut largest = simd.get(*max, first + v * S::LANES);
-                for r in 0..ROWS {
-                    largest = simd.max(sums[r][v], largest);
-                }
-                simd.set(*max, first + v * S::LANES, largest);
-            }
-        }
+        finish(simd, gemm, sums, M::SCALED, [row, lane]);
     }
     ROWS
 }
