@@ -58,7 +58,7 @@ macro_rules! compile_pairs {
         pub mod $name {
             use super::*;
 
-            compile_gemm!(#[$features] GEMM: $product = $pairs, paired::<S, $pairs>, Some(Packing { pack_pairs, round_in_place, exponentiate }));
+            compile_gemm!(#[$features] GEMM: $product = $pairs, paired::<S, $pairs>, Some(Packing { pack_pairs, pair_rows, round_in_place, exponentiate }));
 
             /// # Safety
             /// The CPU must have the features.
@@ -66,6 +66,14 @@ macro_rules! compile_pairs {
             unsafe fn pack_pairs(pairing: &Pairing<'_, T>, to: &mut [T], width: usize) {
                 // SAFETY: the caller's promise.
                 unsafe { pairs::pack_pairs::<S, $pairs>(S::new(), pairing, to, width) }
+            }
+
+            /// # Safety
+            /// The CPU must have the features.
+            #[$features]
+            unsafe fn pair_rows(rows: &Rows<'_>, lead: usize, to: &mut [T]) {
+                // SAFETY: the caller's promise.
+                pairs::pair_rows::<S, $pairs>(unsafe { S::new() }, rows, lead, to)
             }
 
             /// # Safety

@@ -74,8 +74,9 @@ fn detect(backend: Backend) -> Option<Isa<f32>> {
     };
     let bf16 = isa.gemms[Product::Bf16 as usize].filter(|bf16| gives_known_answer(bf16));
     isa = isa.with(Product::Bf16, bf16);
-    isa.geometry.matrix_unit = bf16.is_some_and(|bf16| bf16.unit.is_some());
-    isa.geometry.bf16_pays |= isa.geometry.matrix_unit;
+    if bf16.is_some_and(|bf16| bf16.unit.is_some()) {
+        isa.geometry = isa.geometry.with_matrix_unit();
+    }
     for (strip, gemm) in isa.geometry.strips.iter_mut().zip(isa.gemms) {
         *strip = strip.filter(|_| gemm.is_some());
     }

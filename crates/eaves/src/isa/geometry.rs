@@ -41,6 +41,12 @@ impl Geometry {
         Self { lanes, strips, bf16_pays: false, matrix_unit: false }
     }
 
+    /// Its strip is two squares. With AMX, twice as many would push a tile of scores out of L1.
+    pub(super) const fn with_matrix_unit(mut self) -> Self {
+        self.strips[Product::Bf16 as usize] = Some(2 * self.lanes as u8);
+        Self { bf16_pays: true, matrix_unit: true, ..self }
+    }
+
     pub const fn has(&self, product: Product) -> bool {
         self.strips[product as usize].is_some()
     }
@@ -62,7 +68,7 @@ impl Geometry {
 #[cfg(test)]
 pub(crate) fn every_geometry() -> [(&'static str, Geometry); 6] {
     [
-        ("amx", Geometry { bf16_pays: true, matrix_unit: true, ..Geometry::AVX512 }),
+        ("amx", Geometry::AVX512.with_matrix_unit()),
         ("avx512", Geometry { bf16_pays: true, ..Geometry::AVX512 }),
         ("avx2", Geometry::AVX2),
         ("neon", Geometry::NEON),

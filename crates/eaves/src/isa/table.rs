@@ -97,6 +97,7 @@ impl Drop for Configured {
 #[derive(Clone, Copy)]
 pub(super) struct Packing<T> {
     pub pack_pairs: unsafe fn(&Pairing<'_, T>, &mut [T], usize),
+    pub pair_rows: unsafe fn(&Rows<'_>, usize, &mut [T]),
     pub round_in_place: unsafe fn(&mut [T]),
     pub exponentiate: unsafe fn(&mut [T], usize, &mut OnlineSoftmax<T>, &mut Lanes<T>),
 }
@@ -144,6 +145,12 @@ impl<T> GemmKernel<T> {
     pub fn pack_pairs(&self, pairing: &Pairing<'_, T>, to: &mut [T], width: usize) {
         // SAFETY: `detect` found the instructions.
         unsafe { (self.packing().pack_pairs)(pairing, to, width) }
+    }
+
+    #[inline(always)]
+    pub fn pair_rows(&self, rows: &Rows<'_>, lead: usize, to: &mut [T]) {
+        // SAFETY: `detect` found the instructions.
+        unsafe { (self.packing().pair_rows)(rows, lead, to) }
     }
 
     #[inline(always)]

@@ -1,7 +1,7 @@
 //! Preparing operands for paired 16-bit products: quantising, and packing two numbers in a lane.
 
 use super::{Lanes, across, down};
-use crate::base::{Real, fault};
+use crate::base::{Real, Rows, fault};
 use crate::simd::{Pairs, Simd};
 
 /// The largest integer that a value is scaled to. It shares 31 bits with the sum of a tile's weights.
@@ -51,6 +51,37 @@ pub(crate) unsafe fn pack_pairs<S: Simd, P: Pairs<S>>(
                 simd.set(to, at, unsafe { P::pair(simd, simd.get(from, source), simd.get(from, source + apart)) });
                 source += stride;
             });
+        }
+    }
+}
+
+/// Fills `to` with lines of whole vectors, each from two dense rows of 16-bit numbers, which must fill a vector. There
+/// are `lead` rows of zeros before the first, and more after the last.
+#[inline(always)]
+pub(crate) fn pair_rows<S: Simd, P: Pairs<S>>(simd: S, rows: &Rows<'_>, lead: usize, to: &mut [S::Real]) {
+    let (width, stride) = (rows.width(), rows.width().next_multiple_of(S::LANES));
+    if !rows.is_dense() || rows.dtype().size() != 2 || size_of::<S::Real>() != 4 || width < 2 * S::LANES {
+        fault();
+    }
+    for (index, line) in to.chunks_exact_mut(stride).enumerate() {
+        let (starts, mut next) = ([0, 1].map(|half| rows.starts().get((2 * index + half).wrapping_sub(lead))), 0);
+        if width < stride {
+            simd.set(line, stride - S::LANES, simd.zero());
+        }
+        while next < width {
+            // The last vector may overlap the one before.
+            let (first, mut halves) = (next.min(width - 2 * S::LANES), [simd.zero(); 2]);
+            for (half, start) in halves.iter_mut().zip(starts) {
+                if let Some(start) = start {
+                    // SAFETY: `Rows` holds readable rows, and the vector ends within this one.
+                    *half = unsafe { simd.load(start.add(2 * first).cast()) };
+                }
+            }
+            let [low, high] = P::interleave(simd, halves[0], halves[1]);
+            let [low, high] = P::in_order(simd, low, high);
+            simd.set(line, first, low);
+            simd.set(line, first + S::LANES, high);
+            next += 2 * S::LANES;
         }
     }
 }

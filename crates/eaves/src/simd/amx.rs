@@ -45,16 +45,17 @@ impl MatrixUnit<Avx512> for Amx {
     #[inline(always)]
     unsafe fn accumulate(&mut self, a: Squares<f32>, b: Squares<f32>, [below, beside]: [bool; 2]) {
         let (a_stride, b_stride) = (4 * a.stride, 4 * b.stride);
+        // A is read once, and its hint keeps it from pushing B and the scores out of L1.
         // SAFETY: the caller's promise.
         unsafe {
-            tiles!("tileloadd tmm4, [{0} + {1}]"; a.origin, a_stride);
+            tiles!("tileloaddt1 tmm4, [{0} + {1}]"; a.origin, a_stride);
             tiles!("tileloadd tmm6, [{0} + {1}]", "tdpbf16ps tmm0, tmm4, tmm6"; b.origin, b_stride);
             if beside {
                 tiles!("tileloadd tmm7, [{0} + {1} + 64]", "tdpbf16ps tmm1, tmm4, tmm7"; b.origin, b_stride);
             }
             if below {
                 let second = a.origin.wrapping_offset(16 * a.stride);
-                tiles!("tileloadd tmm5, [{0} + {1}]", "tdpbf16ps tmm2, tmm5, tmm6"; second, a_stride);
+                tiles!("tileloaddt1 tmm5, [{0} + {1}]", "tdpbf16ps tmm2, tmm5, tmm6"; second, a_stride);
                 if beside {
                     tiles!("tdpbf16ps tmm3, tmm5, tmm7");
                 }

@@ -14,7 +14,7 @@ use std::ops::Range;
 
 pub(super) use float::Floats;
 pub(super) use gemv::Gemv;
-pub(super) use operands::{PackedStrip, Panel, ScoreTile, Sums};
+pub(super) use operands::{PackedStrip, Panel, ScoreTile, Sums, panel_len};
 
 use super::{Context, Filter};
 use crate::base::{DType, Real, Rows};

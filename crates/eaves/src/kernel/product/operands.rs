@@ -6,6 +6,7 @@ use crate::base::{DType, Matrix, Real};
 use crate::kernel::Context;
 use crate::kv::Sequence;
 use crate::micro::{Gemm, Lanes, MAX_STRIP};
+use crate::simd::MAX_LANES;
 
 /// Rows further apart than this many times their width crowd into few cache sets, and are copied.
 const SPARSE_ROWS: usize = 2;
@@ -19,6 +20,11 @@ pub(crate) struct PackedStrip<'s, T> {
     pub rows: usize,
 }
 
+/// Room in a [`Panel`] for keys as floats, in rows of `stride`, or twice as pairs in whole vectors of lines.
+pub(crate) fn panel_len(keys: usize, stride: usize) -> usize {
+    (keys + 2 * MAX_LANES) * stride
+}
+
 /// A run of keys or values.
 pub(crate) struct Panel<'s, T> {
     pub(super) in_place: Option<Matrix<'s, T>>,
@@ -26,7 +32,7 @@ pub(crate) struct Panel<'s, T> {
     pub(super) unread: bool,
     /// Whether enough rows use them to repay a copy for the cache's sake.
     pub(super) reused: bool,
-    /// Room for them as floats, in rows of whole vectors.
+    /// See [`panel_len`].
     pub(super) data: &'s mut [T],
     /// The lines, columns and stride of what `data` holds.
     pub(super) layout: [usize; 3],
@@ -88,7 +94,7 @@ impl<'s, T: Real> Panel<'s, T> {
         self.in_place.unwrap_or_else(|| Matrix::new(self.data, count, columns, stride)).slice_rows(lines)
     }
 
-    /// The same lines of pairs, from a copy whose columns are dense. There must be room for twice whole vectors of them.
+    /// The same lines of pairs, with their padding, from a copy whose columns are dense.
     pub(super) fn by_columns(&mut self, context: &Context<'_, T>, lines: Range<usize>) -> Matrix<'_, T> {
         let ([count, columns, stride], height) = (self.layout, context.padded(self.layout[0]));
         let (rows, copy) = self.data.split_at_mut(height * stride);
@@ -96,7 +102,7 @@ impl<'s, T: Real> Panel<'s, T> {
             context.routines.transpose(rows, height, stride, copy);
             context.packed(2 * count, columns, 0);
         }
-        Matrix::new(copy, columns, count, height).transposed().slice_rows(lines)
+        Matrix::new(copy, stride, count, height).transposed().slice_rows(lines)
     }
 }
 
@@ -162,7 +168,7 @@ impl<'s, T: Copy> Sums<'s, T> {
                 gemm
             }
             Self::ByQuery(sums, rows) => {
-                let mut gemm = Gemm::strided(weights.transposed().slice_rows(0..rows), values, sums);
+                let mut gemm = Gemm::of_rows(weights.transposed(), rows, values, sums);
                 (gemm.rescale, gemm.rescales_rows, gemm.row_scale) =
                     (rescale, true, scale.map(|scale| &scale[..]));
                 gemm

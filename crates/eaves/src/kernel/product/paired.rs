@@ -99,11 +99,12 @@ impl<T: Real, P: Paired> Qk<T> for P {
         let scales = &mut to.scales[..width];
         let is_pairs =
             P::PRODUCT.holds_exactly(from.dtype()) && from.is_dense() && from.width().is_multiple_of(2);
+        let pairs = context.padded(from.width().div_ceil(2));
         if is_pairs && from.width() >= 2 * TRANSPOSED_AT_ONCE {
             scales.fill(factor);
+            to.data[from.width() / 2 * width..pairs * width].fill(T::ZERO);
             return routines.transpose_rows(from, None, to.data, width);
         }
-        let pairs = context.padded(from.width().div_ceil(2));
         let by_row = &mut packer.buffer[..width * 2 * pairs];
         routines.widen(from, T::ONE, by_row, 2 * pairs);
         by_row[to.rows * 2 * pairs..].fill(T::ZERO);
@@ -121,12 +122,15 @@ impl<T: Real, P: Paired> Qk<T> for P {
         keys: Range<usize>,
         to: &mut Panel<'s, T>,
     ) {
-        if P::PRODUCT.holds_exactly(DType::BF16) && to.borrow(from, keys.clone(), DType::BF16) {
+        let (context, elements, mut list) = (packer.context, from.source.width, Rows::new());
+        let own_pairs = elements.div_ceil(2);
+        // A matrix unit would pad the last of a row's pairs anew for each strip.
+        let pairs = if on_matrix_unit::<T, P>(context) { context.padded(own_pairs) } else { own_pairs };
+        if P::PRODUCT == Product::Bf16 && pairs == own_pairs && to.borrow(from, keys.clone(), DType::BF16) {
             return;
         }
-        let (context, elements, mut list) = (packer.context, from.source.width, Rows::new());
-        let stride = context.padded(elements);
-        to.reset(keys.start, [keys.len(), elements.div_ceil(2), stride / 2]);
+        let stride = context.padded(2 * pairs);
+        to.reset(keys.start, [keys.len(), pairs, stride / 2]);
         for part in cut(keys, PAIRING_KEYS) {
             let lines = to.own(&part);
             let rows = &mut to.data[lines.start * stride / 2..][..lines.len() * stride];
@@ -176,10 +180,17 @@ impl<T: Real, P: Paired> Pv<T> for P {
         let (context, rows, width) = (packer.context, &mut *packer.buffer, from.source.width);
         let (stride, first, mut list) = (context.padded(width), keys.start & !1, Rows::new());
         to.reset(first, [(keys.end - first).div_ceil(2), width, stride]);
+        let (kernel, may_keep) = (context.isa.gemm(P::PRODUCT), filter == Filter::All && width >= 2 * context.geometry.lanes);
         for part in cut(keys, PAIRING_KEYS) {
             let (lead, lines) = (part.start & 1, (part.start - first) / 2..(part.end - first).div_ceil(2));
+            let (from, pairs) = (from.list(part.clone(), &mut list), &mut to.data[lines.start * stride..lines.end * stride]);
+            if may_keep && P::PRODUCT.holds_exactly(from.dtype()) && from.is_dense() {
+                kernel.pair_rows(from, lead, pairs);
+                context.packed(part.len(), width, width * from.dtype().size());
+                continue;
+            }
             rows[..lead * stride].fill(T::ZERO);
-            context.stage(from.list(part.clone(), &mut list), filter, &mut rows[lead * stride..], stride);
+            context.stage(from, filter, &mut rows[lead * stride..], stride);
             rows[(lead + part.len()) * stride..2 * lines.len() * stride].fill(T::ZERO);
             P::quantise(
                 context.routines,
@@ -189,11 +200,7 @@ impl<T: Real, P: Paired> Pv<T> for P {
                 &mut to.scales[2 * lines.start..2 * lines.end],
             );
             let pairing = Pairing { from: rows, stride: 2 * stride, apart: stride, scales: None };
-            context.isa.gemm(P::PRODUCT).pack_pairs(
-                &pairing,
-                &mut to.data[lines.start * stride..lines.end * stride],
-                stride,
-            );
+            kernel.pack_pairs(&pairing, pairs, stride);
             context.packed(part.len(), width, 0);
         }
     }

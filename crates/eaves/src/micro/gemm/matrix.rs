@@ -3,8 +3,9 @@
 //! ```text
 //! for each block of up to 2 x 2 squares of C:
 //!     sums = 0
-//!     for each run of depth: sums += A[rows][run] B[run][lanes]
-//!     finish the block before, while the unit is busy
+//!     for each run of depth:
+//!         sums += A[rows][run] B[run][lanes]
+//!         while the unit is busy, finish some rows of the block before
 //!     store the sums
 //! ```
 //!
@@ -14,9 +15,9 @@
 use std::hint::black_box;
 use std::mem::MaybeUninit;
 
-use super::{Gemm, finish};
+use super::{Gemm, finish, raise_max};
 use crate::base::{Matrix, Real, fault};
-use crate::micro::lookahead::Lookahead;
+use crate::micro::lookahead::{Lookahead, Pace};
 use crate::simd::{MAX_LANES, MatrixUnit, Simd, Squares};
 
 /// Room for 2 x 2 squares, in lines of two vectors.
@@ -30,44 +31,86 @@ pub(crate) unsafe fn multiply<S: Simd, U: MatrixUnit<S>>(
     gemm: &mut Gemm<'_, S::Real>,
     ahead: &mut Lookahead<'_>,
 ) {
-    let ([rows, depth], side, ahead) = (gemm.a.shape(), S::LANES, &mut ahead.pace());
-    if gemm.a.strides()[1] != 1 || !gemm.width.is_multiple_of(side) {
+    if gemm.a.strides()[1] != 1 || !gemm.width.is_multiple_of(S::LANES) {
         fault();
     }
-    let [mut a_edge, mut b_edge, mut sums] = [const { Block::<S>::uninit() }; 3];
-    let (mut unit, mut unfinished, mut at) = (U::default(), None, [0, 0]);
-    // SAFETY: the caller's promise. The unit is configured before its use, each block and run is cut to the shapes
-    // that `Gemm::strided` checked, and a block is finished only after it was stored.
+    let (mut lane, ahead) = (0, &mut ahead.pace());
+    // SAFETY: the caller's promise. The unit is configured before its use, and each arm takes no more vectors than
+    // the width has left.
     unsafe {
         let host = U::configure(&U::CONFIG);
         loop {
-            let ([row, lane], is_left) = (at, at[0] < rows && at[1] < gemm.width);
-            let size = [rows.wrapping_sub(row).min(2 * side), (gemm.width - lane).min(2 * side)];
-            let (two, mut step) = ([size[0] > side, size[1] > side], 0);
-            if is_left {
-                unit.clear();
-            }
-            while is_left && step < depth {
-                let run = (side - (gemm.first_step + step) % side).min(depth - step);
-                let a = squares::<S, U>(simd, &gemm.a, [row, step], [size[0], run], &mut a_edge);
-                let b = squares::<S, U>(simd, &gemm.b, [step, lane], [run, size[1]], &mut b_edge);
-                unit.accumulate(a, b, two);
-                ahead.advance(simd, size[0] * size[1] * run);
-                step += run;
-            }
-            if let Some((at, size)) = unfinished {
-                finish_block(simd, gemm, &sums, at, size);
-            }
-            if !is_left {
-                break;
-            }
-            unit.store(sums.as_mut_ptr().cast());
-            unfinished = Some((at, size));
-            at = if lane + size[1] < gemm.width { [row, lane + size[1]] } else { [row + size[0], 0] };
+            lane += match (gemm.width - lane) / S::LANES {
+                0 => break,
+                1 => columns::<S, U, 1>(simd, gemm, lane, ahead),
+                _ => columns::<S, U, 2>(simd, gemm, lane, ahead),
+            };
         }
         U::configure(&host);
     }
     ahead.finish();
+}
+
+/// All rows of `VECTORS` vectors from `lane` on; returns how many lanes that was.
+///
+/// # Safety
+/// - The unit must be ready for use, and the rows of A dense.
+/// - Those vectors must lie within the width.
+#[inline(always)]
+unsafe fn columns<S: Simd, U: MatrixUnit<S>, const VECTORS: usize>(
+    simd: S,
+    gemm: &mut Gemm<'_, S::Real>,
+    lane: usize,
+    ahead: &mut Pace<'_, '_>,
+) -> usize {
+    let (a, b, side, lanes) = (gemm.a, gemm.b, S::LANES, VECTORS * S::LANES);
+    let ([rows, depth], first_step) = (a.shape(), gemm.first_step);
+    let [mut a_edge, mut b_edge, mut sums] = [const { Block::<S>::uninit() }; 3];
+    let (mut unit, mut largest) = (U::default(), [simd.splat(S::Real::HIDDEN); VECTORS]);
+    // The first rows that are not yet multiplied, and not yet finished.
+    let (mut row, mut done) = (0, 0);
+    // SAFETY: the caller's promise. Each block and run is cut to the shapes that `Gemm::strided` checked, and rows are
+    // finished only from the block that was stored last.
+    unsafe {
+        macro_rules! finish_rows {
+            ($rows:literal) => {{
+                let (mut tile, stored) = ([[simd.zero(); VECTORS]; $rows], sums.as_ptr().cast::<[S::Vector; 2]>());
+                for (index, line) in tile.iter_mut().enumerate() {
+                    *line = stored.add(done % (2 * side) + index).cast::<[S::Vector; VECTORS]>().read();
+                }
+                finish(simd, gemm, tile, true, [done, lane], &mut largest);
+                done += $rows;
+            }};
+        }
+        while done < rows {
+            let (count, mut step) = ((rows - row).min(2 * side), 0);
+            let height = count.next_multiple_of(side).min(gemm.readable_rows - row);
+            unit.clear();
+            while step < depth && count > 0 {
+                let run = (side - (first_step + step) % side).min(depth - step);
+                let a = squares::<S, U>(simd, &a, [row, step], [height, run], &mut a_edge);
+                let b = squares::<S, U>(simd, &b, [step, lane], [run, lanes], &mut b_edge);
+                unit.accumulate(a, b, [count > side, VECTORS == 2]);
+                ahead.advance(simd, count * lanes * run);
+                step += run;
+                if row - done >= 8 {
+                    finish_rows!(8);
+                }
+            }
+            while row - done >= 8 {
+                finish_rows!(8);
+            }
+            while row > done {
+                finish_rows!(1);
+            }
+            if count > 0 {
+                unit.store(sums.as_mut_ptr().cast());
+            }
+            row += count;
+        }
+    }
+    raise_max(simd, gemm, lane, &largest);
+    lanes
 }
 
 /// A part of a matrix where it lies if it is whole squares, and else a copy that zeros fill up.
@@ -101,40 +144,6 @@ unsafe fn squares<S: Simd, U: MatrixUnit<S>>(
         }
     }
     Squares { origin: copy, stride: 2 * side as isize }
-}
-
-/// # Safety
-/// The block must lie within C, and `sums` hold it.
-#[inline(always)]
-unsafe fn finish_block<S: Simd>(
-    simd: S,
-    gemm: &mut Gemm<'_, S::Real>,
-    sums: &Block<S>,
-    [row, lane]: [usize; 2],
-    [rows, lanes]: [usize; 2],
-) {
-    let (lines, mut done) = (sums.as_ptr().cast::<[S::Vector; 2]>(), 0);
-    macro_rules! in_tiles {
-        ($vectors:literal, $rows:literal) => {
-            while rows - done >= $rows {
-                let mut tile = [[simd.zero(); $vectors]; $rows];
-                for (index, line) in tile.iter_mut().enumerate() {
-                    // SAFETY: the line is one of the block's.
-                    *line = unsafe { lines.add(done + index).cast::<[S::Vector; $vectors]>().read() };
-                }
-                // SAFETY: the tile lies within the block.
-                unsafe { finish(simd, gemm, tile, true, [row + done, lane]) };
-                done += $rows;
-            }
-        };
-    }
-    if lanes > S::LANES {
-        in_tiles!(2, 8);
-        in_tiles!(2, 1);
-    } else {
-        in_tiles!(1, 8);
-        in_tiles!(1, 1);
-    }
 }
 
 /// [`probe::burst`](crate::micro::probe::burst) for the unit.

@@ -11,6 +11,8 @@ use crate::simd::Simd;
 /// `C = A B`, with B and C `width` wide. Lanes beyond a strip reuse its last factors.
 pub(crate) struct Gemm<'a, T> {
     a: Matrix<'a, T>,
+    /// The rows of A that may be read, which are at least those that count.
+    readable_rows: usize,
     /// Its rows are dense.
     b: Matrix<'a, T>,
     c: &'a mut [T],
@@ -35,12 +37,19 @@ impl<'a, T: Copy> Gemm<'a, T> {
         Self::strided(a, Matrix::new(b, a.shape()[1], width, width), c)
     }
 
+    /// Of the first `rows` rows of `a`.
+    #[inline]
+    pub fn of_rows(a: Matrix<'a, T>, rows: usize, b: Matrix<'a, T>, c: &'a mut [T]) -> Self {
+        Self { readable_rows: a.shape()[0], ..Self::strided(a.slice_rows(0..rows), b, c) }
+    }
+
     #[inline]
     pub fn strided(a: Matrix<'a, T>, b: Matrix<'a, T>, c: &'a mut [T]) -> Self {
         let ([rows, depth], [lines, width]) = (a.shape(), b.shape());
         assert!(depth == lines && b.strides()[1] == 1 && rows * width <= c.len());
         Self {
             a,
+            readable_rows: rows,
             b,
             c,
             width,
@@ -54,7 +63,8 @@ impl<'a, T: Copy> Gemm<'a, T> {
     }
 }
 
-/// `C = sums * scales + C * rescale` for one tile. The scales count only if `scaled` is set.
+/// `C = sums * scales + C * rescale` for one tile. The scales count only if `scaled` is set. If the maximum is
+/// wanted, `largest` is raised to it.
 ///
 /// # Safety
 /// `VECTORS` vectors from `lane` must lie within the width, and `ROWS` rows from `row` within A.
@@ -66,6 +76,7 @@ unsafe fn finish<S: Simd, const VECTORS: usize, const ROWS: usize>(
     mut sums: [[S::Vector; VECTORS]; ROWS],
     scaled: bool,
     [row, lane]: [usize; 2],
+    largest: &mut [S::Vector],
 ) {
     let width = gemm.width;
     // SAFETY: the caller's promise, and `Gemm::strided` checked that C is long enough.
@@ -113,14 +124,26 @@ unsafe fn finish<S: Simd, const VECTORS: usize, const ROWS: usize>(
                 simd.store(c.add(r * width + v * S::LANES), sums[r][v]);
             }
         }
-        if let Some(max) = &mut gemm.max {
+        if gemm.max.is_some() {
             for v in 0..VECTORS {
-                let mut largest = simd.get(*max, first + v * S::LANES);
-                for r in 0..ROWS {
-                    largest = simd.max(sums[r][v], largest);
+                // In a chain of its own, so that one tile does not wait for another.
+                let mut own = sums[0][v];
+                for r in 1..ROWS {
+                    own = simd.max(sums[r][v], own);
                 }
-                simd.set(*max, first + v * S::LANES, largest);
+                largest[v] = simd.max(own, largest[v]);
             }
         }
+    }
+}
+
+/// Raises [`Gemm::max`], if there is one, for the vectors from `lane` on.
+#[inline(always)]
+fn raise_max<S: Simd>(simd: S, gemm: &mut Gemm<'_, S::Real>, lane: usize, largest: &[S::Vector]) {
+    let Some(max) = &mut gemm.max else { return };
+    for (v, &largest) in largest.iter().enumerate() {
+        let at = lane + v * S::LANES;
+        let raised = simd.max(largest, simd.get(*max, at));
+        simd.set(*max, at, raised);
     }
 }

@@ -10,7 +10,8 @@
 //! A is read one element at a time, so it may have any strides. Each sum starts from zero and runs in
 //! order of depth, so a lane's bits do not depend on the tile that it falls in.
 
-use super::{Gemm, finish};
+use super::{Gemm, finish, raise_max};
+use crate::base::Real;
 use crate::micro::lookahead::{Lookahead, Pace};
 use crate::simd::{Multiply, Simd, opaque};
 
@@ -131,7 +132,9 @@ unsafe fn tile<S: Simd, M: Multiply<S>, const VECTORS: usize, const ROWS: usize>
                 sums[r][v] = M::total(simd, sums[r][v]);
             }
         }
-        finish(simd, gemm, sums, M::SCALED, [row, lane]);
+        let mut largest = [simd.splat(S::Real::HIDDEN); VECTORS];
+        finish(simd, gemm, sums, M::SCALED, [row, lane], &mut largest);
+        raise_max(simd, gemm, lane, &largest);
     }
     ROWS
 }
