@@ -16,7 +16,7 @@ thread_local!(static MODELS_MATRIX_UNIT: std::cell::Cell<bool> = const { std::ce
 
 /// Runs a test with the portable back end's bf16 products as a model of vectors, and again as one of a matrix unit.
 #[cfg(test)]
-pub(crate) fn with_each_bf16_model(test: impl Fn()) {
+pub(crate) fn with_each_bf16_model(mut test: impl FnMut()) {
     test();
     MODELS_MATRIX_UNIT.set(true);
     test();
@@ -147,13 +147,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn auto_takes_bf16_products_on_amd_alone() {
+    fn auto_takes_bf16_products_on_amd_and_with_amx() {
         let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").unwrap();
         let vendor = cpuinfo.lines().find_map(|line| line.strip_prefix("vendor_id\t: ")).unwrap();
         assert_eq!(x86_vendor(), vendor.as_bytes());
         assert!(bf16_pays_on(b"AuthenticAMD") && !bf16_pays_on(b"GenuineIntel"));
         if let Some(isa) = isa(Backend::Avx512) {
-            assert_eq!(isa.geometry.bf16_pays, vendor == "AuthenticAMD");
+            assert_eq!(
+                isa.geometry.matrix_unit,
+                cpuinfo.contains(" amx_bf16") && cpuinfo.contains(" avx512_bf16")
+            );
+            assert_eq!(isa.geometry.bf16_pays, vendor == "AuthenticAMD" || isa.geometry.matrix_unit);
         }
     }
 }

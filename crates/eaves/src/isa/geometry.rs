@@ -14,8 +14,7 @@ pub(crate) struct Geometry {
     pub(super) strips: [Option<u8>; Product::COUNT],
     /// Whether bf16 products are known to outpace f32 ones.
     pub bf16_pays: bool,
-    /// Whether their GEMM runs on a matrix unit, which needs the rows of A dense.
-    pub matrix_unit: bool,
+    pub(super) matrix_unit: bool,
 }
 
 #[cfg_attr(not(test), allow(dead_code, reason = "a build uses only those of its architecture"))]
@@ -41,10 +40,14 @@ impl Geometry {
         Self { lanes, strips, bf16_pays: false, matrix_unit: false }
     }
 
-    /// Its strip is two squares. With AMX, twice as many would push a tile of scores out of L1.
-    pub(super) const fn with_matrix_unit(mut self) -> Self {
-        self.strips[Product::Bf16 as usize] = Some(2 * self.lanes as u8);
+    pub(super) const fn with_matrix_unit(self) -> Self {
         Self { bf16_pays: true, matrix_unit: true, ..self }
+    }
+
+    /// Whether this product's GEMM runs on a matrix unit, which needs the rows of A dense.
+    #[inline]
+    pub fn on_matrix_unit(&self, product: Product) -> bool {
+        product == Product::Bf16 && self.matrix_unit
     }
 
     pub const fn has(&self, product: Product) -> bool {

@@ -38,9 +38,9 @@ pub fn microkernels(backend: Backend) -> Result<Vec<Load>> {
             let (items, depth) = (rows * depth * strip, depth / product.per_lane());
             let (a, b, mut c) = (ones(rows * depth), ones(depth * strip), ones(rows * strip));
             let run = move || {
-                let a = match form {
-                    "QK" => Matrix::new(&a, rows, depth, depth),
-                    _ => Matrix::new(&a, depth, rows, rows).transposed(),
+                let a = match form == "QK" || isa.geometry.on_matrix_unit(product) {
+                    true => Matrix::new(&a, rows, depth, depth),
+                    false => Matrix::new(&a, depth, rows, rows).transposed(),
                 };
                 kernel.multiply(&mut Gemm::new(a, &b, &mut c, strip), &mut Lookahead::none());
             };

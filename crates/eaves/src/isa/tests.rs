@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use super::{Isa, Product, backends, detect};
+use super::{Backend, GemmKernel, Isa, Product, backends, detect};
 use crate::base::{
     DType, Element, F8E4M3, F8E5M2, Matrix, Q4_0, Q8_0, Real, Rows, Tensor, TensorMut, View, ViewMut,
 };
@@ -15,15 +15,25 @@ macro_rules! on_each_isa {
             #[test]
             fn $test() {
                 super::backends().into_iter().for_each(|backend| super::$test(backend.isa().unwrap()));
+                super::$test(super::matrix_model());
                 super::$test(&super::detect::DOUBLE);
             }
         )*}
     };
 }
 
+fn matrix_model() -> &'static Isa<f32> {
+    let mut last = None;
+    detect::with_each_bf16_model(|| last = Backend::Portable.isa().ok());
+    last.filter(|isa| isa.geometry.matrix_unit).unwrap()
+}
+
 on_each_isa!(
     gemm_in_every_tile_shape,
     paired_gemms_are_exact_on_small_integers,
+    zeros_at_the_ends_of_a_bf16_sum_change_no_bit,
+    a_matrix_unit_is_left_configured_as_it_was,
+    rows_of_bf16_are_paired_as_floats_would_be,
     gemv_for_every_type_width_and_count_of_rows,
     the_online_softmax_sums_alike_wherever_a_tile_starts,
     score_operations_and_their_derivatives,
@@ -59,6 +69,12 @@ fn transposed(from: &[f64], rows: usize) -> Vec<f64> {
     (0..from.len()).map(|at| from[at % rows * (from.len() / rows) + at / rows]).collect()
 }
 
+fn column_maxima(values: &[f64], width: usize) -> Vec<f64> {
+    (0..width)
+        .map(|lane| values.iter().skip(lane).step_by(width).fold(f64::NEG_INFINITY, |a, &b| a.max(b)))
+        .collect()
+}
+
 #[track_caller]
 fn assert_close<T: Real>(got: &[T], want: impl Iterator<Item = f64>) {
     let tolerance = if T::is(DType::F64) { 1e-13 } else { 3e-6 };
@@ -81,40 +97,111 @@ fn gemm_in_every_tile_shape<T: Real>(isa: &Isa<T>) {
             let want: Vec<_> =
                 plain.map(|(at, sum)| sum + (before[at] * rescale[at % width]).to_f64()).collect();
             assert_eq!(wide(&c), want);
-            let largest =
-                |lane| want.iter().skip(lane).step_by(width).fold(f64::NEG_INFINITY, |a, &b| a.max(b));
-            assert_eq!(wide(&max[..width]), (0..width).map(largest).collect::<Vec<_>>());
+            assert_eq!(wide(&max[..width]), column_maxima(&want, width));
         }
     }
 }
 
+/// Joins each two lines of `width` into one.
+fn paired<T: Real>(kernel: &GemmKernel<T>, from: &[T], width: usize) -> Vec<T> {
+    let mut to = vec![T::ZERO; from.len() / 2];
+    kernel.pack_pairs(&Pairing { from, stride: 2 * width, apart: width, scales: None }, &mut to, width);
+    to
+}
+
+/// Pairs the neighbours in each row, at the start of the result.
+fn rounded<T: Real>(kernel: &GemmKernel<T>, from: &[T]) -> Vec<T> {
+    let mut to = [from, &[T::ZERO; MAX_STRIP]].concat();
+    kernel.round_in_place(&mut to);
+    to
+}
+
 fn paired_gemms_are_exact_on_small_integers<T: Real>(isa: &Isa<T>) {
-    let (rows, pairs, width) = (isa.geometry.padded(13), 5, isa.geometry.padded(40));
-    for paired in
-        Product::ALL.into_iter().filter(|&product| product.per_lane() == 2 && isa.geometry.has(product))
-    {
-        let (kernel, a, b) =
-            (isa.gemm(paired), integers::<T>(2 * pairs * rows, 1), integers(2 * pairs * width, 2));
-        let [packed_a, packed_b] = [(&a, rows), (&b, width)].map(|(from, width)| {
-            let mut to = vec![T::ZERO; pairs * width];
-            kernel.pack_pairs(
-                &Pairing { from, stride: 2 * width, apart: width, scales: None },
-                &mut to,
-                width,
+    let lanes_of = |vectors: usize| vectors * isa.geometry.lanes;
+    let shapes =
+        [1, 13, 16, 32, 41, 64].into_iter().flat_map(|rows| [1, 5, 16, 37].map(|pairs| (rows, pairs)));
+    for kind in Product::ALL.into_iter().filter(|&kind| kind.per_lane() == 2 && isa.geometry.has(kind)) {
+        for (case, (rows, pairs)) in shapes.clone().enumerate() {
+            let (kernel, width) = (isa.gemm(kind), lanes_of(1 + case % 5 % 4));
+            let (a, b, before) = (
+                integers::<T>(rows * 2 * pairs, 1),
+                integers(2 * pairs * width, 2),
+                integers(rows * width, 6),
             );
-            to
+            let (packed_a, packed_b, mut c) =
+                (rounded(kernel, &a), paired(kernel, &b, width), before.clone());
+            let [by_lane, by_row, rescale] = [3, 4, 5].map(|seed| lanes(&integers(MAX_STRIP, seed)));
+            let mut max = [T::HIDDEN; MAX_STRIP];
+            let mut gemm = Gemm::new(Matrix::new(&packed_a, rows, pairs, pairs), &packed_b, &mut c, width);
+            (gemm.lane_scale, gemm.row_scale, gemm.max) = (Some(&by_lane), Some(&by_row[..]), Some(&mut max));
+            (gemm.rescale, gemm.rescales_rows, gemm.first_step) = (Some(&rescale), case % 3 == 0, case / 2);
+            kernel.multiply(&mut gemm, &mut Lookahead::none());
+            let finished = |(at, sum): (usize, f64)| {
+                let kept = before[at] * rescale[if case % 3 == 0 { at / width } else { at % width }];
+                sum * (by_lane[at % width] * by_row[at / width]).to_f64() + kept.to_f64()
+            };
+            let plain = product(&wide(&a), &wide(&b), [rows, 2 * pairs, width]);
+            let want: Vec<_> = plain.into_iter().enumerate().map(finished).collect();
+            assert_eq!(wide(&c), want, "{kind:?}, {rows} x {pairs} x {width}");
+            assert_eq!(wide(&max[..width]), column_maxima(&want, width));
+        }
+    }
+}
+
+fn zeros_at_the_ends_of_a_bf16_sum_change_no_bit<T: Real>(isa: &Isa<T>) {
+    if !isa.geometry.has(Product::Bf16) {
+        return;
+    }
+    let (kernel, [rows, pairs, width]) = (isa.gemm(Product::Bf16), [3, 64, isa.geometry.lanes]);
+    let uneven =
+        |count: usize| (0..count).map(|at| T::of(((at * at) as f64).sin().powi(5))).collect::<Vec<_>>();
+    let a = rounded(kernel, &uneven(rows * 2 * pairs));
+    for steps in [3..64, 17..50, 31..33] {
+        let mut b = paired(kernel, &uneven(2 * pairs * width), width);
+        b[..steps.start * width].fill(T::ZERO);
+        b[steps.end * width..].fill(T::ZERO);
+        let [whole, part] = [0..pairs, steps].map(|steps| {
+            let (a, mut c) = (Matrix::new(&a, rows, pairs, pairs), vec![T::ZERO; rows * width]);
+            let mut gemm =
+                Gemm::new(a.slice_columns(steps.clone()), &b[steps.start * width..], &mut c, width);
+            gemm.first_step = steps.start;
+            kernel.multiply(&mut gemm, &mut Lookahead::none());
+            wide(&c)
         });
-        let (mut c, by_lane, by_row) =
-            (vec![T::ONE; rows * width], lanes(&integers(MAX_STRIP, 3)), integers(rows, 4));
-        let mut gemm =
-            Gemm::new(Matrix::new(&packed_a, pairs, rows, rows).transposed(), &packed_b, &mut c, width);
-        (gemm.lane_scale, gemm.row_scale) = (Some(&by_lane), Some(&by_row[..]));
-        kernel.multiply(&mut gemm, &mut Lookahead::none());
-        let plain =
-            product(&transposed(&wide(&a), 2 * pairs), &wide(&b), [rows, 2 * pairs, width]).into_iter();
-        let want =
-            plain.enumerate().map(|(at, sum)| sum * (by_lane[at % width] * by_row[at / width]).to_f64());
-        assert_eq!(wide(&c), want.collect::<Vec<_>>(), "{paired:?}");
+        assert_eq!(whole, part);
+    }
+}
+
+fn a_matrix_unit_is_left_configured_as_it_was<T: Real>(isa: &Isa<T>) {
+    let Some(unit) = isa.gemms[Product::Bf16 as usize].and_then(|kernel| kernel.unit) else { return };
+    // None, and one of AMX's registers with 4 lines of 32 bytes.
+    for host in [[0; 8], [1, 0, 32, 0, 0, 0, 4, 0]] {
+        // SAFETY: `detect` found the unit, and both configurations are valid.
+        let first = unsafe { (unit.configure)(&host) };
+        zeros_at_the_ends_of_a_bf16_sum_change_no_bit(isa);
+        let configured = isa.gemm(Product::Bf16).configure();
+        isa.gemm(Product::Bf16).burst(1);
+        drop(configured);
+        // SAFETY: as before.
+        assert_eq!(unsafe { (unit.configure)(&first) }, host);
+    }
+}
+
+fn rows_of_bf16_are_paired_as_floats_would_be<T: Real>(isa: &Isa<T>) {
+    let widths = [0, 1, 8, 35].map(|extra| 2 * isa.geometry.lanes + extra);
+    for width in widths.into_iter().filter(|_| isa.geometry.has(Product::Bf16)) {
+        for (lead, count) in [(0, 4), (0, 3), (1, 3), (1, 4)] {
+            let (kernel, stride, lines) =
+                (isa.gemm(Product::Bf16), isa.geometry.padded(width), usize::div_ceil(lead + count, 2));
+            let (numbers, mut floats) = (integers::<T>(count * width, 1), vec![T::ZERO; 2 * lines * stride]);
+            for (to, from) in floats.chunks_mut(stride).skip(lead).zip(numbers.chunks(width)) {
+                to[..width].copy_from_slice(from);
+            }
+            let halves: Vec<_> = wide(&numbers).into_iter().map(bf16::from_f64).collect();
+            let mut got = vec![T::ONE; lines * stride];
+            kernel.pair_rows(rows_of(&halves, count, &mut Rows::new()), lead, &mut got);
+            assert_eq!(wide(&got), wide(&paired(kernel, &floats, stride)));
+        }
     }
 }
 

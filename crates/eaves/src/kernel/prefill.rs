@@ -81,7 +81,8 @@ pub(super) fn attend<T: Real>(
                 lane: first + beside * width,
                 width,
                 queries: strip,
-                sums_by_query: spec.v.width == v_stride && product.sums_by_query(context, group.len(), overlap(&keys, &mask.keys).len()),
+                sums_by_query: spec.v.width == v_stride
+                    && product.sums_by_query(context, group.len(), overlap(&keys, &mask.keys).len()),
                 mask,
                 started: false,
             });

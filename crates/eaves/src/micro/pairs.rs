@@ -64,7 +64,8 @@ pub(crate) fn pair_rows<S: Simd, P: Pairs<S>>(simd: S, rows: &Rows<'_>, lead: us
         fault();
     }
     for (index, line) in to.chunks_exact_mut(stride).enumerate() {
-        let (starts, mut next) = ([0, 1].map(|half| rows.starts().get((2 * index + half).wrapping_sub(lead))), 0);
+        let (starts, mut next) =
+            ([0, 1].map(|half| rows.starts().get((2 * index + half).wrapping_sub(lead))), 0);
         if width < stride {
             simd.set(line, stride - S::LANES, simd.zero());
         }

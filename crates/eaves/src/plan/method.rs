@@ -113,7 +113,9 @@ fn prefills(product: Product, spec: &Spec<'_>, geometry: &Geometry, rows: usize)
         Product::Bf16 => true,
         Product::Int16 => spec.variant.compute == Compute::Int16 || blocks(spec) == 2,
     };
-    may_round && rows >= product.pays_from(geometry.matrix_unit) && spec.k.width <= product.widest()
+    may_round
+        && rows >= product.pays_from(geometry.on_matrix_unit(product))
+        && spec.k.width <= product.widest()
 }
 
 /// Whether decode takes this product. It multiplies 16-bit numbers only where they need no packing.
@@ -125,8 +127,8 @@ fn decodes(product: Product, spec: &Spec<'_>, geometry: &Geometry, rows: usize) 
             let prefill = (geometry.padded(rows) + PREFILL_EXTRA_ROWS) * width;
             rows <= MAX_STRIP && rows * (width + VECTORS_FOR_A_SCORE * lanes) <= prefill
         }
-        // Beside a matrix unit, the vectors' own bf16 products are slower than f32.
-        Product::Bf16 if geometry.matrix_unit => false,
+        // Beside a matrix unit, the vectors' own bf16 products are no faster than f32.
+        Product::Bf16 if geometry.on_matrix_unit(product) => false,
         Product::Bf16 => [spec.k, spec.v].iter().all(|kv| {
             kv.dtype == DType::BF16 && kv.width >= 2 * geometry.lanes && kv.width.is_multiple_of(2)
         }),

@@ -20,7 +20,8 @@ macro_rules! tiles {
 
 impl MatrixUnit<Avx512> for Amx {
     /// Palette 1, then each register's 64 bytes in a line, then each one's 16 lines.
-    const CONFIG: UnitConfig = [1, 0, 0x40_0040_0040_0040, 0x40_0040_0040_0040, 0, 0, 0x1010_1010_1010_1010, 0];
+    const CONFIG: UnitConfig =
+        [1, 0, 0x40_0040_0040_0040, 0x40_0040_0040_0040, 0, 0, 0x1010_1010_1010_1010, 0];
 
     #[inline(always)]
     unsafe fn configure(config: &UnitConfig) -> UnitConfig {

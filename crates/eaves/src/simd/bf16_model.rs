@@ -77,7 +77,9 @@ impl MatrixUnit<Portable<f32>> for MatrixModel {
         let [rows, lanes] = two.map(|two| if two { 8 } else { 4 });
         // SAFETY: the caller's promise.
         unsafe {
-            let at = |from: Squares<f32>, line, column| *from.origin.offset(line as isize * from.stride).add(column);
+            let at = |from: Squares<f32>, line, column| {
+                *from.origin.offset(line as isize * from.stride).add(column)
+            };
             self.a = from_fn(|row| from_fn(|step| if row < rows { at(a, row, step) } else { f32::NAN }));
             self.b = from_fn(|step| from_fn(|lane| if lane < lanes { at(b, step, lane) } else { f32::NAN }));
             self.repeat();

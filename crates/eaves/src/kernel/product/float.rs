@@ -127,7 +127,8 @@ impl<T: Real> Pv<T> for Floats {
         ahead: &mut Lookahead<'_>,
     ) {
         let (v, width) = (v.lines(v.own(&weights.keys)), weights.width);
-        let mut gemm = sums.gemm(v, Matrix::new(weights.lines(), v.shape()[0], width, width), [rescale, None]);
+        let mut gemm =
+            sums.gemm(v, Matrix::new(weights.lines(), v.shape()[0], width, width), [rescale, None]);
         packer.context.isa.gemm(Product::Float).multiply(&mut gemm, ahead);
     }
 }

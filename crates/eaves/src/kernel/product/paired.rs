@@ -77,10 +77,6 @@ impl Paired for Int16 {
     }
 }
 
-fn on_matrix_unit<T, P: Paired>(context: &Context<'_, T>) -> bool {
-    P::PRODUCT == Product::Bf16 && context.geometry.matrix_unit
-}
-
 impl<T: Real, P: Paired> Qk<T> for P {
     fn packing_len(&self, k_stride: usize, v_stride: usize) -> usize {
         (KEY_TILE + 1) * k_stride.max(v_stride).max(MAX_STRIP)
@@ -125,7 +121,8 @@ impl<T: Real, P: Paired> Qk<T> for P {
         let (context, elements, mut list) = (packer.context, from.source.width, Rows::new());
         let own_pairs = elements.div_ceil(2);
         // A matrix unit would pad the last of a row's pairs anew for each strip.
-        let pairs = if on_matrix_unit::<T, P>(context) { context.padded(own_pairs) } else { own_pairs };
+        let pairs =
+            if context.geometry.on_matrix_unit(P::PRODUCT) { context.padded(own_pairs) } else { own_pairs };
         if P::PRODUCT == Product::Bf16 && pairs == own_pairs && to.borrow(from, keys.clone(), DType::BF16) {
             return;
         }
@@ -180,10 +177,12 @@ impl<T: Real, P: Paired> Pv<T> for P {
         let (context, rows, width) = (packer.context, &mut *packer.buffer, from.source.width);
         let (stride, first, mut list) = (context.padded(width), keys.start & !1, Rows::new());
         to.reset(first, [(keys.end - first).div_ceil(2), width, stride]);
-        let (kernel, may_keep) = (context.isa.gemm(P::PRODUCT), filter == Filter::All && width >= 2 * context.geometry.lanes);
+        let (kernel, may_keep) =
+            (context.isa.gemm(P::PRODUCT), filter == Filter::All && width >= 2 * context.geometry.lanes);
         for part in cut(keys, PAIRING_KEYS) {
             let (lead, lines) = (part.start & 1, (part.start - first) / 2..(part.end - first).div_ceil(2));
-            let (from, pairs) = (from.list(part.clone(), &mut list), &mut to.data[lines.start * stride..lines.end * stride]);
+            let (from, pairs) =
+                (from.list(part.clone(), &mut list), &mut to.data[lines.start * stride..lines.end * stride]);
             if may_keep && P::PRODUCT.holds_exactly(from.dtype()) && from.is_dense() {
                 kernel.pair_rows(from, lead, pairs);
                 context.packed(part.len(), width, width * from.dtype().size());
@@ -228,7 +227,11 @@ impl<T: Real, P: Paired> Pv<T> for P {
 
     fn sums_by_query(&self, context: &Context<'_, T>, rows: usize, keys: usize) -> bool {
         // A matrix unit needs the weights transposed, or else the values.
-        if on_matrix_unit::<T, P>(context) { rows <= context.spec.v.width } else { keys <= FEW_KEYS }
+        if context.geometry.on_matrix_unit(P::PRODUCT) {
+            rows <= context.spec.v.width
+        } else {
+            keys <= FEW_KEYS
+        }
     }
 
     fn pv(
@@ -259,7 +262,7 @@ impl<T: Real, P: Paired> Pv<T> for P {
             paired
         };
         let mut weights = Matrix::new(pairs, lines.len(), width, width);
-        let values = match (on_matrix_unit::<T, P>(context), &sums) {
+        let values = match (context.geometry.on_matrix_unit(P::PRODUCT), &sums) {
             (false, _) => v.lines(lines),
             (true, Sums::ByElement(_)) => v.by_columns(context, lines),
             (true, Sums::ByQuery(..)) => {

@@ -1,11 +1,29 @@
-//! The bf16 product through the software model that the portable back end has in these tests, so on every CPU.
+//! The bf16 product through the software models that the portable back end has in these tests, so on every CPU.
 
 use crate::{
     Backend, Compute, DType, Element, Gradients, Options, Outputs, Saved, View, ViewMut, attention, backward,
     bf16, explain,
 };
 
-#[test]
+macro_rules! with_each_model {
+    ($($test:ident),*) => {
+        mod with_each_model {$(
+            #[test]
+            fn $test() {
+                crate::isa::with_each_bf16_model(super::$test);
+            }
+        )*}
+    };
+}
+
+with_each_model!(
+    the_paired_kernel_differs_from_f64_by_the_rounding_of_its_weights,
+    a_hidden_value_that_rounds_to_infinity_has_no_effect,
+    backward_has_the_scores_that_the_saved_sums_came_from,
+    paired_gradients_differ_from_f64_by_the_rounding_of_weights,
+    bits_do_not_depend_on_where_the_strips_start
+);
+
 fn the_paired_kernel_differs_from_f64_by_the_rounding_of_its_weights() {
     // Odd widths, and a window that starts tiles at both keys of a pair.
     for (queries, keys, width, left) in
@@ -37,7 +55,6 @@ fn paired() -> Options<'static> {
     Options::new().backend(Backend::Portable).compute(Compute::BF16)
 }
 
-#[test]
 fn a_hidden_value_that_rounds_to_infinity_has_no_effect() {
     for huge in [f32::MAX, f32::from_bits(0x7f7f_8000), -f32::MAX] {
         let (ones, mut values, mut out) = ([1_f32; 240], [1_f32; 24], [0_f32; 240]);
@@ -47,6 +64,22 @@ fn a_hidden_value_that_rounds_to_infinity_has_no_effect() {
         let mask = View::new(&[true, false, true], &[3]).unwrap();
         attention(&q, &k, &v, ViewMut::new(&mut out, &[30, 8]).unwrap(), &paired().mask(&mask)).unwrap();
         assert_eq!(out, ones);
+    }
+}
+
+fn bits_do_not_depend_on_where_the_strips_start() {
+    let (tokens, width) = (333, 16);
+    let data: Vec<_> = (0..tokens * width).map(|at| bf16::from_f64(((at * at * 31) as f64).sin())).collect();
+    let last_rows = |rows: usize| {
+        let (q, kv) =
+            (View::new(&data[(tokens - rows) * width..], &[rows, width]), View::new(&data, &[tokens, width]));
+        let (kv, mut out) = (kv.unwrap(), vec![0_f32; rows * width]);
+        let options = paired().window(Some(150), Some(0));
+        attention(&q.unwrap(), &kv, &kv, ViewMut::new(&mut out, &[rows, width]).unwrap(), &options).unwrap();
+        out.split_off((rows - 70) * width)
+    };
+    for rows in [73, 90, tokens] {
+        assert_eq!(last_rows(rows), last_rows(70), "{rows}");
     }
 }
 
@@ -67,7 +100,6 @@ fn assert_backward_weights_sum_to_one<E: Element>(heads: usize, number: impl Fn(
     assert!((sum - 1.0).abs() < 1e-6, "{sum}");
 }
 
-#[test]
 fn backward_has_the_scores_that_the_saved_sums_came_from() {
     // In prefill and in decode.
     for heads in [1, 4] {
@@ -95,7 +127,6 @@ fn gradients<E: Element, R: Element + Default>(
     gradients
 }
 
-#[test]
 fn paired_gradients_differ_from_f64_by_the_rounding_of_weights() {
     // Odd counts and widths, and a window that starts tiles at both keys of a pair.
     for (tokens, width, left) in [(37, 7, 20), (141, 18, 133), (300, 32, 51)] {

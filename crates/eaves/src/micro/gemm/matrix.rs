@@ -74,7 +74,8 @@ unsafe fn columns<S: Simd, U: MatrixUnit<S>, const VECTORS: usize>(
     unsafe {
         macro_rules! finish_rows {
             ($rows:literal) => {{
-                let (mut tile, stored) = ([[simd.zero(); VECTORS]; $rows], sums.as_ptr().cast::<[S::Vector; 2]>());
+                let (mut tile, stored) =
+                    ([[simd.zero(); VECTORS]; $rows], sums.as_ptr().cast::<[S::Vector; 2]>());
                 for (index, line) in tile.iter_mut().enumerate() {
                     *line = stored.add(done % (2 * side) + index).cast::<[S::Vector; VECTORS]>().read();
                 }
@@ -133,7 +134,8 @@ unsafe fn squares<S: Simd, U: MatrixUnit<S>>(
     }
     let copy = copy.as_mut_ptr().cast::<S::Real>();
     for line in 0..rows.next_multiple_of(side) {
-        let (from, count) = (origin.wrapping_offset(line as isize * stride), if line < rows { columns } else { 0 });
+        let (from, count) =
+            (origin.wrapping_offset(line as isize * stride), if line < rows { columns } else { 0 });
         // SAFETY: the caller's promise covers the first `count` elements, and the block has room for the line.
         unsafe {
             simd.store(copy.add(2 * line * side), U::load_first(simd, from, count.min(side)));
