@@ -181,7 +181,7 @@ def test_f64_prefill_stays_with_torch():
 
 
 def test_amx_keeps_bf16_prefill_only(monkeypatch):
-    monkeypatch.setattr(_routing, "_HAS_AMX", True)
+    monkeypatch.setattr(_routing, "_ONLY_TORCH_HAS_AMX", True)
     x = torch.randn(1, 2, 32, 8)
     with eaves.torch.patch() as patch:
         F.scaled_dot_product_attention(x.bfloat16(), x.bfloat16(), x.bfloat16())

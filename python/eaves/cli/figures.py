@@ -81,7 +81,7 @@ def notes(results: Sequence[Measurement]) -> list[str]:
     if above := [x.workload.name for x in timed if max(map(x.roof_share, x.timings)) > 1]:
         lines.append(
             f"Above the roof: {', '.join(above)}. Other work slowed the probes, or a library multiplies with "
-            "units that eaves cannot measure, such as AMX."
+            "units that eaves cannot measure, such as int8 ones."
         )
     if any(result.plain for result in results):
         lines.append("eaves (plain) is the same shape without the workload's special data, type or option.")

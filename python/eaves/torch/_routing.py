@@ -1,6 +1,7 @@
 """Decides whether eaves or torch serves a call."""
 
 from collections.abc import Sequence
+import sys
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,10 @@ _PLAIN_TYPES = frozenset({type(None), Tensor, torch.nn.Parameter})
 # They stand for plain tensors while torch.compile traces.
 _STAND_INS = frozenset({"FakeTensor", "FunctionalTensor"})
 
-_HAS_AMX: bool = _torch_hooks.private("cpu._is_amx_tile_supported", lambda: False)()
+# eaves uses AMX only on Linux.
+_ONLY_TORCH_HAS_AMX: bool = (
+    sys.platform != "linux" and _torch_hooks.private("cpu._is_amx_tile_supported", lambda: False)()
+)
 # An AMX tile has 16 rows; with fewer queries the call is bound by memory, not by products.
 _AMX_QUERIES = 16
 # eaves has only portable loops for f64. From about these sizes for each head, torch's BLAS is faster.
@@ -62,7 +66,12 @@ def reason_for_torch(call: Call) -> str | None:
     # The shape of the result then differs between versions of torch.
     if query.numel() == 0 or key.numel() == 0 or value.numel() == 0:
         return "empty input"
-    if _HAS_AMX and query.dtype is torch.bfloat16 and query.dim() > 1 and query.size(-2) >= _AMX_QUERIES:
+    if (
+        _ONLY_TORCH_HAS_AMX
+        and query.dtype is torch.bfloat16
+        and query.dim() > 1
+        and query.size(-2) >= _AMX_QUERIES
+    ):
         return "bf16 prefill on a CPU with AMX"
     if query.dtype is torch.float64 and _is_large(call):
         return "f64 prefill"

@@ -95,7 +95,7 @@ impl<T> Isa<T> {
 }
 
 /// On Zen 4 and 5, `vdpbf16ps` does twice the work of an f32 multiply-add in the same time. On Intel's servers it
-/// is reported to be slower than f32. The choice goes by the maker and not by a timing, or bits would vary by run.
+/// is slower than f32. The choice goes by the maker and not by a timing, or bits would vary by run.
 #[cfg(target_arch = "x86_64")]
 fn bf16_pays_on(vendor: &[u8; 12]) -> bool {
     vendor == b"AuthenticAMD"
