@@ -1,7 +1,7 @@
 """Decides whether eaves or torch serves a call."""
 
-from collections.abc import Sequence
 import sys
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch

@@ -27,7 +27,7 @@ with_each_model!(
 fn the_paired_kernel_differs_from_f64_by_the_rounding_of_its_weights() {
     // Odd widths, and a window that starts tiles at both keys of a pair.
     for (queries, keys, width, left) in
-        [(1, 1, 1, 0), (37, 141, 7, 20), (30, 270, 18, 133), (7, 270, 18, 133), (5, 70, 32, 20)]
+        [(1, 1, 1, 0), (37, 141, 7, 20), (30, 270, 18, 133), (11, 270, 18, 133), (9, 70, 32, 20)]
     {
         let numbers = |rows: usize, seed: usize| -> Vec<f64> {
             (0..rows * width).map(|i| bf16::from_f64(((i * i * 31 + seed) as f64).sin()).to_f64()).collect()
