@@ -14,8 +14,8 @@ class ShortCut(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        out: Tensor
-        out, stats, ctx.translation, ctx.scale = arguments[4]
+        call: tuple[Tensor, Tensor, Translation, float | None] = arguments[4]
+        out, stats, ctx.translation, ctx.scale = call
         ctx.save_for_backward(out, stats, *arguments[:4])
         return out
 
@@ -23,7 +23,7 @@ class ShortCut(torch.autograd.Function):
     def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
         out, stats, q, k, v, mask = ctx.saved_tensors
         translation: Translation = ctx.translation
-        given = {
+        given: dict[str | None, Any] = {
             "q": q,
             "k": k,
             "v": v,
@@ -40,4 +40,4 @@ class ShortCut(torch.autograd.Function):
 
 
 # `Function.apply` only adds what torch.func needs, and the short cut is not taken under that.
-record = super(torch.autograd.Function, ShortCut).apply  # type: ignore[misc]
+record = super(torch.autograd.Function, ShortCut).apply
