@@ -23,7 +23,7 @@ class ShortCut(torch.autograd.Function):
     def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
         out, stats, q, k, v, mask = ctx.saved_tensors
         translation: Translation = ctx.translation
-        given: dict[str | None, Any] = {
+        given: dict[Any, Any] = {
             "q": q,
             "k": k,
             "v": v,

@@ -341,7 +341,8 @@ pub(crate) fn add_to_rows<S: Simd>(
 pub(crate) fn dot_rows<S: Simd>(simd: S, a: &[S::Real], b: &[S::Real], stride: usize, dots: &mut [S::Real]) {
     for (row, dot) in dots.iter_mut().enumerate() {
         let mut sum = simd.zero();
-        for at in (0..stride / S::LANES).map(|vector| row * stride + vector * S::LANES) {
+        // Seeing the count, the compiler would call `memset` for rows of no width.
+        for at in (0..simd::opaque(stride / S::LANES)).map(|vector| row * stride + vector * S::LANES) {
             sum = simd.mul_add(simd.get(a, at), simd.get(b, at), sum);
         }
         *dot = simd.sum(sum);

@@ -63,7 +63,8 @@ pub(crate) fn pair_rows<S: Simd, P: Pairs<S>>(simd: S, rows: &Rows<'_>, lead: us
     if !rows.is_dense() || rows.dtype().size() != 2 || size_of::<S::Real>() != 4 || width < 2 * S::LANES {
         fault();
     }
-    for (index, line) in to.chunks_exact_mut(stride).enumerate() {
+    for index in 0.. {
+        let Some(line) = to.get_mut(index * stride..(index + 1) * stride) else { return };
         let (starts, mut next) =
             ([0, 1].map(|half| rows.starts().get((2 * index + half).wrapping_sub(lead))), 0);
         if width < stride {

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 
 use super::{DECODE_TILE, Lanes, MAX_STRIP, across, down};
 use crate::base::{Real, fault};
-use crate::simd::{MAX_LANES, Pairs, Simd, math};
+use crate::simd::{MAX_LANES, Pairs, Simd, math, opaque};
 
 /// The running maximum and sum of each lane's softmax.
 #[derive(Clone, Copy)]
@@ -226,7 +226,8 @@ pub(crate) fn exponentiate_rows<S: Simd>(
         }
         for ((row, &max), sum) in rows.iter_mut().zip(&maxima).zip(&mut sums) {
             down!(at in row, from used, by S::LANES, {
-                simd.set(row, at, simd.zero());
+                // Seeing the index, the compiler would call `memset`.
+                simd.set(row, opaque(at), simd.zero());
             });
             let (row, shift, mut sums) =
                 (&mut row[..used.min(DECODE_TILE)], shift(simd, simd.splat(max)), simd.zero());

@@ -154,9 +154,9 @@ unsafe fn squares<S: Simd, U: MatrixUnit<S>>(
 /// As for [`multiply`].
 #[inline(always)]
 pub(crate) unsafe fn burst<S: Simd, U: MatrixUnit<S>>(simd: S, rounds: u64) -> f64 {
-    let (block, mut unit) = (black_box([[simd.splat(S::Real::of(0.7)); 2]; 2 * MAX_LANES]), U::default());
-    let squares = Squares { origin: block.as_ptr().cast(), stride: 2 * S::LANES as isize };
-    // SAFETY: the caller's promise. The unit is configured before its use, and the block has 2 x 2 squares.
+    let (line, mut unit) = (black_box([simd.splat(S::Real::of(0.7)); 2]), U::default());
+    let squares = Squares { origin: line.as_ptr().cast(), stride: 0 };
+    // SAFETY: the caller's promise. The unit is configured before its use, and each line of a square is that one.
     unsafe {
         let host = U::configure(&U::CONFIG);
         unit.clear();
