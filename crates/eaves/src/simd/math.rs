@@ -1,7 +1,7 @@
 //! Functions built from the vector operations.
 
 use super::Simd;
-use crate::base::{Real, Tanh};
+use crate::base::{Real, Tanh, fault};
 
 /// `c[0] + c[1] x + c[2] x^2 + ...`
 #[inline(always)]
@@ -28,15 +28,18 @@ pub(crate) fn exp_each<S: Simd, const N: usize>(
     series: &[S::Real],
     x: [S::Vector; N],
 ) -> [S::Vector; N] {
-    let (mut whole, mut rest, mut power) = (x, x, [simd.splat(series[series.len() - 1]); N]);
+    let Some((&highest, lower)) = series.split_last() else { fault() };
+    let (mut whole, mut rest, mut power) = (x, x, [simd.splat(highest); N]);
     for index in 0..N {
         (whole[index], rest[index]) = simd.split_log2(x[index]);
     }
-    for term in (0..series.len()).rev() {
-        let coefficient = simd.splat(if term == 0 { S::Real::ONE } else { series[term - 1] });
+    for &coefficient in lower.iter().rev() {
         for index in 0..N {
-            power[index] = simd.mul_add(power[index], rest[index], coefficient);
+            power[index] = simd.mul_add(power[index], rest[index], simd.splat(coefficient));
         }
+    }
+    for index in 0..N {
+        power[index] = simd.mul_add(power[index], rest[index], simd.splat(S::Real::ONE));
     }
     for index in 0..N {
         power[index] = simd.times_pow2(power[index], whole[index]);
