@@ -177,7 +177,7 @@ def test_f64_prefill_stays_with_torch():
     with eaves.torch.patch() as patch:
         F.scaled_dot_product_attention(x, x, x)
         F.scaled_dot_product_attention(x[:, :, :1], x, x)
-    assert patch.calls == {Route("torch", "f64 prefill"): 1, SERVED: 1}
+    assert patch.calls == {Route("torch", "f64"): 1, SERVED: 1}
 
 
 def test_amx_keeps_bf16_prefill_only(monkeypatch):

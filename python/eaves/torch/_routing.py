@@ -21,8 +21,8 @@ _ONLY_TORCH_HAS_AMX: bool = (
 )
 # An AMX tile has 16 rows; with fewer queries the call is bound by memory, not by products.
 _AMX_QUERIES = 16
-# eaves has only portable loops for f64. From about these sizes for each head, torch's BLAS is faster.
-_DOUBLE_QUERIES, _DOUBLE_SCORES = 4, 256
+# eaves has only portable loops for f64. torch's BLAS is faster on all but the smallest calls.
+_DOUBLE_SCORES = 1024
 
 
 class Call(NamedTuple):
@@ -73,14 +73,14 @@ def reason_for_torch(call: Call) -> str | None:
         and query.size(-2) >= _AMX_QUERIES
     ):
         return "bf16 prefill on a CPU with AMX"
-    if query.dtype is torch.float64 and _is_large(call):
-        return "f64 prefill"
+    if query.dtype is torch.float64 and _scores(call) >= _DOUBLE_SCORES:
+        return "f64"
     return None
 
 
-def _is_large(call: Call) -> bool:
-    lengths = [x.size(-2) if x.dim() > 1 else 0 for x in call[:2]]
-    return lengths[0] >= _DOUBLE_QUERIES and lengths[0] * lengths[1] >= _DOUBLE_SCORES
+def _scores(call: Call) -> int:
+    query, key = call[:2]
+    return query.numel() // query.size(-1) * key.size(-2) if min(query.dim(), key.dim()) > 1 else 0
 
 
 def _widens(mask: Tensor, inputs: Sequence[Tensor]) -> bool:
