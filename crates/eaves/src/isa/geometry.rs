@@ -15,6 +15,8 @@ pub(crate) struct Geometry {
     /// Whether bf16 products are known to outpace f32 ones.
     pub bf16_pays: bool,
     pub(super) matrix_unit: bool,
+    /// Up to this many keys, PV is faster summed by query, which saves transposing the sums and padding the rows.
+    pub few_keys: usize,
 }
 
 #[cfg_attr(not(test), allow(dead_code, reason = "a build uses only those of its architecture"))]
@@ -23,7 +25,9 @@ impl Geometry {
     pub(super) const AVX512: Self =
         Self::new(16, &[(Product::Float, 64), (Product::Bf16, 64), (Product::Int16, 64)]);
     /// 16 registers: 4 keys by 3 vectors, and 6 by 2 for int16, which needs a register for its products.
-    pub(super) const AVX2: Self = Self::new(8, &[(Product::Float, 24), (Product::Int16, 48)]);
+    /// Summed by query, its PV is about a tenth slower, so only one tile of keys repays that.
+    pub(super) const AVX2: Self =
+        Self { few_keys: KEY_TILE, ..Self::new(8, &[(Product::Float, 24), (Product::Int16, 48)]) };
     /// 32 registers: 6 keys by 4 vectors. Two tiles, since one would do little work for each tile of keys.
     pub(super) const NEON: Self = Self::new(4, &[(Product::Float, 32), (Product::Bf16, 32)]);
     /// SSE2's 16 registers: 4 keys by 2 vectors, twice. Its bf16 is a software model, for tests.
@@ -37,7 +41,7 @@ impl Geometry {
             strips[products[index].0 as usize] = Some(products[index].1);
             index += 1;
         }
-        Self { lanes, strips, bf16_pays: false, matrix_unit: false }
+        Self { lanes, strips, bf16_pays: false, matrix_unit: false, few_keys: 512 }
     }
 
     pub(super) const fn with_matrix_unit(self) -> Self {

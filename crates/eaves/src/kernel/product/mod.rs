@@ -23,9 +23,6 @@ use crate::kv::Sequence;
 use crate::micro::{Lanes, Lookahead, OnlineSoftmax};
 use crate::plan::Kernel;
 
-/// Up to this many keys, transposing the sums and padding the rows cost more than a GEMM's other form does.
-const FEW_KEYS: usize = 512;
-
 /// A task's context, and a buffer of [`Qk::packing_len`] for a product's own use.
 pub(super) struct Packer<'p, T: 'static> {
     pub context: &'p Context<'p, T>,
@@ -95,8 +92,8 @@ pub(super) trait Pv<T: Real>: Qk<T> {
     );
 
     /// Whether [`Sums::ByQuery`] is the faster way, for a strip that sees `keys` keys in a block of `rows`.
-    fn sums_by_query(&self, _context: &Context<'_, T>, _rows: usize, keys: usize) -> bool {
-        keys <= FEW_KEYS
+    fn sums_by_query(&self, context: &Context<'_, T>, _rows: usize, keys: usize) -> bool {
+        keys <= context.geometry.few_keys
     }
 
     /// Without `rescale`, what `sums` held is dropped.

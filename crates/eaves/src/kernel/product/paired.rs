@@ -8,7 +8,7 @@
 
 use std::ops::Range;
 
-use super::{FEW_KEYS, Floats, PackedStrip, Packer, Panel, Pv, Qk, ScoreTile, Sums, ToKeys};
+use super::{Floats, PackedStrip, Packer, Panel, Pv, Qk, ScoreTile, Sums, ToKeys};
 use crate::base::{DType, Matrix, Real, Rows, cut};
 use crate::isa::{KEY_TILE, Product, Routines};
 use crate::kernel::{Context, Filter};
@@ -230,7 +230,7 @@ impl<T: Real, P: Paired> Pv<T> for P {
         if context.geometry.on_matrix_unit(P::PRODUCT) {
             rows <= context.spec.v.width
         } else {
-            keys <= FEW_KEYS
+            keys <= context.geometry.few_keys
         }
     }
 
