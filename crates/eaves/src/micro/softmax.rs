@@ -171,18 +171,26 @@ unsafe fn exponentiate_as<S: Simd, W: Weights<S>>(
     });
 }
 
-/// Turns the vector of scores at `at` into weights, and returns them.
-///
-/// # Safety
-/// That vector must lie within `scores`.
+/// Turns scores into weights, `N` vectors at a time, and adds those to `sums`. Returns how many it took.
 #[inline(always)]
-unsafe fn to_weight<S: Simd>(simd: S, scores: &mut [S::Real], at: usize, shift: S::Vector) -> S::Vector {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let weight = math::exp(simd, simd.sub(simd.load(scores.as_ptr().add(at)), shift));
-        simd.store(scores.as_mut_ptr().add(at), weight);
-        weight
+fn to_weights<S: Simd, const N: usize>(
+    simd: S,
+    scores: &mut [S::Real],
+    shift: S::Vector,
+    sums: &mut S::Vector,
+) -> usize {
+    let taken = scores.len() - scores.len() % (N * S::LANES);
+    for part in scores.chunks_exact_mut(N * S::LANES) {
+        let mut vectors = [shift; N];
+        for (index, vector) in vectors.iter_mut().enumerate() {
+            *vector = simd.sub(simd.get(part, index * S::LANES), shift);
+        }
+        for (index, weights) in math::exp_each(simd, S::Real::EXP2, vectors).into_iter().enumerate() {
+            simd.set(part, index * S::LANES, weights);
+            *sums = simd.add(*sums, weights);
+        }
     }
+    taken
 }
 
 /// Raises the running maxima of one vector of lanes, adds `sums`, and returns the factor on what came before.
@@ -218,11 +226,16 @@ pub(crate) fn exponentiate_rows<S: Simd>(
         let lane = vector * S::LANES;
         let mut maxima = simd.to_array(simd.get(&state.max, lane));
         for (row, max) in rows.iter().zip(&mut maxima) {
-            let (row, mut largest) = (&row[..used.min(DECODE_TILE)], simd.splat(*max));
-            down!(at in row, from 0, by S::LANES, {
-                largest = simd.max(simd.get(row, at), largest);
-            });
-            *max = simd.largest(largest);
+            let (row, mut largest, mut at) = (&row[..used.min(DECODE_TILE)], [simd.splat(*max); 2], 0);
+            while S::fits(row, at + S::LANES) {
+                for largest in &mut largest {
+                    (*largest, at) = (simd.max(simd.get(row, at), *largest), at + S::LANES);
+                }
+            }
+            if S::fits(row, at) {
+                largest[0] = simd.max(simd.get(row, at), largest[0]);
+            }
+            *max = simd.largest(simd.max(largest[0], largest[1]));
         }
         for ((row, &max), sum) in rows.iter_mut().zip(&maxima).zip(&mut sums) {
             down!(at in row, from used, by S::LANES, {
@@ -231,10 +244,8 @@ pub(crate) fn exponentiate_rows<S: Simd>(
             });
             let (row, shift, mut sums) =
                 (&mut row[..used.min(DECODE_TILE)], shift(simd, simd.splat(max)), simd.zero());
-            down!(at in row, from 0, by S::LANES, {
-                // SAFETY: `down` checks each vector.
-                sums = simd.add(sums, unsafe { to_weight(simd, row, at, shift) });
-            });
+            let done = to_weights::<S, 4>(simd, row, shift, &mut sums);
+            to_weights::<S, 1>(simd, &mut row[done.min(used.min(DECODE_TILE))..], shift, &mut sums);
             *sum = simd.sum(sums);
         }
         simd.set(rescale, lane, advance(simd, state, lane, simd.get(&maxima, 0), simd.get(&sums, 0)));
