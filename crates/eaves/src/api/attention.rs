@@ -73,7 +73,11 @@ fn attend(
     outputs: &Outputs<'_>,
     options: &Options<'_>,
 ) -> Result<()> {
-    Call::new(q, k, v, options)?.attend(outputs, None)
+    // `?` would copy the call, which is large.
+    match Call::new(q, k, v, options) {
+        Ok(ref call) => call.attend(outputs, None),
+        Err(error) => Err(error),
+    }
 }
 
 impl<'a> Call<'a> {

@@ -165,16 +165,14 @@ fn sources<'a>(
 ) -> Result<[Source<'a>; 2]> {
     let Some(table) = page_table.map(Tensor::whole) else {
         let layout = spec.key_layout();
-        return Ok([(k, spec.k, k_format), (v, spec.v, v_format)].map(|(view, kv, format)| {
-            let array = Tensor::new(
-                view,
-                &spec.batch,
-                layout.order(kv.heads, spec.keys, format.elements(kv.width)),
-                layout,
-                true,
-            );
-            Source::new(array, format, None)
-        }));
+        let source = |view, heads, width, format: Format| {
+            let sizes = layout.order(heads, spec.keys, format.elements(width));
+            Source::new(Tensor::new(view, &spec.batch, sizes, layout, true), format, None)
+        };
+        return Ok([
+            source(k, spec.k.heads, spec.k.width, k_format),
+            source(v, spec.v.heads, spec.v.width, v_format),
+        ]);
     };
     let [k, v] = [k, v].map(Tensor::whole);
     check_pages(spec, &table, [k.items(), k.rows()])?;

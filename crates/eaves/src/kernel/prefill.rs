@@ -88,7 +88,7 @@ pub(super) fn attend<T: Real>(
             });
         }
     }
-    softmax.resize(strips.len(), OnlineSoftmax::EMPTY);
+    softmax.extend(strips.iter().map(|_| OnlineSoftmax::EMPTY));
 
     let (mut next_tile, mut first_uses) = ([Rows::new(), Rows::new()], [Rows::new(), Rows::new()]);
     // The products' instructions for each key and query, in each lane.

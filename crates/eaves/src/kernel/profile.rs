@@ -70,7 +70,7 @@ impl Profile {
 }
 
 /// One task's timer. It adds to its profile when dropped.
-pub(super) struct Stopwatch<'a>(Option<Timer<'a>>);
+pub(super) struct Stopwatch<'a>(Option<Box<Timer<'a>>>);
 
 struct Timer<'a> {
     profile: &'a Profile,
@@ -78,10 +78,10 @@ struct Timer<'a> {
 }
 
 impl<'a> Stopwatch<'a> {
+    #[inline]
     pub fn start(profile: Option<&'a Profile>) -> Self {
-        Self(
-            profile.map(|profile| Timer { profile, laps: RefCell::new((Instant::now(), Totals::default())) }),
-        )
+        let timer = |profile| Timer { profile, laps: RefCell::new((Instant::now(), Totals::default())) };
+        Self(profile.map(|profile| Box::new(timer(profile))))
     }
 
     /// Gives the time since the last lap to this loop.

@@ -31,11 +31,15 @@ pub(crate) struct Mask<'a> {
 impl<'a> Mask<'a> {
     #[inline]
     pub fn item(&self, index: usize) -> ItemMask<'a> {
+        let band = Band::new(self.spec, index);
+        if !self.is_dense() {
+            return ItemMask { band, dense: [None, None] };
+        }
         let dense = |which: usize| {
             let (array, summary) = (self.arrays[which].as_ref()?, self.summaries[which].as_ref()?);
             Some((array.item(index), summary.item(array.distinct_item(index))))
         };
-        ItemMask { band: Band::new(self.spec, index), dense: [dense(0), dense(1)] }
+        ItemMask { band, dense: [dense(0), dense(1)] }
     }
 
     /// Without the dense mask and the bias.

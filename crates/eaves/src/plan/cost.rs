@@ -31,6 +31,11 @@ pub(super) fn task_limit(spec: &Spec<'_>, geometry: &Geometry) -> f64 {
     lanes as f64 * f64::from(1 << 29)
 }
 
+/// The nearest count. `f64::round` would be a call into the C library.
+pub(super) fn nearest(count: f64) -> usize {
+    (count + 0.5) as usize
+}
+
 /// A call's work, as it is handed out.
 #[derive(Clone, Copy)]
 pub(super) struct Budget {
@@ -115,7 +120,7 @@ impl RowCosts {
     pub fn rows_within(&self, end: usize, budget: f64, most: usize) -> usize {
         let mut rows = most.min(end);
         loop {
-            let fitting = (rows as f64 * budget / self.of(end - rows..end)).round() as usize;
+            let fitting = nearest(rows as f64 * budget / self.of(end - rows..end));
             if fitting >= rows || rows == 1 {
                 return rows;
             }

@@ -10,7 +10,7 @@
 
 use std::ops::Range;
 
-use super::cost::{Budget, RowCosts, pair_work, task_limit};
+use super::cost::{Budget, RowCosts, nearest, pair_work, task_limit};
 use super::{BLOCK_STRIPS, Kernel, Method};
 use crate::base::{MOST_ROWS, Result, cut, push, reserve};
 use crate::exec::threads_worth_waking;
@@ -400,8 +400,7 @@ impl Cutter {
 
     /// The smallest block: a strip, or less where whole strips would not go round the threads evenly.
     fn least_rows(&self, unit: &Unit<'_>) -> usize {
-        let (strip, share) =
-            (unit.method.strip, ((self.budget.share() / unit.costs.heaviest()).round() as usize).max(1));
+        let (strip, share) = (unit.method.strip, nearest(self.budget.share() / unit.costs.heaviest()).max(1));
         match share.div_ceil(strip) {
             strips @ ..=FEW_STRIPS if self.budget.threads > 1 => {
                 share.div_ceil(strips).next_multiple_of(self.lanes)

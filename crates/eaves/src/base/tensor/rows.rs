@@ -140,18 +140,10 @@ impl<'a> Rows<'a> {
 /// Lists rows that are `stride` apart.
 #[inline(always)]
 fn fill(list: &mut [MaybeUninit<*const u8>], first: *const u8, stride: isize) {
-    // Eight at a time, this loop vectorises.
-    let (eights, rest) = list.as_chunks_mut::<8>();
-    let mut starts: [_; 8] =
-        std::array::from_fn(|row| first.wrapping_offset(stride.wrapping_mul(row as isize)));
-    for eight in eights {
-        *eight = starts.map(MaybeUninit::new);
-        starts = starts.map(|start| start.wrapping_offset(stride.wrapping_mul(8)));
-    }
-    let mut next = starts[0];
-    for start in rest {
-        start.write(next);
-        next = next.wrapping_offset(stride);
+    let mut offset = 0_isize;
+    for start in list {
+        start.write(first.wrapping_offset(offset));
+        offset = offset.wrapping_add(stride);
     }
 }
 
