@@ -13,6 +13,7 @@ use super::tile::{ScoreLayout, TileIndex};
 use super::{Context, Filter};
 use crate::base::{Real, Rows, cut, overlap};
 use crate::isa::Product;
+use crate::kv::Sequence;
 use crate::mask::Queries;
 use crate::micro::{DECODE_TILE, Lookahead, MAX_STRIP, OnlineSoftmax, PackedQueries, Weighing};
 
@@ -40,28 +41,31 @@ pub(super) fn attend<T: Real>(
     let mask = context.mask.strip(queries, keys.start);
     let mut tiles =
         cut(overlap(&keys, &mask.keys), DECODE_TILE).filter_map(|keys| mask.tile(&keys)).peekable();
-    let mut lists = [Rows::new(), Rows::new(), Rows::new(), Rows::new()];
-    let [mut k, mut next_k, v, beside] = lists.each_mut();
-    context.k.list(tiles.peek().map_or(0..0, |first| first.keys.clone()), k);
+    let (mut now, mut next) = (&mut [Rows::new(), Rows::new()], &mut [Rows::new(), Rows::new()]);
+    let (first, beside) = (tiles.peek().map_or(0..0, |first| first.keys.clone()), &mut Rows::new());
+    list_both([&context.k, &context.v], first, now);
 
     while let Some(tile) = tiles.next() {
-        let count = tile.keys.len();
-        context.v.list(tile.keys.clone(), v);
-        let next = tiles.peek().map(|next| ([&context.k, &context.v], next.keys.clone()));
-        match next.or_else(|| context.after(&tile.keys, &mask.keys)) {
-            Some(([sequence, _], keys)) => sequence.list(keys, next_k),
-            None => next_k.clear(),
-        };
-        // Each product prefetches for the next, so little waits in the cache.
-        let (qk_work, pv_work) = (rows * count * context.spec.k.width, rows * count * context.spec.v.width);
+        let following = tiles.peek().map(|next| ([&context.k, &context.v], next.keys.clone()));
+        let (sequences, later) = following
+            .or_else(|| context.after(&tile.keys, &mask.keys))
+            .unwrap_or(([&context.k, &context.v], 0..0));
+        list_both(sequences, later, next);
+        let (count, [k, v]) = (tile.keys.len(), &*now);
         let is_latent = values_lie_in_keys(k, v);
-        let mut ahead = match is_latent {
-            true => Lookahead::abreast(next_k, queries.abreast, qk_work + pv_work),
-            false => Lookahead::abreast(v, queries.abreast, qk_work),
+        // Memory is fastest with the next keys and values on their way at once. But heads abreast are too large for
+        // that to stay in L2, so there each product prefetches only for the next.
+        let (qk_work, pv_work) = (rows * count * context.spec.k.width, rows * count * context.spec.v.width);
+        let by_product = queries.abreast > 1 && !is_latent;
+        let mut ahead = match by_product {
+            true => Lookahead::abreast(&now[1..], queries.abreast, qk_work),
+            false => {
+                Lookahead::abreast(&next[..2 - usize::from(is_latent)], queries.abreast, qk_work + pv_work)
+            }
         };
 
         for (index, scores) in scores.chunks_mut(each * DECODE_TILE).enumerate() {
-            let list = if index == 0 { &*k } else { context.k.beside(index).list(tile.keys.clone(), beside) };
+            let list = if index == 0 { k } else { context.k.beside(index).list(tile.keys.clone(), beside) };
             let q = PackedQueries {
                 data: &buffers.q[index * each * q_stride..],
                 factors: &factors[index * each..][..each],
@@ -81,11 +85,11 @@ pub(super) fn attend<T: Real>(
         index.apply_dropout(scores);
         context.exponentiated(rows * count, &tile);
 
-        if !is_latent {
-            ahead = Lookahead::abreast(next_k, queries.abreast, pv_work);
+        if by_product {
+            ahead = Lookahead::abreast(&next[..1], queries.abreast, pv_work);
         }
         for (index, weights) in scores.chunks_mut(each * DECODE_TILE).enumerate() {
-            let list = if index == 0 { &*v } else { context.v.beside(index).list(tile.keys.clone(), beside) };
+            let list = if index == 0 { v } else { context.v.beside(index).list(tile.keys.clone(), beside) };
             let out = &mut result.weighted[index * each * result.stride..];
             let mut weighing = Weighing { weights, rescale: &rescale[index * each..][..each], out };
             let fetched = pv.with_stream(context, (list, v_format), filter, buffers.v, &mut |values| {
@@ -97,9 +101,16 @@ pub(super) fn attend<T: Real>(
                 [each, count, if is_latent { 0 } else { fetched }],
             );
         }
-        std::mem::swap(&mut k, &mut next_k);
+        std::mem::swap(&mut now, &mut next);
     }
     result.record(0, rows, &softmax);
+}
+
+#[inline]
+fn list_both<'a>(sequences: [&Sequence<'a>; 2], keys: Range<usize>, lists: &mut [Rows<'a>; 2]) {
+    for (sequence, list) in sequences.into_iter().zip(lists) {
+        sequence.list(keys.clone(), list);
+    }
 }
 
 /// Whether the values are a part of the keys' rows, as in latent attention. One read then fetches both.

@@ -9,8 +9,9 @@ use std::ptr::with_exposed_provenance_mut;
 use crate::base::Rows;
 use crate::simd::{Simd, opaque};
 
-const LINE: usize = 64;
+pub(super) const LINE: usize = 64;
 const STREAMS: usize = 4;
+const RATE_BITS: u32 = 16;
 
 /// Rows that will be needed next. Loops report their progress, and the same share of the rows is prefetched.
 pub(crate) struct Lookahead<'a> {
@@ -27,6 +28,8 @@ pub(crate) struct Lookahead<'a> {
     /// Multiply-adds from one line of each stream to the next, and those left until the next is due.
     interval: isize,
     wait: isize,
+    /// The bytes of each stream for a multiply-add, in fixed point.
+    rate: usize,
     lists: PhantomData<&'a [*const u8]>,
 }
 
@@ -43,6 +46,7 @@ impl<'a> Lookahead<'a> {
             offset: 0,
             interval: 0,
             wait: isize::MAX,
+            rate: 0,
             lists: PhantomData,
         }
     }
@@ -55,16 +59,11 @@ impl<'a> Lookahead<'a> {
     /// Reaches the end of the lists after `work` multiply-adds. It takes up to two.
     #[inline]
     pub fn new(lists: &'a [Rows<'_>], work: usize) -> Self {
-        Self::over(lists, 1, work)
+        Self::abreast(lists, 1, work)
     }
 
-    /// The same for one list, whose rows are each followed by those of more heads: `heads` in all.
-    #[inline]
-    pub fn abreast(list: &'a Rows<'_>, heads: usize, work: usize) -> Self {
-        Self::over(std::slice::from_ref(list), heads, work)
-    }
-
-    fn over(lists: &'a [Rows<'_>], heads: usize, work: usize) -> Self {
+    /// The same where each row is followed by those of more heads: `heads` in all.
+    pub fn abreast(lists: &'a [Rows<'_>], heads: usize, work: usize) -> Self {
         let halves =
             |starts: &'a [*const u8]| (&starts[..starts.len().div_ceil(2)], &starts[starts.len() / 2..]);
         let ((a, c), (b, d)) = match lists {
@@ -91,27 +90,38 @@ impl<'a> Lookahead<'a> {
         let run_bytes = run_rows * row_bytes;
         let interval = (work / (runs * run_bytes.div_ceil(LINE))) as isize;
         let (rows, streams) = (a.len().min(b.len()), streams.map(<[_]>::as_ptr));
-        Self { streams, rows, run_bytes, run_rows, interval, wait: 0, ..Self::none() }
+        let rate = (LINE << RATE_BITS) / interval.max(1) as usize;
+        Self { streams, rows, run_bytes, run_rows, interval, wait: 0, rate, ..Self::none() }
     }
 
     #[inline(always)]
     pub(super) fn pace(&mut self) -> Pace<'_, 'a> {
-        Pace { wait: self.wait, ahead: self }
+        Pace { wait: self.wait, offset: 0, stride: 0, ahead: self }
+    }
+
+    /// Moves the ends on, if there is another run.
+    #[inline(always)]
+    fn next_run(&mut self) -> bool {
+        if self.next_row >= self.rows {
+            return false;
+        }
+        for index in 0..STREAMS {
+            // SAFETY: the halves of a list are equally long, and the row was just checked against both lists'.
+            self.ends[index] =
+                unsafe { *self.streams[index].add(self.next_row) }.wrapping_add(self.run_bytes);
+        }
+        self.next_row += self.run_rows;
+        true
     }
 
     /// Prefetches a line or two of each stream, and returns how long to wait for the next.
     #[inline(always)]
     fn step<S: Simd>(&mut self, simd: S) -> isize {
         if self.offset >= 0 {
-            if self.next_row >= self.rows {
+            if !self.next_run() {
                 return isize::MAX;
             }
-            for index in 0..STREAMS {
-                // SAFETY: the halves of a list are equally long, and the row was just checked against both lists'.
-                self.ends[index] =
-                    unsafe { *self.streams[index].add(self.next_row) }.wrapping_add(self.run_bytes);
-            }
-            (self.next_row, self.offset) = (self.next_row + self.run_rows, -(self.run_bytes as isize));
+            self.offset = -(self.run_bytes as isize);
         }
         // Wide vectors leave too few instructions for a step of single lines.
         let lines = S::LANES.div_ceil(8);
@@ -134,9 +144,12 @@ fn bytes_to_fetch(rows: &Rows<'_>) -> usize {
     }
 }
 
-/// A [`Lookahead`] within a loop, where it takes one register.
+/// A [`Lookahead`] within a loop.
 pub(super) struct Pace<'p, 'a> {
     wait: isize,
+    /// While it trickles: the lookahead's offset, and what each turn adds to that.
+    offset: isize,
+    stride: isize,
     ahead: &'p mut Lookahead<'a>,
 }
 
@@ -147,6 +160,7 @@ impl Pace<'_, '_> {
         self.ahead.wait = self.wait;
     }
 
+    /// Prefetches what is due after this much more work. It takes one register.
     #[inline(always)]
     pub fn advance<S: Simd>(&mut self, simd: S, work: usize) {
         self.wait = self.wait.wrapping_sub(work as isize);
@@ -157,4 +171,47 @@ impl Pace<'_, '_> {
                 unsafe { &mut *with_exposed_provenance_mut::<Lookahead<'_>>(opaque(address)) }.step(simd);
         }
     }
+
+    /// Before a loop whose turns each do this much work, and [`trickle`](Self::trickle).
+    #[inline(always)]
+    pub fn start_trickle(&mut self, work: usize) {
+        self.offset = self.ahead.offset;
+        self.stride = ((work * self.ahead.rate) >> RATE_BITS).min(LINE - 1) as isize + 1;
+        self.turn_over();
+    }
+
+    /// For turns that read about a line of each stream, where counting down would cost a tenth of the time. Every turn
+    /// prefetches, and the rate lies in how far it moves on.
+    #[inline(always)]
+    pub fn trickle<S: Simd>(&mut self, simd: S) {
+        for end in self.ahead.ends {
+            simd.prefetch(end.wrapping_offset(self.offset));
+        }
+        self.offset += self.stride;
+        self.turn_over();
+    }
+
+    #[inline(always)]
+    pub fn end_trickle(&mut self) {
+        self.ahead.offset = self.offset;
+    }
+
+    #[inline(always)]
+    fn turn_over(&mut self) {
+        if self.offset >= 0 {
+            rarely();
+            if self.ahead.next_run() {
+                self.offset -= self.ahead.run_bytes as isize;
+            } else {
+                // An address that is not mapped would cost a walk of the page tables each time.
+                self.ahead.ends = [std::ptr::from_ref(self.ahead).cast::<u8>().wrapping_add(1); STREAMS];
+                (self.offset, self.stride) = (-1, 0);
+            }
+        }
+    }
 }
+
+/// Keeps its branch out of a loop's straight line.
+#[cold]
+#[inline(always)]
+fn rarely() {}

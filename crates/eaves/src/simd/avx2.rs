@@ -18,6 +18,7 @@ impl Simd for Avx2 {
     const LANES: usize = 8;
     const TILE_VECTORS: usize = 3;
     const ACCUMULATORS: usize = 12;
+    const UNROLL: usize = 4;
 
     #[inline(always)]
     unsafe fn new() -> Self {
@@ -179,6 +180,17 @@ fn fma_in_place(a: __m256, b: __m256, mut sum: __m256) -> __m256 {
     sum
 }
 
+/// The same for integers, whose sums the compiler would regroup as well.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn add_in_place(products: __m256i, mut sum: __m256) -> __m256 {
+    // SAFETY: the instruction is enabled, and touches only these registers.
+    unsafe {
+        asm!("vpaddd {0}, {0}, {1}", inout(ymm_reg) sum, in(ymm_reg) products, options(nomem, nostack, preserves_flags));
+    }
+    sum
+}
+
 /// Eight bf16 numbers, which are in both halves. That takes a load and one shuffle, where the compiler would extend
 /// and shift. The pattern stays in memory, because a tile has no register to spare.
 #[inline]
@@ -240,6 +252,12 @@ impl Multiply<Avx2> for Int16 {
             let products = _mm256_madd_epi16(_mm256_castps_si256(a), _mm256_castps_si256(b));
             _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(sum), products))
         }
+    }
+
+    #[inline(always)]
+    unsafe fn accumulate(_: Avx2, a: __m256, b: __m256, sum: __m256) -> __m256 {
+        // SAFETY: the token proves the instructions.
+        unsafe { add_in_place(_mm256_madd_epi16(_mm256_castps_si256(a), _mm256_castps_si256(b)), sum) }
     }
 
     #[inline(always)]

@@ -56,6 +56,17 @@ pub(super) unsafe fn qk<S: Simd, O: Pairs<S>, E: Element>(
                 }
                 rows = last_rows;
             }
+            if S::UNROLL > 1 && (1..=2).contains(&queries) {
+                for v in (0..opaque(O::TILE_VECTORS)).map(|vector| vector * S::LANES) {
+                    let (rows, to) = (rows.add(v), scores.add(key + v));
+                    match queries {
+                        1 => qk_in_registers::<S, O, E, 1>(simd, (keys, rows), (q, stride), to, ahead),
+                        _ => qk_in_registers::<S, O, E, 2>(simd, (keys, rows), (q, stride), to, ahead),
+                    }
+                }
+                key += span;
+                continue;
+            }
             macro_rules! update {
                 (|$r:ident, $score:ident| $new:expr) => {
                     for $r in 0..queries {
@@ -85,6 +96,62 @@ pub(super) unsafe fn qk<S: Simd, O: Pairs<S>, E: Element>(
     ahead.finish();
 }
 
+/// Where the `part`th codes that are split from a block's `four`th four bytes lie among its pairs.
+#[inline(always)]
+fn pair_of(four: usize, part: usize) -> usize {
+    2 * four + part % 2 + part / 2 * (BLOCK_PAIRS / 2)
+}
+
+/// One vector of [`qk`]'s scores, for so few queries that the transposing is most of the work. Multiplying them as they are
+/// transposed keeps the shuffling and the multiplying units busy at once. The bits are the same.
+///
+/// # Safety
+/// - The CPU must have `P`'s instructions, and `keys` must have passed [`Stream::check`].
+/// - There must be `LANES` of its `rows`, `QUERIES` queries, and room for that vector in each row of `scores`.
+#[inline(always)]
+unsafe fn qk_in_registers<S: Simd, P: Pairs<S>, E: Element, const QUERIES: usize>(
+    simd: S,
+    (keys, rows): (&Stream<'_, S::Real>, *const *const u8),
+    (q, stride): (&PackedQueries<'_, S::Real>, usize),
+    scores: *mut S::Real,
+    ahead: &mut Pace<'_, '_>,
+) {
+    let (mut dots, mut scales) = ([simd.zero(); QUERIES], [0_u16; MAX_LANES]);
+    let (halves, parts) = if E::DTYPE == DType::Q8_0 { (2, 2) } else { (1, 4) };
+    // SAFETY: the caller's promise; each half is 16 bytes of a block's codes.
+    unsafe {
+        for index in 0..keys.rows.width() {
+            let (at, mut sums) = (index as isize * keys.rows.step(), [simd.zero(); QUERIES]);
+            for lane in 0..S::LANES {
+                copy_scale((*rows.add(lane)).offset(at), scales.as_mut_ptr().add(lane));
+            }
+            for half in 0..opaque(halves) {
+                let q = q.data.as_ptr().add(index * BLOCK_PAIRS + pair_of(4 * half, 0));
+                let at = at + (SCALE_BYTES + 16 * half) as isize;
+                let columns = simd.columns(|lane| (*rows.add(lane)).offset(at).cast());
+                for four in 0..4 {
+                    let codes = P::split_codes(simd, E::DTYPE, columns[four]);
+                    for part in 0..parts {
+                        for r in 0..QUERIES {
+                            let query = simd.splat_factor(*q.add(r * stride + pair_of(four, part)));
+                            sums[r] = P::accumulate(simd, query, codes[part], sums[r]);
+                        }
+                    }
+                }
+                ahead.advance(simd, QUERIES * S::LANES * BLOCK / halves);
+            }
+            let scales = simd.load_as(DType::F16, scales.as_ptr().cast());
+            for r in 0..QUERIES {
+                dots[r] = simd.mul_add(P::total(simd, sums[r]), scales, dots[r]);
+            }
+        }
+        for r in 0..QUERIES {
+            let factor = simd.splat(*q.factors.get_unchecked(r) * keys.factor);
+            simd.store(scores.add(r * DECODE_TILE), simd.mul(dots[r], factor));
+        }
+    }
+}
+
 /// Fills one vector of `to` from the blocks `at` bytes into `LANES` rows.
 ///
 /// # Safety
@@ -111,14 +178,14 @@ unsafe fn transpose<S: Simd, P: Pairs<S>>(
             for (four, &bytes) in simd.eight_columns(codes_of).as_flattened().iter().enumerate() {
                 let codes = P::split_codes(simd, dtype, bytes);
                 for part in 0..2 {
-                    pairs.add(4 * (2 * four + part)).write(codes[part]);
+                    pairs.add(4 * pair_of(four, part)).write(codes[part]);
                 }
             }
         } else {
             for (four, bytes) in simd.columns(codes_of).into_iter().enumerate() {
                 let codes = P::split_codes(simd, dtype, bytes);
                 for part in 0..4 {
-                    pairs.add(4 * (2 * four + part % 2 + part / 2 * (BLOCK_PAIRS / 2))).write(codes[part]);
+                    pairs.add(4 * pair_of(four, part)).write(codes[part]);
                 }
             }
         }

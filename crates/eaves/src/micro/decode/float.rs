@@ -7,7 +7,7 @@ use half::{bf16, f16};
 
 use super::{DECODE_TILE, Keys, PACE_KEYS, PackedQueries, Stream, Sums, TOGETHER, Values, Weighing, only};
 use crate::base::{DType, Element, Real, fault};
-use crate::micro::lookahead::{Lookahead, Pace};
+use crate::micro::lookahead::{LINE, Lookahead, Pace};
 use crate::simd::{Simd, opaque};
 
 /// Calls one of the loops over a tile with the operand that reads a stream.
@@ -122,6 +122,14 @@ impl<S: Simd, E: Element> Values<S> for Widened<E> {
     }
 
     #[inline(always)]
+    fn keys_together(queries: usize, width: usize) -> usize {
+        // Tiles that are not whole lines come back to each line, which must still be in L1. The stored type has no
+        // say, because this changes the bits.
+        let is_split = S::UNROLL > 1 && queries > 2 && width > 64;
+        if is_split { DECODE_TILE / 4 } else { DECODE_TILE }
+    }
+
+    #[inline(always)]
     unsafe fn pv_tile<const QUERIES: usize, const VECTORS: usize>(
         simd: S,
         values: &Stream<'_, S::Real>,
@@ -131,16 +139,33 @@ impl<S: Simd, E: Element> Values<S> for Widened<E> {
         let (at, mut sums) = (values.offset(E::DTYPE, to.column), [[simd.zero(); VECTORS]; QUERIES]);
         // SAFETY: the caller's promise.
         unsafe {
-            let (starts, mut key) = (values.rows.starts(), 0);
-            while key < starts.len() {
-                ahead.advance(simd, PACE_KEYS * QUERIES * VECTORS * S::LANES);
-                let end = opaque(starts.len().min(key + PACE_KEYS));
-                loop {
+            let (starts, mut key) = (values.rows.starts().get_unchecked(..to.keys.end), to.keys.start);
+            macro_rules! step {
+                () => {{
                     let row = starts.get_unchecked(key).offset(at);
                     outer_product!(simd, sums,
                         r in QUERIES => simd.splat_factor(*to.weights.add(r * DECODE_TILE + key)),
                         v in VECTORS => simd.load_as(E::DTYPE, row.add(v * S::LANES * size_of::<E>())));
                     key += 1;
+                }};
+            }
+            if S::UNROLL > 1 && VECTORS > 1 {
+                let unroll = (4 * LINE / (VECTORS * S::LANES * size_of::<E>())).clamp(1, S::UNROLL);
+                ahead.start_trickle(unroll * QUERIES * VECTORS * S::LANES);
+                let end = starts.len() - (starts.len() - key) % unroll;
+                while key != end {
+                    for _ in 0..unroll {
+                        step!();
+                    }
+                    ahead.trickle(simd);
+                }
+                ahead.end_trickle();
+            }
+            while key < starts.len() {
+                ahead.advance(simd, PACE_KEYS * QUERIES * VECTORS * S::LANES);
+                let end = opaque(starts.len().min(key + PACE_KEYS));
+                loop {
+                    step!();
                     if key == end {
                         break;
                     }
