@@ -35,7 +35,7 @@ def reference(tmp_path_factory):
     return log_probabilities(tmp_path_factory.mktemp("f32"), "f32", [])
 
 
-@pytest.mark.parametrize("cache", ["f16", "bf16", "q8_0"])
+@pytest.mark.parametrize("cache", ["f16", "bf16", "q8_0", "q4_0"])
 def test_divergence(reference, tmp_path, cache):
     def divergence(name, launcher):
         logs = log_probabilities(tmp_path, cache, launcher)
