@@ -149,7 +149,7 @@ impl<S: Simd, E: Element> Values<S> for Widened<E> {
                     key += 1;
                 }};
             }
-            if S::UNROLL > 1 && VECTORS > 1 {
+            if S::UNROLL > 1 && QUERIES * VECTORS >= 8 {
                 let unroll = (4 * LINE / (VECTORS * S::LANES * size_of::<E>())).clamp(1, S::UNROLL);
                 ahead.start_trickle(unroll * QUERIES * VECTORS * S::LANES);
                 let end = starts.len() - (starts.len() - key) % unroll;

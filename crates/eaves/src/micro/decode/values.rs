@@ -94,9 +94,8 @@ pub(super) unsafe fn pv<S: Simd, O: Values<S>>(
     );
     let (weights, out, ones) = (weights.as_ptr(), out.as_mut_ptr(), [S::Real::ONE; TOGETHER]);
     let (count, together) = (values.rows.starts().len(), O::keys_together(rescale.len(), stride));
-    let mut keys = 0..0;
-    while keys.end < count {
-        keys = keys.end..count.min(keys.end + together);
+    let mut keys = 0..count.min(together);
+    loop {
         // SAFETY: `check` covered the buffers for all queries.
         unsafe {
             in_groups!(rescale.len(), first => pv_group(simd, values, Sums {
@@ -109,6 +108,11 @@ pub(super) unsafe fn pv<S: Simd, O: Values<S>>(
                 done: 0,
             }, ahead));
         }
+        // The first test is often a constant, and then there is no loop.
+        if together == DECODE_TILE || keys.end == count {
+            break;
+        }
+        keys = keys.end..count.min(keys.end + together);
     }
     ahead.finish();
 }
