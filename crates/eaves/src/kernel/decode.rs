@@ -53,10 +53,10 @@ pub(super) fn attend<T: Real>(
         list_both(sequences, later, next);
         let (count, [k, v]) = (tile.keys.len(), &*now);
         let is_latent = values_lie_in_keys(k, v);
-        // Memory is fastest with the next keys and values on their way at once. But heads abreast are too large for
-        // that to stay in L2, so there each product prefetches only for the next.
+        // Long runs come fastest with the next keys and values on their way at once. Small pages and heads abreast do
+        // better if each product prefetches only for the next, which keeps less waiting in L2.
         let (qk_work, pv_work) = (rows * count * context.spec.k.width, rows * count * context.spec.v.width);
-        let by_product = queries.abreast > 1 && !is_latent;
+        let by_product = !is_latent && !is_one_run(k);
         let mut ahead = match by_product {
             true => Lookahead::abreast(&now[1..], queries.abreast, qk_work),
             false => {
@@ -113,9 +113,18 @@ fn list_both<'a>(sequences: [&Sequence<'a>; 2], keys: Range<usize>, lists: &mut 
     }
 }
 
+fn row_bytes(rows: &Rows<'_>) -> usize {
+    rows.width() * rows.dtype().size()
+}
+
+/// Judged by the first row and the last.
+fn is_one_run(rows: &Rows<'_>) -> bool {
+    let [first, others @ ..] = rows.starts() else { return true };
+    others.last().is_none_or(|last| last.addr().wrapping_sub(first.addr()) == others.len() * row_bytes(rows))
+}
+
 /// Whether the values are a part of the keys' rows, as in latent attention. One read then fetches both.
 fn values_lie_in_keys(keys: &Rows<'_>, values: &Rows<'_>) -> bool {
-    let bytes = |rows: &Rows<'_>| rows.width() * rows.dtype().size();
     let (Some(key), Some(value)) = (keys.starts().first(), values.starts().first()) else { return false };
-    value.addr().checked_sub(key.addr()).is_some_and(|offset| offset + bytes(values) <= bytes(keys))
+    value.addr().checked_sub(key.addr()).is_some_and(|offset| offset + row_bytes(values) <= row_bytes(keys))
 }

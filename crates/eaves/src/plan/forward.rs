@@ -28,7 +28,7 @@ const SPLIT_ELEMENTS: usize = 1 << 20;
 const MOST_TURNS: usize = 256;
 const TURNS_WORK: f64 = (1 << 25) as f64;
 /// In a token-major cache, decode takes up to this much of each token at once. Memory is slow to give less.
-const ABREAST_BYTES: usize = 2048;
+const ABREAST_BYTES: usize = 4096;
 /// The most elements of queries and sums in heads that prefill takes abreast: a part of L1.
 const ABREAST_ELEMENTS: usize = 1 << 14;
 /// Half strips are slower by about one part in this many.
