@@ -11,7 +11,9 @@ MODULES = {
     "": "KVCache Plan Quantized Step attention attention_varlen backends compute_types explain merge "
     "quantize scaled_dot_product_attention",
     "distributed": "attention",
-    "torch": "Patch Route patch",
+    "flash_attn": "flash_attn_func flash_attn_kvpacked_func flash_attn_qkvpacked_func flash_attn_varlen_func "
+    "flash_attn_varlen_kvpacked_func flash_attn_varlen_qkvpacked_func flash_attn_with_kvcache install",
+    "torch": "Patch Route patch varlen_attn",
     "transformers": "Cache register",
 }
 PARAMETERS = {

@@ -7,5 +7,6 @@ from eaves import _dispatch  # noqa: F401  Loading an exported program needs its
 from eaves.torch import _flops  # noqa: F401
 from eaves.torch._patch import Patch, patch
 from eaves.torch._report import Route
+from eaves.torch._varlen import varlen_attn
 
-__all__ = ["Patch", "Route", "patch"]
+__all__ = ["Patch", "Route", "patch", "varlen_attn"]

@@ -2,9 +2,9 @@
 
 import threading
 from collections import Counter
-from typing import Any
+from contextlib import ExitStack
 
-from eaves.torch import _kernels, _report
+from eaves.torch import _kernels, _report, _varlen_kernels
 from eaves.torch._report import Route
 
 
@@ -20,12 +20,12 @@ class Patch:
 
     def undo(self) -> None:
         """Ends this patch. torch's own kernel returns once no patch is active."""
-        global _library
+        global _installed
         with _lock:
             _report.patches = tuple(other for other in _report.patches if other is not self)
-            if not _report.patches and _library is not None:
-                _kernels.uninstall(_library)
-                _library = None
+            if not _report.patches and _installed is not None:
+                _installed.close()
+                _installed = None
 
     def report(self) -> str:
         """`calls` as a table, the most frequent route first."""
@@ -39,19 +39,27 @@ class Patch:
 
 
 _lock = threading.Lock()
-_library: Any = None
+_installed: ExitStack | None = None
+
+
+def _install() -> ExitStack:
+    """Registers all the kernels or none. Closing the result removes them."""
+    with ExitStack() as installed:
+        for kernels in (_kernels, _varlen_kernels):
+            installed.callback(kernels.uninstall, kernels.install())
+        return installed.pop_all()
 
 
 def patch() -> Patch:
-    """Routes `torch.nn.functional.scaled_dot_product_attention` to eaves, in every thread.
+    """Routes torch's `scaled_dot_product_attention` and `varlen_attn` to eaves, in every thread.
 
     The patch lasts until its `undo()`, or to the end of a `with` block. Patches nest. Calls that eaves
     does not serve go to torch, and `Patch.report()` tells which and why.
     """
-    global _library
+    global _installed
     started = Patch()
     with _lock:
-        if _library is None:
-            _library = _kernels.install()
+        if _installed is None:
+            _installed = _install()
         _report.patches = (*_report.patches, started)
     return started

@@ -1,0 +1,27 @@
+"""The functions of flash-attn 2, with its signatures, layout and conventions, for CPU tensors."""
+
+from eaves import _torch_hooks  # noqa: F401  It refuses an old torch, so it comes first.
+
+# isort: split
+from eaves.flash_attn import bert_padding as bert_padding
+from eaves.flash_attn._functions import (
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
+from eaves.flash_attn._install import install
+from eaves.flash_attn._kvcache import flash_attn_with_kvcache
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+    "install",
+]

@@ -1,0 +1,192 @@
+"""flash-attn's functions for batches and for packed sequences."""
+
+from typing import Any
+
+from torch import Tensor
+
+from eaves import _ragged
+from eaves._attention import drops_weights
+from eaves._ragged import PACKED, PAGED, check_axes
+from eaves.flash_attn._conventions import BATCHED, translate, without_gradient
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Attention over a batch, with the last query lined up with the last key.
+
+    Args:
+        q: `[B, L, H, E]`.
+        k: `[B, S, Hkv, E]`, where Hkv divides H.
+        v: `[B, S, Hkv, Ev]`.
+        dropout_p: The probability of dropping a weight.
+        softmax_scale: The factor on the scores; by default `1 / sqrt(E)`.
+        causal: Query `i` sees the keys up to `i + S - L`.
+        window_size: Inclusive distances `(left, right)` from that key. -1 leaves a side open.
+        softcap: If positive, replaces a scaled score by `softcap * tanh(score / softcap)`.
+        alibi_slopes: `[H]` or `[B, H]`. They get no gradient.
+        deterministic: Has no effect, since results always are.
+        return_attn_probs: Also return lse, `[B, H, L]`, and an empty tensor in place of the weights.
+            flash-attn fills that only under dropout, which is an error here.
+
+    Returns:
+        `[B, L, H, Ev]`, or `(out, lse, empty)`. A row that sees no key is zero.
+    """
+    check_axes(BATCHED, q=q, k=k, v=v)
+    if not q.shape[0] == k.shape[0] == v.shape[0]:
+        raise ValueError(f"q, k and v must share a batch size, but got {len(q)}, {len(k)} and {len(v)}")
+    _refuse_weights(dropout_p, return_attn_probs)
+    options = translate(q.shape[0], q.shape[2], softmax_scale, causal, window_size, softcap, alibi_slopes)
+    out, lse = _ragged.attend_batch(q, k, v, dropout_p=dropout_p, **options)
+    return _results(out, lse, return_attn_probs)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` with k and v stacked as `[B, S, 2, Hkv, E]`."""
+    k, v = _unstack("kv", kv, BATCHED)
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    return flash_attn_func(q, k, v, *options, return_attn_probs)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` with q, k and v stacked as `[B, L, 3, H, E]`."""
+    q, k, v = _unstack("qkv", qkv, BATCHED)
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    return flash_attn_func(q, k, v, *options, return_attn_probs)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """`flash_attn_func` over sequences packed as `[tokens, H, width]`, with lse as `[H, tokens]`.
+
+    Sequence `i` owns the tokens from `cu_seqlens[i]` to `cu_seqlens[i + 1]`. The two maxima are not read.
+    With a `block_table`, `[B, pages]`, k and v are `[pages, page_size, Hkv, width]`, `cu_seqlens_k` gives
+    only the lengths, and there are no gradients.
+    """
+    check_axes(PACKED, q=q)
+    check_axes(PACKED if block_table is None else PAGED, k=k, v=v)
+    cu_q = _ragged.boundaries("cu_seqlens_q", cu_seqlens_q)
+    batch = cu_q.shape[0] - 1
+    cu_k = _ragged.boundaries("cu_seqlens_k", cu_seqlens_k, batch)
+    _refuse_weights(dropout_p, return_attn_probs)
+    options = translate(batch, q.shape[1], softmax_scale, causal, window_size, softcap, alibi_slopes)
+    if block_table is None:
+        out, lse = _ragged.attend_packed(q, k, v, cu_q, cu_k, dropout_p=dropout_p, **options)
+    else:
+        if drops_weights({"dropout_p": dropout_p}):
+            raise ValueError("dropout_p must be 0 with a block_table, which is for inference")
+        table = _ragged.integers("block_table", block_table, ("batch", "pages"), batch)
+        _ragged.check_boundaries("keys", cu_k, None)
+        out, lse = _ragged.attend_paged(q, k, v, cu_q, cu_k.diff(), table, **options)
+        out = without_gradient(out, "a call with a block_table", q, k, v)
+    return _results(out, lse.T, return_attn_probs)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` with k and v stacked as `[tokens, 2, Hkv, E]`."""
+    k, v = _unstack("kv", kv, PACKED)
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *options, return_attn_probs
+    )
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` with q, k and v stacked as `[tokens, 3, H, E]`."""
+    q, k, v = _unstack("qkv", qkv, PACKED)
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *options, return_attn_probs
+    )
+
+
+def _unstack(name: str, stacked: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, ...]:
+    """One view for each letter of the name."""
+    check_axes((*axes[:-2], str(len(name)), *axes[-2:]), **{name: stacked})
+    if stacked.shape[-3] != len(name):
+        raise ValueError(f"{name} has shape {list(stacked.shape)}; its axis -3 must have size {len(name)}")
+    return stacked.unbind(-3)
+
+
+def _refuse_weights(dropout_p: float, return_attn_probs: bool) -> None:
+    if return_attn_probs and drops_weights({"dropout_p": dropout_p}):
+        raise ValueError("eaves cannot honour return_attn_probs with dropout, as it never forms the weights")
+
+
+def _results(out: Tensor, lse: Tensor, return_attn_probs: bool) -> Any:
+    out = out.contiguous()
+    return (out, lse.contiguous(), out.new_empty(0)) if return_attn_probs else out
