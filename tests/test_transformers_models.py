@@ -244,12 +244,6 @@ def test_attention_weights_are_refused():
         ours(**batch(), output_attentions=True)
 
 
-def test_continuous_batching_is_refused():
-    _, ours = eager_and_eaves(tiny_config("llama"))
-    with pytest.raises(ValueError, match=r"eaves.* is not supported"):
-        ours.generate_batch([[5, 6, 7]], transformers.GenerationConfig(max_new_tokens=2), progress_bar=False)
-
-
 def test_whisper_says_when_word_timestamps_end_eaves(calls):
     config = tiny_config("whisper", max_source_positions=16, begin_suppress_tokens=None)
     _, model = eager_and_eaves(config, transformers.AutoModelForSpeechSeq2Seq)

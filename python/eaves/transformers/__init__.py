@@ -14,6 +14,7 @@ if Version(transformers.__version__) < Version(_OLDEST):
     )
 
 from eaves.transformers._attention import attention_forward
+from eaves.transformers._batching import allow_continuous_batching
 from eaves.transformers._cache import Cache
 from eaves.transformers._mask import make_mask
 from eaves.transformers._whisper import warn_when_whisper_switches
@@ -25,4 +26,5 @@ def register() -> None:
     """Enables `attn_implementation="eaves"`. Calling it again does no harm."""
     transformers.AttentionInterface.register("eaves", attention_forward)
     transformers.AttentionMaskInterface.register("eaves", make_mask)
+    allow_continuous_batching()
     warn_when_whisper_switches()

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from eaves import attention
+from eaves.transformers import _batching
 from eaves.transformers._deferred import Deferred, is_traced
 from eaves.transformers._documents import Documents, attend_packed, in_chunks, marked_documents
 from eaves.transformers._mask import StructuredMask
@@ -61,6 +62,9 @@ def attention_forward(
         return out, None
 
     _refuse_unsupported(kwargs, attention_mask, indices)
+    if _batching.MARK in kwargs:
+        variants = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+        return _batching.attend_requests(module, query, key, value, kwargs, **variants), None
     if pages is None:
         key = key.dense() if isinstance(key, Deferred) else key
         value = value.dense() if isinstance(value, Deferred) else value
