@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from eaves import _ragged
+from eaves.transformers import _attention, _batching
 from tiny_models import eager_and_eaves, tiny_config
 
 if not hasattr(transformers.ContinuousBatchingManager, "switch_to_cb_friendly_attn"):
@@ -61,3 +62,10 @@ def test_a_softcap_counts_as_it_does_in_generate():
             torch.tensor([prompt]), max_new_tokens=7, do_sample=False, eos_token_id=None
         )
         assert got == expected[0, len(prompt) :].tolist()
+
+
+@pytest.mark.parametrize("name", ["attention_mask", "position_bias", "sinks"])
+def test_what_a_layer_adds_to_the_scores_is_refused_and_not_dropped(name):
+    x, extras = torch.ones(1, 1, 2, 4), {name: torch.zeros(1, 1, 2, 1), _batching.MARK: []}
+    with pytest.raises(ValueError, match="cannot batch Identity continuously"):
+        _attention.attention_forward(torch.nn.Identity(), x, x, x, **extras)

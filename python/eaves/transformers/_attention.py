@@ -63,6 +63,11 @@ def attention_forward(
 
     _refuse_unsupported(kwargs, attention_mask, indices)
     if _batching.MARK in kwargs:
+        if not (attention_mask is position_bias is sinks is None):
+            raise ValueError(
+                f"eaves cannot batch {type(module).__name__} continuously, because it makes a mask, a bias "
+                'or sinks for each query; use attn_implementation="eager"'
+            )
         variants = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
         return _batching.attend_requests(module, query, key, value, kwargs, **variants), None
     if pages is None:
