@@ -167,8 +167,10 @@ impl<'a> Call<'a> {
             mask: backward.inputs.mask,
             geometry: self.isa.geometry(),
             sharing: Sharing::of(spec, wanted()),
+            threads: 1,
         };
         let team = self.team.sized_for(rounds.work());
+        let rounds = Rounds { threads: team.threads, ..rounds };
         team.in_turn(if wanted().next().is_some() { rounds.count() } else { 0 }, &|round| {
             let blocks = rounds.blocks(round)?;
             // SAFETY: these are the blocks of one round, planned for these gradients, and `for_each` runs each once.

@@ -74,16 +74,15 @@ fn fill_through<T: Real>(
     team.sized_for((tasks * per_task) as f64 * stride as f64 * 8.0).for_each(tasks, &|task, scratch| {
         let (item, head, first) = (task / parts / heads, task / parts % heads, task % parts * per_task);
         let (rows, mut list) = (first..shape.rows().min(first + per_task), Rows::new());
-        let [buffer] = scratch.carve::<T, _>([rows.len() * stride])?;
-        match &from {
-            Some(from) => {
-                isa.routines.widen(list.run(&from.item(item), head, rows.clone()), T::ONE, buffer, stride)
-            }
-            None => buffer.fill(T::ZERO),
-        }
-        change(buffer, stride, shape.numbers());
         // SAFETY: each task has rows of its own.
         let mut plane = unsafe { to.claim(item) };
+        let Some(from) = &from else {
+            plane.list(&mut list, head..head + 1, rows).copy_from(&Rows::new());
+            return Ok(());
+        };
+        let [buffer] = scratch.carve::<T, _>([rows.len() * stride])?;
+        isa.routines.widen(list.run(&from.item(item), head, rows.clone()), T::ONE, buffer, stride);
+        change(buffer, stride, shape.numbers());
         isa.routines.narrow(
             buffer,
             stride,

@@ -18,7 +18,6 @@ macro_rules! with_routines {
             convert::transpose(from: &[T], lines: usize, width: usize, to: &mut [T]);
             convert::transpose_rows(rows: &Rows<'_>, factor: Option<T>, to: &mut [T], width: usize);
             convert::axpby(sum: &mut [T], rescale: T, part: &[T], weight: T);
-            convert::add_to_rows(from: &[T], stride: usize, factor: T, to: &RowsMut<'_>);
             convert::dot_rows(a: &[T], b: &[T], stride: usize, dots: &mut [T]);
             convert::all_finite(data: &[T]) -> bool;
             pairs::quantise_rows(rows: &mut [T], stride: usize, for_dot: bool, steps: &mut [T]);
@@ -35,7 +34,7 @@ macro_rules! with_routines {
             softmax::column_max(scores: &[T], width: usize, max: &mut Lanes<T>);
             softmax::exponentiate(scores: &mut [T], width: usize, state: &mut OnlineSoftmax<T>, max_then_rescale: &mut Lanes<T>);
             softmax::exponentiate_rows(scores: &mut [T], keys: usize, state: &mut OnlineSoftmax<T>, rescale: &mut Lanes<T>);
-            softmax::softmax_backward(scores: &mut [T], gradient: &mut [T], width: usize, rows: &RowStats<T>);
+            softmax::softmax_backward(scores: &mut [T], gradient: &mut [T], width: usize, rows: &RowStats<T>, factors: [T; 2]);
         }
     };
 }

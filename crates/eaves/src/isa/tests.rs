@@ -341,11 +341,11 @@ fn score_operations_and_their_derivatives<T: Real>(isa: &Isa<T>) {
     let (rows, mut gradient) =
         (RowStats { max: [T::of(7.0); _], inverse: [T::of(0.25); _], delta: lanes(&other) }, scores.clone());
     let mut weights = scores.clone();
-    routines.softmax_backward(&mut weights, &mut gradient, width, &rows);
-    assert_close(&weights, each().map(|(.., score)| (score - 7.0).exp() / 4.0));
+    routines.softmax_backward(&mut weights, &mut gradient, width, &rows, [T::of(2.0), T::of(0.5)]);
+    assert_close(&weights, each().map(|(.., score)| (score - 7.0).exp() / 2.0));
     assert_close(
         &gradient,
-        each().map(|(_, lane, score)| (score - 7.0).exp() / 4.0 * (score - other[lane].to_f64())),
+        each().map(|(_, lane, score)| (score - 7.0).exp() / 8.0 * (score - other[lane].to_f64())),
     );
 }
 

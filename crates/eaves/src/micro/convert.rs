@@ -2,13 +2,14 @@
 
 use std::mem::MaybeUninit;
 
+use super::lookahead::LINE;
 use super::with_type;
 use crate::base::block::BLOCK;
 use crate::base::{DType, Q4_0, Q8_0, Real, Rows, RowsMut, fault, scalar};
 use crate::simd::{self, MAX_LANES, Simd};
 
 /// How far ahead a transposed array is prefetched.
-const KEYS_AHEAD: usize = 64;
+const KEYS_AHEAD: usize = 128;
 
 /// [`with_type`] for the block formats.
 macro_rules! with_block_type {
@@ -82,7 +83,7 @@ pub(crate) fn widen<S: Simd>(simd: S, rows: &Rows<'_>, factor: S::Real, to: &mut
     }
 }
 
-/// [`widen`] for a few rows from `first` on, whose elements are apart; returns how many. Such rows usually lie
+/// [`widen`] for some rows from `first` on, whose elements are apart; returns how many. Such rows usually lie
 /// side by side, as in a transposed array, and then a vector of them is loaded at once.
 ///
 /// # Safety
@@ -97,13 +98,8 @@ unsafe fn widen_apart<S: Simd>(
     stride: usize,
 ) -> usize {
     let (dtype, width, step) = (rows.dtype(), rows.width(), rows.step());
-    let Some(starts @ &[from, ..]) = rows.starts().get(first..) else { fault() };
-    let mut side_by_side = 0;
-    while side_by_side < S::LANES
-        && starts.get(side_by_side) == Some(&from.wrapping_add(side_by_side * dtype.size()))
-    {
-        side_by_side += 1;
-    }
+    let Some(&from) = rows.starts().get(first) else { fault() };
+    let side_by_side = rows.side_by_side(first);
     // SAFETY: `Rows` holds readable rows of this width, and a vector is loaded only across that many of them.
     unsafe {
         if side_by_side < S::LANES || width < S::LANES {
@@ -119,31 +115,41 @@ unsafe fn widen_apart<S: Simd>(
             with_type!(dtype, [F32, BF16, Bool], |dtype| one_by_one!(dtype), [F64, F16, F8E4M3, F8E5M2, I32, I64, Q8_0, Q4_0] => one_by_one!(opaque(dtype)));
             return 1;
         }
-        // Each line is a stream of its own, and they are too many for the CPU's prefetcher.
-        for column in 0..width {
-            simd.prefetch(
-                from.wrapping_offset(column as isize * step).wrapping_add(KEYS_AHEAD * dtype.size()),
-            );
+        // Each column is read in one run, since columns a power of two apart push each other out of the cache. They are
+        // too many streams for the CPU's own prefetcher.
+        macro_rules! for_squares {
+            (|$from:ident, $to:ident| $body:block) => {
+                for_vectors!(column in width, {
+                    for_vectors!(row in side_by_side, {
+                        let $from = from.offset(column as isize * step).add(row * dtype.size());
+                        let $to = to.add(row * stride + column);
+                        if (row * dtype.size()).is_multiple_of(LINE) {
+                            for line in 0..S::LANES as isize {
+                                simd.prefetch($from.wrapping_offset(line * step).wrapping_add(KEYS_AHEAD * dtype.size()));
+                            }
+                        }
+                        $body
+                    });
+                })
+            };
         }
         if S::Real::is(dtype) && factor == S::Real::ONE {
-            for_vectors!(column in width, {
-                let from = from.offset(column as isize * step);
-                simd.transpose(|line| from.offset(line as isize * step).cast(), to.add(column), stride);
+            for_squares!(|from, to| {
+                simd.transpose(|line| from.offset(line as isize * step).cast(), to, stride);
             });
-            return S::LANES;
+            return side_by_side;
         }
         let mut square = MaybeUninit::<[S::Vector; MAX_LANES]>::uninit();
         let square = square.as_mut_ptr().cast::<S::Real>();
-        for_vectors!(column in width, {
-            for line in 0..simd::opaque(S::LANES) {
-                let from = from.offset((column + line) as isize * step);
-                let vector = with_type!(opaque(dtype), [F32, F64, BF16, F16, F8E4M3, F8E5M2, Bool], |dtype| simd.load_as(dtype, from), [I32, I64, Q8_0, Q4_0] => fault());
+        for_squares!(|from, to| {
+            with_type!(opaque(dtype), [F32, F64, BF16, F16, F8E4M3, F8E5M2, Bool], |dtype| for line in 0..simd::opaque(S::LANES) {
+                let vector = simd.load_as(dtype, from.offset(line as isize * step));
                 simd.store(square.add(line * S::LANES), simd.mul(vector, simd.splat(factor)));
-            }
-            simd.transpose(|line| square.add(line * S::LANES), to.add(column), stride);
+            }, [I32, I64, Q8_0, Q4_0] => fault());
+            simd.transpose(|line| square.add(line * S::LANES), to, stride);
         });
     }
-    S::LANES
+    side_by_side
 }
 
 /// Widens dense fp8 rows to f16 at the start of `to`, and returns the factor that their values lost.
@@ -306,33 +312,6 @@ pub(crate) fn transpose_rows<S: Simd>(
 pub(crate) fn axpby<S: Simd>(_: S, sum: &mut [S::Real], rescale: S::Real, part: &[S::Real], weight: S::Real) {
     for (sum, &part) in sum.iter_mut().zip(part) {
         *sum = *sum * rescale + part * weight;
-    }
-}
-
-/// `row += from[row * stride..] * factor`, for dense rows of the real type.
-#[inline(always)]
-pub(crate) fn add_to_rows<S: Simd>(
-    simd: S,
-    from: &[S::Real],
-    stride: usize,
-    factor: S::Real,
-    to: &RowsMut<'_>,
-) {
-    let (rows, width) = (to.rows(), to.rows().width());
-    if !(S::Real::is(rows.dtype()) && rows.is_dense()) {
-        fault();
-    }
-    for (index, &row) in rows.starts().iter().enumerate() {
-        let Some(from) = from.get(index * stride..index * stride + width) else { fault() };
-        // SAFETY: `RowsMut` holds writable rows of this width, and their type was just checked.
-        let (row, mut at) = (unsafe { std::slice::from_raw_parts_mut(row.cast_mut().cast(), width) }, 0);
-        while S::fits(row, at) {
-            simd.set(row, at, simd.add(simd.get(row, at), simd.mul(simd.get(from, at), simd.splat(factor))));
-            at += S::LANES;
-        }
-        while at < width {
-            (row[at], at) = (row[at] + from[at] * factor, at + simd::opaque(1));
-        }
     }
 }
 

@@ -261,7 +261,7 @@ pub(crate) struct RowStats<T> {
     pub delta: Lanes<T>,
 }
 
-/// Turns scores into probabilities, and the gradient of those into the gradient of the scores.
+/// Turns scores into probabilities, and the gradient of those into the gradient of the scores, each times its factor.
 /// Both are exactly zero for a hidden key.
 #[inline(always)]
 pub(crate) fn softmax_backward<S: Simd>(
@@ -270,6 +270,7 @@ pub(crate) fn softmax_backward<S: Simd>(
     gradient: &mut [S::Real],
     width: usize,
     rows: &RowStats<S::Real>,
+    [probability_factor, slope_factor]: [S::Real; 2],
 ) {
     if gradient.len() < scores.len() {
         fault();
@@ -277,7 +278,7 @@ pub(crate) fn softmax_backward<S: Simd>(
     across!(lane in width, {
         let shift = shift(simd, simd.get(&rows.max, lane));
         let (inverse, delta) = (simd.get(&rows.inverse, lane), simd.get(&rows.delta, lane));
-        let mut at = lane;
+        let (scaled_inverse, mut at) = (simd.mul(inverse, simd.splat(probability_factor)), lane);
         macro_rules! steps_of {
             ($lines:literal) => {
                 while S::fits(scores, at + ($lines - 1) * width) {
@@ -292,7 +293,8 @@ pub(crate) fn softmax_backward<S: Simd>(
                             let hidden = simd.equal(simd.load(score), simd.splat(S::Real::HIDDEN));
                             let probability = simd.mul(weight, inverse);
                             let slope = simd.mul(probability, simd.sub(simd.load(gradient), delta));
-                            simd.store(score, simd.select(hidden, simd.zero(), probability));
+                            let slope = simd.mul(slope, simd.splat(slope_factor));
+                            simd.store(score, simd.select(hidden, simd.zero(), simd.mul(weight, scaled_inverse)));
                             simd.store(gradient, simd.select(hidden, simd.zero(), slope));
                             at += width;
                         }

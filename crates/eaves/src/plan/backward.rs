@@ -1,21 +1,23 @@
-//! Cutting a backward call into rounds of blocks.
+//! Cutting a backward call into rounds of blocks, of which no two in a round add to the same gradients.
 //!
-//! A block of rows against a block of keys adds to the gradients of both. In round `r`, row block `i` meets
-//! key block `(i + r) mod n`, so no two blocks of a round touch the same gradients. Every score is thus
-//! recomputed only once, one head can occupy `n` threads, and the order of each sum follows from the
-//! item's shape alone. Blocks that the mask hides get no task.
-//!
-//! Under a causal mask, those diagonals would range from full to empty. There `i` meets `(r - i) mod n`, which gives
-//! each round half of its blocks.
+//! Where heads alone keep the threads busy, a block sweeps many cells of the [`Grid`]. Else it is one cell. Both ways
+//! sum in the same order, so the choice may follow the thread count. Blocks that the mask hides get no task.
 
 use std::ops::Range;
 
 use super::cost::{pair_work, task_limit};
-use crate::base::{MOST_ROWS, Result, Tensor, cut, push};
-use crate::isa::Geometry;
-use crate::mask::{Band, ItemMask, Mask, Queries};
-use crate::micro::MAX_STRIP;
+use super::grid::Grid;
+use crate::base::{Result, Tensor, cut, overlap, push};
+use crate::isa::{Geometry, KEY_TILE};
+use crate::mask::{ItemMask, Mask, Queries};
 use crate::spec::Spec;
+
+/// The most tiles of keys in a block.
+pub(crate) const BLOCK_TILES: usize = 8;
+/// The most elements of its keys and values, but for one cell's. Packed and with their gradients, they fill L2.
+const SWEEP_ELEMENTS: usize = 1 << 17;
+/// Sweeps may leave one thread in this many idle, which is about what they save.
+const IDLE_ONE_IN: usize = 8;
 
 /// Over what a wanted gradient is summed, because its input is broadcast. One task then takes those in turn.
 #[derive(Clone, Copy, Default)]
@@ -40,56 +42,57 @@ pub(crate) struct Block {
     pub groups: Range<usize>,
     pub rows: Range<usize>,
     pub keys: Range<usize>,
+    grid: Grid,
+    /// Which of the grid's two.
+    passes: Range<usize>,
+}
+
+impl Block {
+    /// Its rows and the keys that they meet, in the order of the sums.
+    pub fn parts(&self) -> impl Iterator<Item = [Range<usize>; 2]> {
+        let (grid, step) = (&self.grid, self.grid.rows.step);
+        let rows = self.rows.start / step..self.rows.end.div_ceil(step);
+        let steps = self.passes.start * rows.len()..self.passes.end * rows.len();
+        steps.filter_map(move |index| {
+            let row = grid.nth_row(&rows, index % rows.len());
+            let first = grid.first_key(row);
+            let keys = overlap(&self.keys, &if index < rows.len() { first..usize::MAX } else { 0..first });
+            (!keys.is_empty()).then(|| [grid.rows.span(row, 1), keys])
+        })
+    }
+
+    /// The keys in a tile, which never reaches into two cells.
+    pub fn tile(&self) -> usize {
+        self.grid.keys.step.min(KEY_TILE)
+    }
 }
 
 pub(crate) struct Rounds<'a> {
     pub mask: Mask<'a>,
     pub geometry: &'a Geometry,
     pub sharing: Sharing,
+    pub threads: usize,
 }
 
-/// One axis of an item's scores, cut into blocks.
-#[derive(Clone, Copy)]
-struct BlockAxis {
-    length: usize,
-    step: usize,
+/// How sweeps cover a grid: the cells in a block and the blocks, along the rows and along the keys.
+struct Sweeps {
+    cells: [usize; 2],
+    blocks: [usize; 2],
 }
 
-impl BlockAxis {
-    /// Large blocks repay their packing better, and small ones feed more threads.
-    fn new(length: usize, groups: usize) -> Self {
-        // Calls with several heads mostly have several items too, which the cut may not depend on.
-        let plenty = if groups < 4 { 64 } else { 16 };
-        let step = match length {
-            _ if groups * length >= plenty * MOST_ROWS => MOST_ROWS,
-            ..=256 if groups == 1 => MAX_STRIP,
-            _ => 2 * MAX_STRIP,
-        };
-        Self { length, step }
-    }
-
-    fn blocks(self) -> usize {
-        self.length.div_ceil(self.step)
-    }
-
-    /// What `count` blocks cover, from block `first` on.
-    fn span(self, first: usize, count: usize) -> Range<usize> {
-        first * self.step..self.length.min((first + count) * self.step)
+impl Sweeps {
+    /// A block that is the whole grid makes both passes at once.
+    fn rounds(&self) -> usize {
+        if self.blocks == [1, 1] { 1 } else { self.blocks[0].saturating_mul(2 * self.blocks[1]) }
     }
 }
 
 impl Rounds<'_> {
-    fn axes(&self, index: usize) -> (BlockAxis, BlockAxis) {
-        let (spec, band) = (self.mask.spec, Band::new(self.mask.spec, index));
-        let keys = if spec.variant.varlen.is_some() { band.keys } else { spec.keys };
-        (BlockAxis::new(band.queries * spec.group, spec.groups()), BlockAxis::new(keys, spec.groups()))
-    }
-
-    /// Each item's axes, with how many items have them: only varlen ones differ.
-    fn all_axes(&self) -> impl Iterator<Item = (BlockAxis, BlockAxis, usize)> {
+    /// Each item's grid, with how many items have one of its size: only varlen ones differ.
+    fn grids(&self) -> impl Iterator<Item = (Grid, usize)> {
         let items = self.mask.spec.busy_items();
         let alike = if self.mask.spec.variant.varlen.is_some() { 1 } else { items.max(1) };
-        (0..items / alike).map(|item| self.axes(item)).map(move |(rows, keys)| (rows, keys, alike))
+        (0..items / alike).map(move |item| (Grid::new(self.mask, item), alike))
     }
 
     fn work_per_pair(&self) -> f64 {
@@ -97,32 +100,57 @@ impl Rounds<'_> {
         pair_work(spec, 3 * spec.k.width + 2 * spec.v.width)
     }
 
-    /// The items of one task. Those that share a gradient take turns, so that an interrupt is seen soon.
+    /// How many times this many scores fit one task, so that an interrupt is seen soon.
+    fn per_task(&self, scores: f64) -> usize {
+        ((task_limit(self.mask.spec, self.geometry) / 4.0 / (scores * self.work_per_pair())) as usize).max(1)
+    }
+
+    /// The items of one task. Those that share a gradient take turns.
     fn items_per_task(&self) -> usize {
         if !self.sharing.items {
             return 1;
         }
-        let (rows, keys) = self.axes(0);
+        let Grid { rows, keys, .. } = Grid::new(self.mask, 0);
         let groups = if self.sharing.groups { self.mask.spec.groups() } else { 1 };
-        let per_item = (rows.step * keys.step) as f64 * groups.max(1) as f64 * self.work_per_pair();
-        ((task_limit(self.mask.spec, self.geometry) / 4.0 / per_item) as usize).max(1)
+        self.per_task((rows.step * keys.step) as f64 * groups.max(1) as f64)
     }
 
     fn turns(&self) -> usize {
         if self.sharing.items { self.mask.spec.items.div_ceil(self.items_per_task()) } else { 1 }
     }
 
+    /// Whether units that cost the same go round the threads evenly.
+    fn can_sweep(&self) -> bool {
+        let alike = |count: usize, differ: bool| if differ { 1 } else { count };
+        let units = alike(self.mask.spec.items, self.mask.differs_by_item())
+            .saturating_mul(alike(self.mask.spec.groups(), self.mask.differs_by_head()));
+        let idle = (self.threads - units % self.threads) % self.threads;
+        !self.sharing.items && !self.sharing.groups && idle * (IDLE_ONE_IN - 1) <= units
+    }
+
+    fn sweeps(&self, grid: &Grid) -> Sweeps {
+        let (spec, step) = (self.mask.spec, grid.keys.step);
+        let fitting = SWEEP_ELEMENTS / (spec.k.width + spec.v.width).max(1);
+        // A power of two, to stay within a segment of the mask.
+        let keys = 1 << fitting.clamp(step, BLOCK_TILES * step.min(KEY_TILE)).ilog2();
+        let cells = [self.per_task((grid.rows.step * grid.keys.length.clamp(1, keys)) as f64), keys / step];
+        Sweeps { cells, blocks: [grid.rows.cells().div_ceil(cells[0]), grid.keys.cells().div_ceil(cells[1])] }
+    }
+
     /// Each turn of a round counts as a round.
     pub fn count(&self) -> usize {
-        let rounds = self.all_axes().map(|(rows, keys, _)| rows.blocks().max(keys.blocks())).max();
-        rounds.map_or(0, |rounds| rounds.saturating_mul(self.turns()))
+        let can_sweep = self.can_sweep();
+        let rounds =
+            self.grids().map(|(grid, _)| if can_sweep { self.sweeps(&grid).rounds() } else { grid.rounds() });
+        rounds.max().map_or(0, |rounds| rounds.saturating_mul(self.turns()))
     }
 
     /// The multiply-adds of all rounds, at most.
     pub fn work(&self) -> f64 {
         let per_pair = self.mask.spec.groups() as f64 * self.work_per_pair();
-        let pairs =
-            self.all_axes().map(|(rows, keys, items)| rows.length as f64 * keys.length as f64 * items as f64);
+        let pairs = self
+            .grids()
+            .map(|(grid, items)| grid.rows.length as f64 * grid.keys.length as f64 * items as f64);
         pairs.sum::<f64>() * per_pair
     }
 
@@ -130,56 +158,93 @@ impl Rounds<'_> {
         let (spec, per_task, turns) = (self.mask.spec, self.items_per_task(), self.turns());
         let (round, first) = (round / turns, round % turns * per_task);
         let all = if self.sharing.items { first..spec.items.min(first + per_task) } else { 0..spec.items };
-        let mut blocks = Vec::new();
+        let (mut blocks, can_sweep) = (Vec::new(), self.can_sweep());
         for items in cut(all, per_task) {
-            self.add_diagonal(items, round, &mut blocks)?;
+            let (grid, first) = (Grid::new(self.mask, items.start), self.mask.item(items.start));
+            let turn = Turn { rounds: self, items, grid, first };
+            if can_sweep { turn.add_sweep(round, &mut blocks) } else { turn.add_cells(round, &mut blocks) }?;
         }
         Ok(blocks)
     }
+}
 
-    /// Adds the blocks that these items have in a round.
-    fn add_diagonal(&self, items: Range<usize>, round: usize, blocks: &mut Vec<Block>) -> Result<()> {
-        let (spec, (rows, keys)) = (self.mask.spec, self.axes(items.start));
-        let (fewer, more) = (rows.blocks().min(keys.blocks()), rows.blocks().max(keys.blocks()));
-        let first = self.mask.item(items.start);
-        let others = if self.mask.differs_by_item() { items.start + 1..items.end } else { 0..0 };
-        let may_see = |groups: &Range<usize>, rows: &Range<usize>, keys: &Range<usize>| {
-            let queries = Queries::new(0, spec.group, rows.clone()).indices();
-            let heads = groups.start * spec.group..groups.end * spec.group;
-            let sees = |mask: &ItemMask<'_>| mask.may_see(heads.clone(), queries.clone(), keys);
-            sees(&first) || others.clone().any(|item| sees(&self.mask.item(item)))
+/// The items that a task takes in turn, which is mostly one.
+struct Turn<'t> {
+    rounds: &'t Rounds<'t>,
+    items: Range<usize>,
+    /// These two are the first item's.
+    grid: Grid,
+    first: ItemMask<'t>,
+}
+
+impl Turn<'_> {
+    fn may_see(&self, groups: &Range<usize>, [rows, keys]: &[Range<usize>; 2]) -> bool {
+        let (mask, group) = (self.rounds.mask, self.rounds.mask.spec.group);
+        let queries = Queries::new(0, group, rows.clone()).indices();
+        let sees = |mask: &ItemMask<'_>| {
+            mask.may_see(groups.start * group..groups.end * group, queries.clone(), keys)
         };
-        let (groups_per_task, by_head) =
-            (if self.sharing.groups { spec.groups() } else { 1 }, self.mask.differs_by_head());
-        let is_triangle = first.band.is_triangle() && !self.mask.is_dense();
-        // Hidden blocks are skipped in runs that double, or a narrow window would cost all blocks' worth.
-        let (before, mut fixed, mut run) = (blocks.len(), 0, 1);
-        while fixed < fewer && round < more {
-            let level = (fixed as u64 * more as u64 / fewer as u64) as usize;
-            let turning = if is_triangle { more + round - level } else { fixed + round } % more;
-            run = if is_triangle { 1 } else { run.min(fewer - fixed).min(more - turning) };
-            let (row, key) = if rows.blocks() == fewer { (fixed, turning) } else { (turning, fixed) };
-            let (rows, keys) = (rows.span(row, run), keys.span(key, run));
-            if !may_see(&(0..spec.groups()), &rows, &keys) {
-                (fixed, run) = (fixed + run, 2 * run);
+        let mut others = if mask.differs_by_item() { self.items.start + 1..self.items.end } else { 0..0 };
+        sees(&self.first) || others.any(|item| sees(&mask.item(item)))
+    }
+
+    fn all_groups(&self) -> Range<usize> {
+        0..self.rounds.mask.spec.groups()
+    }
+
+    /// Adds a block for each group that sees any of these rows and keys, as some group does.
+    fn add(&self, scores: &[Range<usize>; 2], passes: Range<usize>, blocks: &mut Vec<Block>) -> Result<()> {
+        let per_task = if self.rounds.sharing.groups { self.all_groups().len() } else { 1 };
+        for groups in cut(self.all_groups(), per_task) {
+            if !self.rounds.mask.differs_by_head() || self.may_see(&groups, scores) {
+                let ([rows, keys], items) = (scores.clone(), self.items.clone());
+                push(blocks, Block { items, groups, rows, keys, grid: self.grid, passes: passes.clone() })?;
+            }
+        }
+        Ok(())
+    }
+
+    fn add_sweep(&self, round: usize, blocks: &mut Vec<Block>) -> Result<()> {
+        let (grid, sweeps) = (&self.grid, self.rounds.sweeps(&self.grid));
+        if round >= sweeps.rounds() {
+            return Ok(());
+        }
+        let Sweeps { cells: [height, width], blocks: [down, across] } = sweeps;
+        let (pass, row, column) =
+            (round / down / across, grid.nth_row(&(0..down), round % down), round / down % across);
+        let scores = [grid.rows.span(row * height, height), grid.keys.span(column * width, width)];
+        if !self.may_see(&self.all_groups(), &scores) {
+            return Ok(());
+        }
+        self.add(&scores, if sweeps.rounds() == 1 { 0..2 } else { pass..pass + 1 }, blocks)
+    }
+
+    fn add_cells(&self, round: usize, blocks: &mut Vec<Block>) -> Result<()> {
+        let grid = &self.grid;
+        // Hidden cells are skipped in runs that double, or a narrow window would cost all cells' worth.
+        let (before, mut index, mut run) = (blocks.len(), 0, 1);
+        while index < grid.cells() && round < grid.rounds() {
+            let [row, column] = grid.cell(round, index);
+            run = if grid.is_triangle {
+                1
+            } else {
+                run.min(grid.rows.cells() - row).min(grid.keys.cells() - column)
+            };
+            let scores = [grid.rows.span(row, run), grid.keys.span(column, run)];
+            if !self.may_see(&self.all_groups(), &scores) {
+                (index, run) = (index + run, 2 * run);
             } else if run > 1 {
                 run /= 2;
             } else {
-                for groups in cut(0..spec.groups(), groups_per_task) {
-                    if !by_head || may_see(&groups, &rows, &keys) {
-                        push(
-                            blocks,
-                            Block { items: items.clone(), groups, rows: rows.clone(), keys: keys.clone() },
-                        )?;
-                    }
-                }
-                fixed += 1;
+                self.add(&scores, 0..2, blocks)?;
+                index += 1;
             }
         }
-        if is_triangle {
+        if grid.is_triangle {
             // Those that the edge cuts are light, and go last.
+            let group = self.rounds.mask.spec.group;
             blocks[before..].sort_unstable_by_key(|block| {
-                first.band.span(block.rows.start / spec.group).end < block.keys.end
+                self.first.band.span(block.rows.start / group).end < block.keys.end
             });
         }
         Ok(())

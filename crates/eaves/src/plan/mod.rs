@@ -6,12 +6,13 @@
 mod backward;
 mod cost;
 mod forward;
+mod grid;
 mod method;
 mod summarise;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use backward::{Block, Rounds, Sharing};
+pub(crate) use backward::{BLOCK_TILES, Block, Rounds, Sharing};
 pub(crate) use forward::{Schedule, Split, Storage, Task};
 pub(crate) use method::{BLOCK_STRIPS, Kernel, Method};
 pub(crate) use summarise::summarise;

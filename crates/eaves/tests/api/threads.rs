@@ -7,8 +7,8 @@ use std::thread;
 use eaves::{DType, ErrorKind, Executor, Options, View, ViewMut};
 use proptest::prelude::*;
 
-use crate::backward::{check_backward, gradients, trainable};
-use crate::case::{Case, Inputs, Pattern, label};
+use crate::backward::{check_backward, check_gradients, gradients, trainable};
+use crate::case::{Case, Inputs, Pattern, Types, label};
 use crate::strategy::{self, cases, for_all};
 use crate::tensor::Tensor;
 
@@ -73,6 +73,22 @@ fn backward_bits_do_not_depend_on_the_threads() {
             gradients(&inputs, path).iter().flatten().flat_map(Tensor::bits).collect()
         });
     });
+}
+
+/// One thread sweeps these in several blocks, and many take them cell by cell.
+#[test]
+fn nor_do_they_over_many_tiles_of_keys() {
+    for (sizes, causal) in [([1, 2, 1, 600, 1300, 16, 24], false), ([1, 3, 1, 1100, 1100, 8, 8], true)] {
+        for dtype in [DType::F32, DType::BF16] {
+            let mut case = Case { types: Types::all(dtype), ..Case::plain(sizes) };
+            case.variant.causal = causal;
+            let inputs = case.inputs();
+            assert_same_on_any_threads(&inputs, |path| {
+                gradients(&inputs, path).iter().flatten().flat_map(Tensor::bits).collect()
+            });
+            check_gradients(inputs);
+        }
+    }
 }
 
 #[test]

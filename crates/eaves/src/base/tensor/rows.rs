@@ -109,6 +109,16 @@ impl<'a> Rows<'a> {
         unsafe { std::slice::from_raw_parts(self.starts.as_ptr().cast(), self.count) }
     }
 
+    /// How many rows from `first` on each start an element after the one before, as in a transposed array.
+    #[inline(always)]
+    pub fn side_by_side(&self, first: usize) -> usize {
+        let (starts, mut count) = (self.starts().get(first..).unwrap_or_default(), 0);
+        while count < starts.len() && starts[count] == starts[0].wrapping_add(count * self.dtype.size()) {
+            count += 1;
+        }
+        count
+    }
+
     #[inline(always)]
     pub fn dtype(&self) -> DType {
         self.dtype

@@ -5,7 +5,8 @@
 //! for each strip of queries, and each tile of keys that it sees:
 //!     P  = exp(K Q - max) / sum        as in prefill, queries in the lanes
 //!     dS = P * (V dO - delta)          delta = dO . O - d_lse
-//!     dV += P dO;  dK += dS Q;  dQ += K' dS;  d_bias += dS
+//!     d_bias += dS;  dS *= scale
+//!     dV += P dO;  dK += dS Q;  dQ += K' dS
 //! ```
 //!
 //! `K Q` takes the forward call's product. Scores that differed from its own by a rounding would give weights that do
@@ -17,18 +18,20 @@
 
 use std::ops::Range;
 
-use super::Backward;
-use crate::base::{Real, Result, Rows, TensorMut, cut};
+use smallvec::SmallVec;
+
+use super::{Backward, sums};
+use crate::base::{Real, Result, Rows, cut, overlap};
 use crate::exec::{Scratch, workspace};
 use crate::isa::{KEY_TILE, Product};
-use crate::kernel::product::{self, PackedStrip, Packer, Panel, Qk, ScoreTile, Sums, ToKeys};
+use crate::kernel::product::{self, Floats, PackedStrip, Packer, Panel, Qk, ScoreTile, Sums, ToKeys};
 use crate::kernel::profile::{Loop, Stopwatch};
 use crate::kernel::score::saved_tiles;
 use crate::kernel::tile::{ScoreLayout, TileIndex};
 use crate::kernel::{Context, Filter};
-use crate::mask::Queries;
+use crate::mask::{Queries, StripMask};
 use crate::micro::{Lookahead, MAX_STRIP};
-use crate::plan::{Block, Method};
+use crate::plan::{BLOCK_TILES, Block, Method};
 
 workspace! {
     struct Workspace {
@@ -39,16 +42,8 @@ workspace! {
         /// One tile of a dense mask or bias, or of its gradient, as it lies and transposed.
         by_query,
         by_key,
-        /// The block's keys, packed for `K Q` and for `K' dS`, and their gradient.
-        k,
-        k_scales,
-        finite_k,
-        finite_k_scales,
-        d_k,
-        /// Its values, packed for `V dO`, and their gradient.
-        v,
-        v_scales,
-        d_v,
+        /// For each [`KeyTile`].
+        keys,
         /// A strip's queries as rows and packed, and their gradient, `[element][query]`.
         q_rows,
         q,
@@ -63,46 +58,106 @@ workspace! {
     }
 }
 
+/// One tile of a block's keys.
+struct KeyTile<'s, T> {
+    keys: Range<usize>,
+    /// Whether any strip has seen it. Only then is the rest filled.
+    is_seen: bool,
+    /// Packed for `K Q`, `K' dS` and `V dO`.
+    k: Panel<'s, T>,
+    finite_k: Panel<'s, T>,
+    v: Panel<'s, T>,
+    d_k: &'s mut [T],
+    d_v: &'s mut [T],
+}
+
+impl<'s, T: Real> KeyTile<'s, T> {
+    /// Of its buffers, for at most this many keys.
+    fn lengths(keys: usize, [k_stride, v_stride]: [usize; 2]) -> [usize; 8] {
+        let [k, v] = [k_stride, v_stride].map(|stride| product::panel_len(keys, stride));
+        let scales = (keys + 2).next_multiple_of(MAX_STRIP);
+        [k, k, v, scales, scales, scales, keys * k_stride, keys * v_stride]
+    }
+
+    /// Takes its buffers from the start of `rest`. `rows` rows will use it.
+    fn new(keys: Range<usize>, rows: usize, lengths: [usize; 8], rest: &mut &'s mut [T]) -> Self {
+        let [k, finite_k, v, k_scales, finite_scales, v_scales, d_k, d_v] =
+            lengths.map(|length| rest.split_off_mut(..length).expect("room for each tile"));
+        Self {
+            keys,
+            is_seen: false,
+            k: Panel::new(k, k_scales, rows),
+            finite_k: Panel::new(finite_k, finite_scales, rows),
+            v: Panel::new(v, v_scales, rows),
+            d_k,
+            d_v,
+        }
+    }
+}
+
+/// The work on one group of heads.
+struct Unit<'s, T: 'static> {
+    backward: &'s Backward<'s, T>,
+    context: &'s Context<'s, T>,
+    first_head: usize,
+    /// The product of `K Q`, and of the other four.
+    scoring: &'static dyn Qk<T>,
+    product: &'static dyn ToKeys<T>,
+    per_lane: usize,
+    /// Of a key and of a value, in whole vectors.
+    strides: [usize; 2],
+}
+
 impl<T: Real> Backward<'_, T> {
     /// # Safety
     /// - Only blocks of one round may run at the same time, each once.
     /// - The rounds must have been planned for the sharing of these gradients.
     pub unsafe fn run(&self, block: &Block, scratch: &mut Scratch) -> Result<()> {
-        let group = self.inputs.mask.spec.group;
-        let watch = Stopwatch::start(self.profile);
+        let (spec, watch) = (self.inputs.mask.spec, Stopwatch::start(self.profile));
         for item in block.items.clone() {
-            for first_head in block.groups.clone().map(|index| index * group) {
-                let queries = Queries::new(first_head, group, block.rows.clone());
+            for first_head in block.groups.clone().map(|index| index * spec.group) {
                 let context =
-                    Context::new(self.isa, &self.inputs, item, self.inputs.unit(item, first_head), &watch);
-                if let Some(keys) = context.mask.strip(&queries, block.keys.start).narrow(&block.keys) {
-                    // SAFETY: the caller's promise.
-                    unsafe { self.differentiate(&context, &queries, keys, scratch) }?;
-                }
+                    &Context::new(self.isa, &self.inputs, item, self.inputs.unit(item, first_head), &watch);
+                let method = Method::choose(spec, &context.geometry, context.mask.band.queries);
+                let _configured = self.isa.gemm(method.product()).configure();
+                let unit = Unit {
+                    backward: self,
+                    context,
+                    first_head,
+                    scoring: product::scores_of(method.kernel),
+                    product: product::gradients_of(method.kernel, self.saved.d_out.dtype()),
+                    per_lane: method.product().per_lane(),
+                    strides: [spec.k.width, spec.v.width].map(|width| context.padded(width)),
+                };
+                // SAFETY: the caller's promise.
+                unsafe { unit.run(block, scratch) }?;
             }
         }
         Ok(())
     }
+}
 
-    fn lengths(&self, products: [&dyn Qk<T>; 2], keys: usize) -> Workspace<usize> {
-        let (spec, geometry) = (self.inputs.mask.spec, &self.isa.geometry);
-        let (k_stride, v_stride) = (geometry.padded(spec.k.width), geometry.padded(spec.v.width));
-        let strip = geometry.strip(Product::Float);
+impl<'s, T: Real> Unit<'s, T> {
+    fn queries(&self, rows: Range<usize>) -> Queries {
+        Queries::new(self.first_head, self.context.spec.group, rows)
+    }
+
+    /// The rows of dK and of dV that these keys have.
+    fn key_rows(&self, keys: &Range<usize>) -> [Queries; 2] {
+        let spec = self.context.spec;
+        [spec.k, spec.v].map(|kv| Queries::new(spec.kv_head(kv, self.first_head), 1, keys.clone()))
+    }
+
+    fn lengths(&self, keys: usize) -> Workspace<usize> {
+        let ([k_stride, v_stride], strip) = (self.strides, self.context.geometry.strip(Product::Float));
         let (tile, widest) = ((KEY_TILE + 2) * strip, k_stride.max(v_stride));
         Workspace {
             scores: tile,
             d_scores: tile,
-            saved: tile * saved_tiles(&spec.variant.score_ops),
+            saved: tile * saved_tiles(&self.context.spec.variant.score_ops),
             by_query: tile,
             by_key: tile,
-            k: product::panel_len(keys, k_stride),
-            k_scales: keys,
-            finite_k: product::panel_len(keys, k_stride),
-            finite_k_scales: keys + 2,
-            d_k: keys * k_stride,
-            v: product::panel_len(keys, v_stride),
-            v_scales: keys,
-            d_v: keys * v_stride,
+            keys,
             q_rows: strip * k_stride,
             q: strip * k_stride,
             q_scales: MAX_STRIP,
@@ -110,211 +165,193 @@ impl<T: Real> Backward<'_, T> {
             d_out_rows: strip * v_stride,
             d_out: strip * v_stride,
             d_out_scales: MAX_STRIP,
-            packing: products[0].packing_len(k_stride, v_stride).max(products[1].packing_len(widest, widest)),
+            packing: self
+                .scoring
+                .packing_len(k_stride, v_stride)
+                .max(self.product.packing_len(widest, widest)),
         }
     }
 
     /// # Safety
-    /// No other task may use the gradients of these queries, of these keys, or of their bias meanwhile.
-    unsafe fn differentiate(
-        &self,
-        context: &Context<'_, T>,
-        queries: &Queries,
-        keys: Range<usize>,
-        scratch: &mut Scratch,
-    ) -> Result<()> {
-        let (routines, spec, wanted) = (context.routines, context.spec, self.gradients);
-        let (item, head) = (context.item, queries.first_head);
-        let (k_stride, v_stride) = (context.padded(spec.k.width), context.padded(spec.v.width));
-        let (score_factor, value_factor) = (T::of(spec.score_factor(head)), T::of(spec.value_factor(head)));
-        let method = Method::choose(spec, &context.geometry, context.mask.band.queries);
-        let scoring = product::scores_of(method.kernel);
-        let product: &dyn ToKeys<T> = product::gradients_of(method.kernel, self.saved.d_out.dtype());
-        let _unit = self.isa.gemm(method.product()).configure();
-        let buffers = self.lengths([scoring, product], keys.len()).carve::<T>(scratch)?;
-        let Workspace { saved, by_query, by_key, d_k, d_v, q_rows, d_q, d_out_rows, .. } = buffers;
-        let packer = &mut Packer { context, buffer: buffers.packing };
+    /// No other task may use the gradients of the block's rows, of its keys, or of their bias meanwhile.
+    unsafe fn run(&self, block: &Block, scratch: &mut Scratch) -> Result<()> {
+        let (context, wanted) = (self.context, self.backward.gradients);
+        let all = context.mask.strip(&self.queries(block.rows.clone()), block.keys.start);
+        let Some(seen) = all.narrow(&block.keys) else { return Ok(()) };
+        let (each, cuts) =
+            (KeyTile::<T>::lengths(seen.len().min(block.tile()), self.strides), cut(seen, block.tile()));
+        let mut buffers =
+            self.lengths(cuts.size_hint().0 * each.iter().sum::<usize>()).carve::<T>(scratch)?;
+        let (mut room, mut tiles) = (std::mem::take(&mut buffers.keys), SmallVec::<[_; BLOCK_TILES]>::new());
+        cuts.for_each(|keys| tiles.push(KeyTile::new(keys, block.rows.len(), each, &mut room)));
 
-        let mut k = Panel::new(buffers.k, buffers.k_scales, queries.len());
-        let mut finite_k = Panel::new(buffers.finite_k, buffers.finite_k_scales, queries.len());
-        let mut v = Panel::new(buffers.v, buffers.v_scales, queries.len());
-        scoring.pack_keys(packer, &context.k, keys.clone(), &mut k);
-        product.pack_keys(packer, &context.v, keys.clone(), &mut v);
-        if wanted.q.is_some() {
-            product.pack_values(packer, &context.k, keys.clone(), Filter::FINITE, &mut finite_k);
-        }
-        d_k.fill(T::ZERO);
-        d_v.fill(T::ZERO);
-
-        let (mut list, mut upcoming) = (Rows::new(), [Rows::new(), Rows::new(), Rows::new(), Rows::new()]);
-        let mut strips =
-            queries.strips(context.geometry.strip(Product::Float), context.geometry.lanes).peekable();
-        while let Some(strip) = strips.next() {
-            let (mask, count, width) =
-                (context.mask.strip(&strip, keys.start), strip.len(), context.padded(strip.len()));
-            if mask.narrow(&keys).is_none() {
-                continue;
-            }
-            let rows = self.row_stats(item, &strip, d_out_rows, buffers.d_out);
-            product.pack_rows(packer, d_out_rows, count, v_stride);
-            let mut d_out = PackedStrip { data: buffers.d_out, scales: buffers.d_out_scales, rows: count };
-            strip.list(&self.saved.d_out.item(item), &mut list);
-            product.pack_queries(packer, &list, value_factor, &mut d_out);
-            context.packed(count, spec.v.width, 2 * spec.v.width * list.dtype().size());
-            let mut q = PackedStrip { data: buffers.q, scales: buffers.q_scales, rows: count };
-            scoring.pack_queries(packer, strip.list(&context.q, &mut list), score_factor, &mut q);
-            context.stage(&list, Filter::FINITE, q_rows, k_stride);
-            product.pack_rows(packer, q_rows, count, k_stride);
-
-            self.list_upcoming(context, (&strip, strips.peek()), &keys, &mut upcoming);
-            // Each is reached during two of the products.
-            let work = mask.count(&keys) * width * (k_stride + v_stride) / method.product().per_lane();
-            let [early, late] = &mut [0, 2].map(|first| Lookahead::new(&upcoming[first..first + 2], work));
-            let (ones, mut so_far) = ([T::ONE; MAX_STRIP], None);
-            for tile in cut(keys.clone(), KEY_TILE).filter_map(|keys| mask.tile(&keys)) {
-                let layout = ScoreLayout::QueriesInLanes(width);
-                let index = TileIndex { context, queries: &strip, tile: &tile, layout };
-                let scores = &mut ScoreTile::new(buffers.scores, tile.keys.clone(), width);
-                let d_scores = &mut ScoreTile::new(buffers.d_scores, tile.keys.clone(), width);
-                let first = tile.keys.start - keys.start;
-                let multiplied =
-                    |product, source| context.multiplied(product, source, [width, tile.keys.len(), 0]);
-                scoring.qk(packer, &k, &q, scores, None, early);
-                multiplied(Loop::Qk, context.k.source);
-                product.qk(packer, &v, &d_out, d_scores, None, early);
-                multiplied(Loop::Dp, context.v.source);
-
-                index.apply_ops(scores.lines(), Some(saved));
-                index.apply_mask(scores.lines(), by_query, by_key);
-                index.apply_dropout(d_scores.lines());
-                routines.softmax_backward(scores.lines(), d_scores.lines(), width, &rows);
-                index.apply_dropout(scores.lines());
-                // SAFETY: the caller's promise.
-                unsafe { self.add_bias_gradient(&index, d_scores.lines(), by_query, by_key) };
-                index.differentiate_ops(d_scores.lines(), saved);
-                context.exponentiated(tile.keys.len() * width, &tile);
-
-                if wanted.v.is_some() {
-                    product.add_to_keys(
-                        context,
-                        scores,
-                        (d_out_rows, count),
-                        (&mut d_v[first * v_stride..], v_stride),
-                        late,
-                    );
-                    multiplied(Loop::Dv, context.v.source);
-                }
-                if wanted.q.is_some() {
-                    let rescale = so_far.replace(&ones);
-                    product.pv(packer, &mut finite_k, d_scores, rescale, Sums::ByElement(d_q), late);
-                    multiplied(Loop::Dq, context.k.source);
-                }
-                if wanted.k.is_some() {
-                    product.add_to_keys(
-                        context,
-                        d_scores,
-                        (q_rows, count),
-                        (&mut d_k[first * k_stride..], k_stride),
-                        late,
-                    );
-                    multiplied(Loop::Dk, context.k.source);
+        // Each strip runs once the next is known, so that it can prefetch that one.
+        let mut waiting = None;
+        for [rows, keys] in block.parts() {
+            for strip in
+                self.queries(rows).strips(context.geometry.strip(Product::Float), context.geometry.lanes)
+            {
+                let mut mask = context.mask.strip(&strip, keys.start);
+                let Some(keys) = mask.narrow(&keys) else { continue };
+                mask.keys = keys;
+                if let Some(before) = waiting.replace((strip.clone(), mask)) {
+                    // SAFETY: the caller's promise.
+                    unsafe { self.differentiate(before, Some(&strip), &mut tiles, &mut buffers) };
                 }
             }
-            if so_far.is_some() {
-                routines.transpose(d_q, k_stride, width, q_rows);
-                // SAFETY: the caller's promise.
-                unsafe { self.add_rows(&wanted.q, item, &strip, q_rows, score_factor) };
-                context.wrote(count, 2 * size_of::<T>());
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            if let Some(last) = waiting {
+                self.differentiate(last, None, &mut tiles, &mut buffers);
+            }
+            for tile in tiles.iter().filter(|tile| tile.is_seen) {
+                let [k_rows, v_rows] = self.key_rows(&tile.keys);
+                sums::store(context, &wanted.k, &k_rows, tile.d_k);
+                sums::store(context, &wanted.v, &v_rows, tile.d_v);
             }
         }
-        for (gradient, kv, part, factor) in
-            [(&wanted.k, spec.k, d_k, score_factor), (&wanted.v, spec.v, d_v, value_factor)]
-        {
-            // SAFETY: the caller's promise.
-            unsafe {
-                self.add_rows(
-                    gradient,
-                    item,
-                    &Queries::new(spec.kv_head(kv, head), 1, keys.clone()),
-                    part,
-                    factor,
-                )
-            };
-        }
-        context.wrote(2 * keys.len(), 2 * size_of::<T>());
         Ok(())
     }
 
-    /// Lists what is read once this strip's tiles are done: its gradient, and then the next strip's rows, or else the
-    /// gradients of the keys and values.
-    fn list_upcoming<'l>(
-        &'l self,
-        context: &Context<'l, T>,
-        (strip, next): (&Queries, Option<&Queries>),
-        keys: &Range<usize>,
-        lists: &mut [Rows<'l>; 4],
-    ) {
-        let (spec, saved, wanted) = (context.spec, self.saved, self.gradients);
-        let layout = |gradient: &'l Option<TensorMut<'_>>| gradient.as_ref().map(TensorMut::layout);
-        let [k, v] =
-            [spec.k, spec.v].map(|kv| Queries::new(spec.kv_head(kv, strip.first_head), 1, keys.clone()));
-        let arrays = match next {
-            Some(next) => [(Some(self.inputs.q), next), (Some(&saved.d_out), next), (Some(&saved.out), next)],
-            None => [(layout(&wanted.k), &k), (layout(&wanted.v), &v), (layout(&wanted.q), strip)],
-        };
-        for (list, (array, rows)) in
-            lists.iter_mut().zip(arrays.into_iter().chain([(layout(&wanted.q), strip)]))
-        {
-            match array {
-                Some(array) => rows.list(&array.item(context.item), list),
-                None => list.clear(),
-            };
-        }
-    }
-
-    /// Adds `part` times `factor` to these rows.
+    /// One strip against the keys that its mask leaves.
     ///
     /// # Safety
-    /// No other task may use those rows of `gradient` meanwhile.
+    /// As for [`run`](Self::run).
     #[inline(never)]
-    unsafe fn add_rows(
+    unsafe fn differentiate<'t>(
         &self,
-        gradient: &Option<TensorMut<'_>>,
-        item: usize,
-        rows: &Queries,
-        part: &[T],
-        factor: T,
-    ) {
-        let Some(gradient) = gradient else { return };
-        // SAFETY: the caller's promise.
-        let (mut plane, mut list) = (unsafe { gradient.claim(item) }, Rows::new());
-        let stride = self.isa.geometry.padded(gradient.layout().width());
-        self.isa.routines.add_to_rows(
-            part,
-            stride,
-            factor,
-            &plane.list(&mut list, rows.heads(), rows.rows.clone()),
+        (strip, mask): (Queries, StripMask<'_>),
+        next: Option<&Queries>,
+        tiles: &mut [KeyTile<'t, T>],
+        buffers: &mut Workspace<&mut [T]>,
+    ) where
+        's: 't,
+    {
+        let &Self { backward, context, scoring, product, strides: [k_stride, v_stride], .. } = self;
+        let (routines, spec, wanted, item) =
+            (context.routines, context.spec, backward.gradients, context.item);
+        let [score_factor, value_factor] =
+            [spec.score_factor(self.first_head), spec.value_factor(self.first_head)].map(T::of);
+        let Workspace { saved, by_query, by_key, q_rows, d_q, d_out_rows, .. } = buffers;
+        let (packer, list) = (&mut Packer { context, buffer: buffers.packing }, &mut Rows::new());
+        let (count, width) = (strip.len(), context.padded(strip.len()));
+
+        let rows = backward.row_stats(item, &strip, d_out_rows, buffers.d_out);
+        product.pack_rows(packer, d_out_rows, count, v_stride);
+        let mut d_out = PackedStrip { data: buffers.d_out, scales: buffers.d_out_scales, rows: count };
+        product.pack_queries(
+            packer,
+            strip.list(&backward.saved.d_out.item(item), list),
+            value_factor,
+            &mut d_out,
         );
+        context.packed(count, spec.v.width, 2 * spec.v.width * list.dtype().size());
+        let mut q = PackedStrip { data: buffers.q, scales: buffers.q_scales, rows: count };
+        scoring.pack_queries(packer, strip.list(&context.q, list), score_factor, &mut q);
+        context.stage(list, Filter::FINITE, q_rows, k_stride);
+        product.pack_rows(packer, q_rows, count, k_stride);
+        if wanted.q.is_some() {
+            let to = &mut PackedStrip { data: d_q, scales: &mut [], rows: count };
+            Floats.pack_queries(packer, sums::list(&wanted.q, item, &strip, list), T::ONE, to);
+            context.packed(count, spec.k.width, spec.k.width * size_of::<T>());
+        }
+
+        let mut upcoming = [Rows::new(), Rows::new(), Rows::new(), Rows::new()];
+        if let Some(next) = next {
+            let [q, d_out, out, d_q] = &mut upcoming;
+            next.list(&context.q, q);
+            next.list(&backward.saved.d_out.item(item), d_out);
+            next.list(&backward.saved.out.item(item), out);
+            sums::list(&wanted.q, item, next, d_q);
+        }
+        // Each is reached during two of the products.
+        let work = mask.count(&mask.keys) * width * (k_stride + v_stride) / self.per_lane;
+        let [early, late] = &mut [0, 2].map(|first| Lookahead::new(&upcoming[first..first + 2], work));
+        // The bias was added to scores that had their factor already.
+        let slope_factor = if wanted.bias.is_some() { T::ONE } else { score_factor };
+        for keys in tiles.iter_mut().filter(|tile| !overlap(&tile.keys, &mask.keys).is_empty()) {
+            let Some(tile) = mask.tile(&keys.keys) else { continue };
+            if !std::mem::replace(&mut keys.is_seen, true) {
+                // SAFETY: the caller's promise.
+                unsafe { self.fill(packer, keys) };
+            }
+            let index = TileIndex {
+                context,
+                queries: &strip,
+                tile: &tile,
+                layout: ScoreLayout::QueriesInLanes(width),
+            };
+            let scores = &mut ScoreTile::new(buffers.scores, tile.keys.clone(), width);
+            let d_scores = &mut ScoreTile::new(buffers.d_scores, tile.keys.clone(), width);
+            let first = tile.keys.start - keys.keys.start;
+            let multiplied =
+                |product, source| context.multiplied(product, source, [width, tile.keys.len(), 0]);
+            scoring.qk(packer, &keys.k, &q, scores, None, early);
+            multiplied(Loop::Qk, context.k.source);
+            product.qk(packer, &keys.v, &d_out, d_scores, None, early);
+            multiplied(Loop::Dp, context.v.source);
+
+            index.apply_ops(scores.lines(), Some(saved));
+            index.apply_mask(scores.lines(), by_query, by_key);
+            index.apply_dropout(d_scores.lines());
+            routines.softmax_backward(
+                scores.lines(),
+                d_scores.lines(),
+                width,
+                &rows,
+                [value_factor, slope_factor],
+            );
+            index.apply_dropout(scores.lines());
+            if wanted.bias.is_some() {
+                // SAFETY: the caller's promise.
+                unsafe { backward.add_bias_gradient(&index, d_scores.lines(), by_query, by_key) };
+                d_scores.lines().iter_mut().for_each(|slope| *slope = *slope * score_factor);
+            }
+            index.differentiate_ops(d_scores.lines(), saved);
+            context.exponentiated(tile.keys.len() * width, &tile);
+
+            if wanted.v.is_some() {
+                let sums = (&mut keys.d_v[first * v_stride..], v_stride);
+                product.add_to_keys(context, scores, (d_out_rows, count), sums, late);
+                multiplied(Loop::Dv, context.v.source);
+            }
+            if wanted.q.is_some() {
+                let ones = Some(&[T::ONE; MAX_STRIP]);
+                product.pv(packer, &mut keys.finite_k, d_scores, ones, Sums::ByElement(d_q), late);
+                multiplied(Loop::Dq, context.k.source);
+            }
+            if wanted.k.is_some() {
+                let sums = (&mut keys.d_k[first * k_stride..], k_stride);
+                product.add_to_keys(context, d_scores, (q_rows, count), sums, late);
+                multiplied(Loop::Dk, context.k.source);
+            }
+        }
+        routines.transpose(d_q, k_stride, width, q_rows);
+        // SAFETY: the caller's promise.
+        unsafe { sums::store(context, &wanted.q, &strip, q_rows) };
     }
 
+    /// Packs a tile's keys and values, and loads their gradients.
+    ///
     /// # Safety
-    /// No other task may use the bias's gradient at the tile's queries and keys meanwhile.
-    unsafe fn add_bias_gradient(
-        &self,
-        index: &TileIndex<'_, T>,
-        d_scores: &[T],
-        by_query: &mut [T],
-        by_key: &mut [T],
-    ) {
-        let Some(gradient) = &self.gradients.bias else { return };
-        let (context, keys) = (index.context, &index.tile.keys);
-        let (width, stride) = (context.padded(index.queries.len()), context.padded(keys.len()));
-        by_key[..d_scores.len()].copy_from_slice(d_scores);
-        context.routines.transpose(by_key, stride, width, by_query);
+    /// As for [`run`](Self::run).
+    #[inline(never)]
+    unsafe fn fill<'t>(&self, packer: &mut Packer<'_, T>, tile: &mut KeyTile<'t, T>)
+    where
+        's: 't,
+    {
+        let (context, wanted, keys) = (self.context, self.backward.gradients, &tile.keys);
+        self.scoring.pack_keys(packer, &context.k, keys.clone(), &mut tile.k);
+        self.product.pack_keys(packer, &context.v, keys.clone(), &mut tile.v);
+        if wanted.q.is_some() {
+            self.product.pack_values(packer, &context.k, keys.clone(), Filter::FINITE, &mut tile.finite_k);
+        }
+        let [k_rows, v_rows] = self.key_rows(keys);
         // SAFETY: the caller's promise.
-        let mut plane = unsafe { gradient.claim(context.item) };
-        for ((head, query), row) in index.queries.iter().zip(by_query.chunks(stride)) {
-            context.routines.axpby(plane.slice(head, query, keys.clone()), T::ONE, row, T::ONE);
+        unsafe {
+            sums::load(context, &wanted.k, &k_rows, tile.d_k);
+            sums::load(context, &wanted.v, &v_rows, tile.d_v);
         }
     }
 }

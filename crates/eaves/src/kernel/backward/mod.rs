@@ -2,6 +2,7 @@
 
 mod block;
 mod rows;
+mod sums;
 
 use super::Inputs;
 use super::profile::Profile;

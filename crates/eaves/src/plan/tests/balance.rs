@@ -108,6 +108,12 @@ fn no_task_keeps_an_interrupt_waiting() {
             }
         });
     }
+    on_each_geometry([1, 1, 1, 100_000, 5000], &causal(false), None, |setup| {
+        let limit = task_limit(setup.mask.spec, &setup.geometry);
+        for block in setup.rounds_on(1, Sharing::default()).iter().flatten() {
+            assert!((block.rows.len() * block.keys.len() * 5 * WIDTH) as f64 <= limit);
+        }
+    });
     on_each_geometry([10_000, 1, 1, 256, 256], &causal(false), None, |setup| {
         let blocks = setup.rounds(Sharing { items: true, groups: false }).into_iter().flatten();
         let pairs: Vec<_> =

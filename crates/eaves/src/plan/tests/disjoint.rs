@@ -69,12 +69,14 @@ fn each_row_is_written_once_where_heads_go_abreast_or_take_turns() {
 /// The address of each run of elements that a block adds to. Runs that meet start at the same address.
 fn written(spec: &Spec<'_>, gradients: &GradientBuffers<'_>, block: &Block) -> Vec<*const u8> {
     let mut addresses = Vec::new();
-    for (item, group) in
-        block.items.clone().flat_map(|item| block.groups.clone().map(move |group| (item, group)))
-    {
-        let queries = Queries::new(group * spec.group, spec.group, block.rows.clone());
+    let units = block.items.clone().flat_map(|item| block.groups.clone().map(move |group| (item, group)));
+    let tiles = || {
+        block.parts().flat_map(|[rows, keys]| cut(keys, block.tile()).map(move |keys| [rows.clone(), keys]))
+    };
+    for ((item, group), [rows, keys]) in units.flat_map(|unit| tiles().map(move |tile| (unit, tile))) {
+        let queries = Queries::new(group * spec.group, spec.group, rows);
         let mut list = crate::base::Rows::new();
-        for (gradient, first) in [(&gradients.q, 0), (&gradients.bias, block.keys.start)] {
+        for (gradient, first) in [(&gradients.q, 0), (&gradients.bias, keys.start)] {
             let Some(gradient) = gradient.as_ref().map(|gradient| gradient.layout()) else { continue };
             let column = first.min(gradient.width() - 1);
             addresses.extend(
@@ -84,7 +86,7 @@ fn written(spec: &Spec<'_>, gradients: &GradientBuffers<'_>, block: &Block) -> V
         for (gradient, kv) in [(&gradients.k, spec.k), (&gradients.v, spec.v)] {
             let (plane, head) =
                 (gradient.as_ref().unwrap().layout().item(item), spec.kv_head(kv, queries.first_head));
-            addresses.extend(list.clear().run(&plane, head, block.keys.clone()).starts());
+            addresses.extend(list.clear().run(&plane, head, keys.clone()).starts());
         }
     }
     addresses
@@ -122,7 +124,8 @@ fn the_blocks_of_a_round_add_to_different_elements_however_the_inputs_are_broadc
                 geometry: every_geometry()[0].1,
                 token_major: false,
             };
-            for blocks in setup.rounds(Sharing::of(spec, gradients.layouts())) {
+            let sharing = Sharing::of(spec, gradients.layouts());
+            for blocks in [1, THREADS].into_iter().flat_map(|threads| setup.rounds_on(threads, sharing)) {
                 let mut writers = HashMap::new();
                 for (index, block) in blocks.iter().enumerate() {
                     for address in written(spec, &gradients, block) {

@@ -3,6 +3,7 @@
 mod balance;
 mod disjoint;
 mod hidden;
+mod order;
 
 use std::ops::Range;
 
@@ -68,7 +69,11 @@ impl Setup<'_> {
     }
 
     fn rounds(&self, sharing: Sharing) -> Vec<Vec<Block>> {
-        let rounds = Rounds { mask: self.mask, geometry: &self.geometry, sharing };
+        self.rounds_on(THREADS, sharing)
+    }
+
+    fn rounds_on(&self, threads: usize, sharing: Sharing) -> Vec<Vec<Block>> {
+        let rounds = Rounds { mask: self.mask, geometry: &self.geometry, sharing, threads };
         (0..rounds.count()).map(|round| rounds.blocks(round).unwrap()).collect()
     }
 
@@ -98,7 +103,10 @@ impl Setup<'_> {
 
     fn block_cost(&self, block: &Block) -> usize {
         let group = self.mask.spec.group;
-        let queries = Queries::new(block.groups.start * group, group, block.rows.clone());
-        self.cost(block.items.start, &queries, &block.keys, self.geometry.strip(Product::Float))
+        let each = block.parts().map(|[rows, keys]| {
+            let queries = Queries::new(block.groups.start * group, group, rows);
+            self.cost(block.items.start, &queries, &keys, self.geometry.strip(Product::Float))
+        });
+        each.sum()
     }
 }
