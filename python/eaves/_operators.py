@@ -132,6 +132,13 @@ def _are_batched(*gradients: Tensor | None) -> bool:
     return not all(_torch_hooks.has_storage(d) for d in gradients if d is not None)
 
 
+def are_plain(operands: Sequence[Any], gradients: int = 1) -> bool:
+    """Whether a backward call can skip the dispatcher. The operands start with this many gradients."""
+    if torch.compiler.is_dynamo_compiling() or _native.is_traced(operands):
+        return False
+    return all(d is None or _torch_hooks.has_storage(d) for d in operands[:gradients])
+
+
 def _only(wanted: int, gradients: Sequence[Tensor]) -> list[Tensor | None]:
     return [gradient if wanted >> index & 1 else None for index, gradient in enumerate(gradients)]
 
@@ -212,8 +219,7 @@ class AttentionBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(*operands: Any) -> Any:
-        direct = not torch.compiler.is_dynamo_compiling() and not _native.is_traced(operands)
-        return (_backward if direct and not _are_batched(*operands[:2]) else attention_backward)(*operands)
+        return (_backward if are_plain(operands, 2) else attention_backward)(*operands)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _operators
+from . import _native, _operators
 from ._contract import Translation
 
 
@@ -23,14 +23,17 @@ class ShortCut(torch.autograd.Function):
     def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
         out, stats, q, k, v, mask = ctx.saved_tensors
         translation: Translation = ctx.translation
-        given: dict[Any, Any] = {
-            "q": q,
-            "k": k,
-            "v": v,
-            "scale": ctx.scale,
-            translation.mask_option: mask,
-            **translation.options,
-        }
+        given: dict[str, Any] = {"scale": ctx.scale, **translation.options}
+        if translation.mask_option is not None:
+            given[translation.mask_option] = mask
+        if not torch.is_grad_enabled() and _operators.are_plain(
+            (*output_gradients, out, stats, q, k, v, mask)
+        ):
+            needed = ctx.needs_input_grad
+            gradients = [torch.empty_like(x) if needed[at] else None for at, x in enumerate((q, k, v, mask))]
+            _native.backward((q, k, v, out, stats), output_gradients[0], None, given, gradients, False)
+            return *gradients, None
+        given.update(q=q, k=k, v=v)
         if "q_offset" in given:
             given["q_offset"] = torch.full((), given["q_offset"], device="cpu")
         operands = [given.get(name) for name in (*_operators.TENSORS, *_operators.SCALARS)]

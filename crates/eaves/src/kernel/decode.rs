@@ -70,9 +70,10 @@ pub(super) fn attend<T: Real>(
                 data: &buffers.q[index * each * q_stride..],
                 factors: &factors[index * each..][..each],
             };
-            let fetched = qk.with_stream(context, (list, k_format), Filter::All, buffers.k, &mut |keys| {
-                qk.kernel(context).gemv_qk(keys, &q, scores, &mut ahead);
-            });
+            let fetched =
+                qk.with_stream(context, (list, k_format, true), Filter::All, buffers.k, &mut |keys| {
+                    qk.kernel(context).gemv_qk(keys, &q, scores, &mut ahead);
+                });
             context.multiplied(Loop::Qk, context.k.source, [each, count, fetched]);
         }
 
@@ -92,9 +93,10 @@ pub(super) fn attend<T: Real>(
             let list = if index == 0 { v } else { context.v.beside(index).list(tile.keys.clone(), beside) };
             let out = &mut result.weighted[index * each * result.stride..];
             let mut weighing = Weighing { weights, rescale: &rescale[index * each..][..each], out };
-            let fetched = pv.with_stream(context, (list, v_format), filter, buffers.v, &mut |values| {
-                pv.kernel(context).gemv_pv(values, &mut weighing, &mut ahead);
-            });
+            let fetched =
+                pv.with_stream(context, (list, v_format, false), filter, buffers.v, &mut |values| {
+                    pv.kernel(context).gemv_pv(values, &mut weighing, &mut ahead);
+                });
             context.multiplied(
                 Loop::Pv,
                 context.v.source,

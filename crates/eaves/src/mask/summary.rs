@@ -53,6 +53,18 @@ impl Summary {
         (self.grid, &mut self.segments)
     }
 
+    /// Keeps one row for each head if all of its rows say the same, as in a padding mask that was written out.
+    pub fn drop_repeated_rows(&mut self) {
+        let Grid { rows, segments_per_row: row, .. } = self.grid;
+        if rows > 1 && self.segments.chunks(rows * row).all(|head| head[row..] == head[..head.len() - row]) {
+            let heads = self.segments.len() / (rows * row);
+            (0..heads * row)
+                .for_each(|at| self.segments[at] = self.segments[at / row * rows * row + at % row]);
+            self.segments.truncate(heads * row);
+            self.grid.rows = 1;
+        }
+    }
+
     /// `item` counts the distinct ones.
     pub(super) fn item(&self, item: usize) -> ItemSummary<'_> {
         let Grid { heads, rows, segments_per_row, .. } = self.grid;
@@ -68,7 +80,7 @@ impl Summary {
     }
 
     pub fn bytes(&self) -> usize {
-        size_of_val(self.segments.as_slice())
+        self.segments.capacity() * size_of::<RowSummary>()
     }
 }
 

@@ -16,7 +16,7 @@ pub(crate) mod score;
 pub(crate) mod softmax;
 
 pub(crate) use convert::TRANSPOSED_AT_ONCE;
-pub(crate) use decode::{DECODE_TILE, PackedQueries, Stream, Weighing};
+pub(crate) use decode::{DECODE_TILE, PackedQueries, Stream, TRANSPOSED_VECTORS, Weighing};
 pub(crate) use gemm::Gemm;
 pub(crate) use lookahead::Lookahead;
 pub(crate) use pairs::Pairing;

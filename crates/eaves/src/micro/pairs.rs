@@ -2,7 +2,7 @@
 
 use super::{Lanes, across, down};
 use crate::base::{Real, Rows, fault};
-use crate::simd::{Pairs, Simd};
+use crate::simd::{MAX_LANES, Pairs, Simd, opaque};
 
 /// The largest integer that a value is scaled to. It shares 31 bits with the sum of a tile's weights.
 const VALUE_LIMIT: f64 = 16383.0;
@@ -114,45 +114,73 @@ pub(crate) fn quantise_rows<S: Simd>(
     let of = S::Real::of;
     // The square root of 2^31, less what rounding can add to a row's length.
     let norm_limit = of(46339.0) - of(stride as f64).sqrt() * of(0.5);
-    // Each pass goes through all rows, so that their long chains of dependent steps overlap.
-    macro_rules! for_rows {
-        (|$row:ident, $step:ident| $body:block) => {
-            for (index, $step) in steps.iter_mut().enumerate() {
-                let Some($row) = rows.get_mut(index * stride..(index + 1) * stride) else { fault() };
-                $body
-            }
-        };
+    if !stride.is_multiple_of(S::LANES) || steps.len().saturating_mul(stride) > rows.len() {
+        fault();
     }
-    for_rows!(|row, inverse| {
-        let mut peaks = simd.splat(of(SMALLEST_SCALED));
-        down!(at in row, from 0, by S::LANES, {
-            peaks = simd.max(simd.abs(simd.get(row, at)), peaks);
+    // A vector of rows at a time, so that they share the steps across lanes, the divisions and the root.
+    for (first, steps) in (0..).step_by(S::LANES).zip(steps.chunks_mut(S::LANES)) {
+        let (last, rows) = (steps.len() - 1, rows.as_mut_ptr().wrapping_add(first * stride));
+        let mut by_row = [simd.zero(); MAX_LANES];
+        // Leaves one vector for each row in `by_row`. The last row stands in for those that are missing.
+        macro_rules! fold_rows {
+            ($start:expr, |$total:ident, $vector:ident, $row:ident| $step:expr) => {
+                for four in (0..opaque(S::LANES / 4)).map(|four| 4 * four % S::LANES) {
+                    let mut totals = [$start; 4];
+                    for at in (0..stride / S::LANES).map(|vector| vector * S::LANES) {
+                        for (index, total) in totals.iter_mut().enumerate() {
+                            let ($total, $row) = (*total, four + index);
+                            // SAFETY: the rows were checked to hold `stride` numbers for each step.
+                            let $vector = unsafe { simd.load(rows.add($row.min(last) * stride + at)) };
+                            *total = $step;
+                        }
+                    }
+                    by_row[four..four + 4].copy_from_slice(&totals);
+                }
+            };
+        }
+        fold_rows!(simd.splat(of(SMALLEST_SCALED)), |peak, vector, _row| simd.max(simd.abs(vector), peak));
+        let mut peaks = simd.zero();
+        for first in (0..S::LANES / 4).map(|four| 4 * four) {
+            // SAFETY: four lanes from a multiple of four lie within a vector.
+            let [a, b, c, d] =
+                unsafe { simd.columns(|row| by_row.as_ptr().add(row).cast::<S::Real>().add(first)) };
+            peaks = simd.max(simd.max(simd.max(a, b), simd.max(c, d)), peaks);
+        }
+        let inverses = simd.to_array(simd.div(simd.splat(S::Real::ONE), peaks));
+        fold_rows!(simd.zero(), |squares, vector, row| {
+            let unit = simd.mul(vector, simd.splat(inverses[row]));
+            simd.mul_add(unit, unit, squares)
         });
-        *inverse = S::Real::ONE / simd.largest(peaks);
-    });
-    for_rows!(|row, factor| {
-        let (inverse, mut squares) = (*factor, simd.zero());
-        down!(at in row, from 0, by S::LANES, {
-            let unit = simd.mul(simd.get(row, at), simd.splat(inverse));
-            squares = simd.add(simd.mul(unit, unit), squares);
-        });
-        let squares = simd.sum(squares);
-        let limit =
-            if for_dot { -(-of(INT16_LIMIT)).max(-norm_limit / squares.sqrt()) } else { of(VALUE_LIMIT) };
-        let usable = inverse < S::Real::ONE / of(SMALLEST_SCALED) || squares == S::Real::ZERO || !for_dot;
+        let mut fours = [simd.zero(); MAX_LANES / 4];
+        for (sums, four) in fours.iter_mut().zip(by_row[..S::LANES].as_chunks().0) {
+            *sums = simd.sum_fours(*four);
+        }
+        let squares = simd.sum_rest(fours);
+        let [nan, tiny] = [f64::NAN, SMALLEST_SCALED].map(of);
+        let mut limits = simd.splat(of(VALUE_LIMIT));
+        if for_dot {
+            let mut lengths = simd.to_array(squares);
+            lengths[..S::LANES].iter_mut().for_each(|length| *length = length.sqrt());
+            limits = simd
+                .min(simd.splat(of(INT16_LIMIT)), simd.div(simd.splat(norm_limit), simd.get(&lengths, 0)));
+            let unless_zero = simd.select(simd.equal(squares, simd.zero()), limits, simd.splat(nan));
+            limits = simd.select(simd.less(simd.splat(tiny), peaks), limits, unless_zero);
+        }
         // Adding `squares * 0` passes on a NaN or an infinity in the row.
-        *factor = if usable { limit * inverse + squares * S::Real::ZERO } else { of(f64::NAN) };
-    });
-    for_rows!(|row, step| {
-        let factor = *step;
-        down!(at in row, from 0, by S::LANES, {
-            simd.set(row, at, simd.mul(simd.get(row, at), simd.splat(factor)));
-        });
-        *step = if factor > S::Real::ZERO { S::Real::ONE / factor } else { of(f64::NAN) };
-    });
+        let factors = simd.add(simd.mul(limits, simd.get(&inverses, 0)), simd.mul(squares, simd.zero()));
+        let sizes = simd.div(simd.splat(S::Real::ONE), factors);
+        let sizes = simd.to_array(simd.select(simd.less(simd.zero(), factors), sizes, simd.splat(nan)));
+        for (row, (step, factor)) in steps.iter_mut().zip(simd.to_array(factors)).enumerate() {
+            *step = sizes[row];
+            for at in (0..stride / S::LANES).map(|vector| row * stride + vector * S::LANES) {
+                // SAFETY: as above.
+                unsafe { simd.store(rows.add(at), simd.mul(simd.load(rows.add(at)), simd.splat(factor))) };
+            }
+        }
+    }
 }
 
-/// For weights times their value's step: the factor that scales each lane to integers whose products
+/// For whole pairs of weights, times their value's step: the factor that scales each lane to integers whose products
 /// with the values sum within 32 bits, and its inverse.
 #[inline(always)]
 pub(crate) fn weight_scales<S: Simd>(
@@ -163,11 +191,15 @@ pub(crate) fn weight_scales<S: Simd>(
     factors: &mut [Lanes<S::Real>; 2],
 ) {
     across!(lane in width, {
-        let (mut peak, mut sum, mut at) = (simd.splat(S::Real::of(SMALLEST_SCALED)), simd.zero(), lane);
-        for &step in value_steps {
-            let weight = simd.mul(simd.get(weights, at), simd.splat(step));
-            (peak, sum, at) = (simd.max(weight, peak), simd.add(sum, weight), at + width);
+        let (mut peaks, mut sums, mut at) = ([simd.splat(S::Real::of(SMALLEST_SCALED)); 2], [simd.zero(); 2], lane);
+        // Even and odd keys have a chain each, since one would wait on latency.
+        for steps in value_steps.as_chunks::<2>().0 {
+            for (half, &step) in steps.iter().enumerate() {
+                let weight = simd.mul(simd.get(weights, at), simd.splat(step));
+                (peaks[half], sums[half], at) = (simd.max(weight, peaks[half]), simd.add(sums[half], weight), at + width);
+            }
         }
+        let (peak, sum) = (simd.max(peaks[0], peaks[1]), simd.add(sums[0], sums[1]));
         let by_peak = simd.mul(peak, simd.splat(S::Real::of(1.0 / INT16_LIMIT)));
         let step = simd.max(by_peak, simd.mul(sum, simd.splat(S::Real::of(1.0 / WEIGHT_SUM_LIMIT))));
         simd.set(&mut factors[0], lane, simd.div(simd.splat(S::Real::ONE), step));

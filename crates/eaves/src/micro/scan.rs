@@ -16,7 +16,7 @@ pub(crate) const GRANULES: usize = u128::BITS as usize;
 const BYTES_AHEAD: usize = 4096;
 
 /// What one row of a mask or bias lets a query see.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) struct RowSummary {
     /// Every key outside `first..end` is hidden.
     pub first: usize,

@@ -42,6 +42,8 @@ pub(crate) struct Block {
     pub groups: Range<usize>,
     pub rows: Range<usize>,
     pub keys: Range<usize>,
+    /// Whether it is one cell, whose gradients no block has added to before.
+    pub is_first: bool,
     grid: Grid,
     /// Which of the grid's two.
     passes: Range<usize>,
@@ -161,8 +163,8 @@ impl Rounds<'_> {
         let (mut blocks, can_sweep) = (Vec::new(), self.can_sweep());
         for items in cut(all, per_task) {
             let (grid, first) = (Grid::new(self.mask, items.start), self.mask.item(items.start));
-            let turn = Turn { rounds: self, items, grid, first };
-            if can_sweep { turn.add_sweep(round, &mut blocks) } else { turn.add_cells(round, &mut blocks) }?;
+            let turn = Turn { rounds: self, items, round, grid, first };
+            if can_sweep { turn.add_sweep(&mut blocks) } else { turn.add_cells(&mut blocks) }?;
         }
         Ok(blocks)
     }
@@ -172,6 +174,7 @@ impl Rounds<'_> {
 struct Turn<'t> {
     rounds: &'t Rounds<'t>,
     items: Range<usize>,
+    round: usize,
     /// These two are the first item's.
     grid: Grid,
     first: ItemMask<'t>,
@@ -194,18 +197,21 @@ impl Turn<'_> {
 
     /// Adds a block for each group that sees any of these rows and keys, as some group does.
     fn add(&self, scores: &[Range<usize>; 2], passes: Range<usize>, blocks: &mut Vec<Block>) -> Result<()> {
-        let per_task = if self.rounds.sharing.groups { self.all_groups().len() } else { 1 };
+        let (grid, sharing) = (self.grid, self.rounds.sharing);
+        let per_task = if sharing.groups { self.all_groups().len() } else { 1 };
+        let is_cell = scores[0].len() <= grid.rows.step && scores[1].len() <= grid.keys.step;
+        let is_first = self.round == 0 && is_cell && !sharing.items && !sharing.groups;
         for groups in cut(self.all_groups(), per_task) {
             if !self.rounds.mask.differs_by_head() || self.may_see(&groups, scores) {
                 let ([rows, keys], items) = (scores.clone(), self.items.clone());
-                push(blocks, Block { items, groups, rows, keys, grid: self.grid, passes: passes.clone() })?;
+                push(blocks, Block { items, groups, rows, keys, is_first, grid, passes: passes.clone() })?;
             }
         }
         Ok(())
     }
 
-    fn add_sweep(&self, round: usize, blocks: &mut Vec<Block>) -> Result<()> {
-        let (grid, sweeps) = (&self.grid, self.rounds.sweeps(&self.grid));
+    fn add_sweep(&self, blocks: &mut Vec<Block>) -> Result<()> {
+        let (round, grid, sweeps) = (self.round, &self.grid, self.rounds.sweeps(&self.grid));
         if round >= sweeps.rounds() {
             return Ok(());
         }
@@ -219,8 +225,8 @@ impl Turn<'_> {
         self.add(&scores, if sweeps.rounds() == 1 { 0..2 } else { pass..pass + 1 }, blocks)
     }
 
-    fn add_cells(&self, round: usize, blocks: &mut Vec<Block>) -> Result<()> {
-        let grid = &self.grid;
+    fn add_cells(&self, blocks: &mut Vec<Block>) -> Result<()> {
+        let (round, grid) = (self.round, &self.grid);
         // Hidden cells are skipped in runs that double, or a narrow window would cost all cells' worth.
         let (before, mut index, mut run) = (blocks.len(), 0, 1);
         while index < grid.cells() && round < grid.rounds() {

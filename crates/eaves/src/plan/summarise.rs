@@ -36,6 +36,7 @@ pub(crate) fn summarise(
         Ok(())
     })?;
     drop(parts);
+    summary.drop_repeated_rows();
     summary.has_faint = has_faint.into_inner();
     Ok(summary)
 }

@@ -57,6 +57,8 @@ pub(crate) trait Simd: Copy {
     const UNROLL: usize = 1;
     /// Whether the CPU has a fused multiply-add.
     const FUSED: bool = true;
+    /// [`sum_fours`](Self::sum_fours) adds the first two of these lanes, the other two, and then both sums.
+    const FOURS: [usize; 4] = [0, 2, 1, 3];
 
     /// # Safety
     /// The CPU must have this instruction set.

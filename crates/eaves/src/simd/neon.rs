@@ -21,6 +21,7 @@ impl Simd for Neon {
     const LANES: usize = 4;
     const TILE_VECTORS: usize = 4;
     const ACCUMULATORS: usize = 24;
+    const FOURS: [usize; 4] = [0, 1, 2, 3];
 
     #[inline(always)]
     unsafe fn new() -> Self {

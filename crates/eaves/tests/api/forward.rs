@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use crate::backward::check_gradients;
-use crate::case::{Answer, Case, Inputs, Sizes, Variant};
+use crate::case::{Answer, Case, Inputs, Sizes, Types, Variant};
 use crate::reference::{self, Expected};
 use crate::strategy::{self, cases, for_all};
 use crate::tensor::{Layout, Random, Tensor};
@@ -271,5 +271,22 @@ fn dropout_has_one_pattern_on_every_path_and_the_stated_rate() {
         let rows: Vec<_> = pattern.chunks(260).collect();
         assert!((1..rows.len()).all(|row| !rows[..row].contains(&rows[row])), "two rows share a pattern");
         assert!(Case { seed: 1, ..case }.inputs().dropout_factors(&Options::new()) != pattern);
+    }
+}
+
+/// Backward recomputes the scores from a copy of the keys, and relies on this.
+#[test]
+fn decode_gives_the_same_bits_for_transposed_keys() {
+    for [heads, keys, width] in [[1, 200, 64], [2, 128, 40], [3, 97, 72], [7, 300, 128], [4, 70, 50]] {
+        for dtype in [DType::F32, DType::BF16, DType::F16] {
+            let case = Case { types: Types::all(dtype), ..Case::plain([1, heads, 1, 1, keys, width, 32]) };
+            let dense = case.inputs();
+            let k = Tensor::new(dtype, &dense.k.shape, Layout::Transposed, &dense.k.values());
+            let transposed = Inputs { k, ..dense.clone() };
+            for path in dense.case.paths() {
+                let [want, got] = [&dense, &transposed].map(|inputs| inputs.run(&path).stats.bits());
+                assert!(want == got, "{dtype} at width {width}");
+            }
+        }
     }
 }

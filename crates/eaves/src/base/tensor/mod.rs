@@ -89,10 +89,18 @@ impl<'a> Tensor<'a> {
     }
 
     /// The item with this row-major index in the batch.
-    #[inline]
+    #[inline(always)]
     pub fn item(&self, index: usize) -> Plane<'a> {
+        let (origin, size) = self.locate(index);
+        Plane { origin, rows: Axis { size, ..self.whole.rows }, ..self.whole }
+    }
+
+    /// An item's origin and rows. These return in registers, where copying a fresh plane would stall on its stores.
+    #[inline(never)]
+    fn locate(&self, index: usize) -> (*const u8, usize) {
         if let Layout::Varlen(boundaries) = self.layout {
-            return self.whole.slice_rows(boundaries[index] as usize..boundaries[index + 1] as usize);
+            let plane = self.whole.slice_rows(boundaries[index] as usize..boundaries[index + 1] as usize);
+            return (plane.origin, plane.rows.size);
         }
         let mut plane = self.whole;
         let mut rest = index;
@@ -106,7 +114,7 @@ impl<'a> Tensor<'a> {
             };
             plane.origin = plane.origin.wrapping_offset(axis.offset(position));
         }
-        plane
+        (plane.origin, plane.rows.size)
     }
 
     /// Keeps one of each run of broadcast items, heads and rows.

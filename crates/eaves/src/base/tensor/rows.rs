@@ -43,6 +43,7 @@ impl<'a> Rows<'a> {
     fn adopt(&mut self, plane: &Plane<'a>) {
         if self.count == 0 {
             (self.dtype, self.columns) = (plane.dtype, plane.columns);
+            return;
         }
         assert!(
             self.dtype == plane.dtype
@@ -170,7 +171,7 @@ impl RowsMut<'_> {
     pub fn copy_from(&mut self, from: &Rows<'_>) {
         let (to, size) = (self.0, self.0.dtype.size());
         assert!(from.count == 0 || (from.dtype, from.width()) == (to.dtype, to.width()));
-        let (runs, bytes) = if to.is_dense() && from.is_dense() {
+        let (runs, bytes) = if to.is_dense() && (from.count == 0 || from.is_dense()) {
             (to.width().min(1), to.width() * size)
         } else {
             (to.width(), size)

@@ -100,6 +100,8 @@ struct Unit<'s, T: 'static> {
     backward: &'s Backward<'s, T>,
     context: &'s Context<'s, T>,
     first_head: usize,
+    /// Whether the gradients are still zero, and need not be read.
+    is_first: bool,
     /// The product of `K Q`, and of the other four.
     scoring: &'static dyn Qk<T>,
     product: &'static dyn ToKeys<T>,
@@ -124,6 +126,7 @@ impl<T: Real> Backward<'_, T> {
                     backward: self,
                     context,
                     first_head,
+                    is_first: block.is_first,
                     scoring: product::scores_of(method.kernel),
                     product: product::gradients_of(method.kernel, self.saved.d_out.dtype()),
                     per_lane: method.product().per_lane(),
@@ -251,7 +254,9 @@ impl<'s, T: Real> Unit<'s, T> {
         scoring.pack_queries(packer, strip.list(&context.q, list), score_factor, &mut q);
         context.stage(list, Filter::FINITE, q_rows, k_stride);
         product.pack_rows(packer, q_rows, count, k_stride);
-        if wanted.q.is_some() {
+        if self.is_first {
+            d_q[..width * k_stride].fill(T::ZERO);
+        } else if wanted.q.is_some() {
             let to = &mut PackedStrip { data: d_q, scales: &mut [], rows: count };
             Floats.pack_queries(packer, sums::list(&wanted.q, item, &strip, list), T::ONE, to);
             context.packed(count, spec.k.width, spec.k.width * size_of::<T>());
@@ -264,6 +269,10 @@ impl<'s, T: Real> Unit<'s, T> {
             next.list(&backward.saved.d_out.item(item), d_out);
             next.list(&backward.saved.out.item(item), out);
             sums::list(&wanted.q, item, next, d_q);
+        } else if let [only] = tiles {
+            let ([d_k, d_v, ..], [k_rows, v_rows]) = (&mut upcoming, self.key_rows(&only.keys));
+            sums::list(&wanted.k, item, &k_rows, d_k);
+            sums::list(&wanted.v, item, &v_rows, d_v);
         }
         // Each is reached during two of the products.
         let work = mask.count(&mask.keys) * width * (k_stride + v_stride) / self.per_lane;
@@ -346,6 +355,10 @@ impl<'s, T: Real> Unit<'s, T> {
         self.product.pack_keys(packer, &context.v, keys.clone(), &mut tile.v);
         if wanted.q.is_some() {
             self.product.pack_values(packer, &context.k, keys.clone(), Filter::FINITE, &mut tile.finite_k);
+        }
+        if self.is_first {
+            tile.d_k.fill(T::ZERO);
+            return tile.d_v.fill(T::ZERO);
         }
         let [k_rows, v_rows] = self.key_rows(keys);
         // SAFETY: the caller's promise.

@@ -10,7 +10,7 @@ use crate::base::{DType, Plane, Real, Rows};
 use crate::isa::{GemmKernel, Product};
 use crate::kernel::{Context, Filter};
 use crate::kv::{Format, Sequence, Streaming};
-use crate::micro::{DECODE_TILE, Lanes, Lookahead, MAX_STRIP, PackedQueries, Stream};
+use crate::micro::{DECODE_TILE, Lanes, Lookahead, MAX_STRIP, PackedQueries, Stream, TRANSPOSED_VECTORS};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Gemv(pub(super) Product);
@@ -63,13 +63,17 @@ impl Gemv {
     pub(in crate::kernel) fn with_stream<T: Real>(
         self,
         context: &Context<'_, T>,
-        (rows, format): (&Rows<'_>, Format),
+        (rows, format, are_keys): (&Rows<'_>, Format, bool),
         filter: Filter<T>,
         copy: &mut [T],
         use_it: &mut dyn FnMut(&Stream<'_, T>),
     ) -> usize {
         let (routines, count, width) = (context.routines, rows.starts().len(), rows.numbers());
-        let is_plain = filter == Filter::All && rows.is_dense();
+        let is_transposed = || {
+            let suits = routines.converts_on_load && format.streaming() == Streaming::InPlace;
+            suits && count >= TRANSPOSED_VECTORS * context.geometry.lanes && rows.side_by_side(0) == count
+        };
+        let is_plain = filter == Filter::All && (rows.is_dense() || are_keys && is_transposed());
         let is_loaded = (routines.converts_on_load || T::is(rows.dtype())) && width >= context.geometry.lanes;
         let streaming = match self.0 {
             Product::Int16 => Streaming::InPlace,

@@ -8,7 +8,7 @@ use half::{bf16, f16};
 use super::{DECODE_TILE, Keys, PACE_KEYS, PackedQueries, Stream, Sums, TOGETHER, Values, Weighing, only};
 use crate::base::{DType, Element, Real, fault};
 use crate::micro::lookahead::{LINE, Lookahead, Pace};
-use crate::simd::{Simd, opaque};
+use crate::simd::{Floats, Simd, opaque};
 
 /// Calls one of the loops over a tile with the operand that reads a stream.
 macro_rules! for_stored_type {
@@ -86,6 +86,7 @@ macro_rules! outer_product {
 struct Widened<E>(PhantomData<E>);
 
 impl<S: Simd, E: Element> Keys<S> for Widened<E> {
+    type Multiply = Floats;
     const DTYPE: DType = E::DTYPE;
     const PER_LANE: usize = 1;
 
@@ -108,6 +109,12 @@ impl<S: Simd, E: Element> Keys<S> for Widened<E> {
                 r in QUERIES => only(simd, fresh, simd.load(q[r])),
                 k in <Self as Keys<S>>::keys(QUERIES) => only(simd, fresh, simd.load_as(E::DTYPE, keys[k])));
         }
+    }
+
+    #[inline(always)]
+    unsafe fn across(simd: S, from: *const u8, _: isize) -> [S::Vector; 2] {
+        // SAFETY: the caller's promise.
+        unsafe { [simd.load_as(E::DTYPE, from), simd.load_as(E::DTYPE, from.add(S::LANES * size_of::<E>()))] }
     }
 }
 

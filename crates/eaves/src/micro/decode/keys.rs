@@ -2,16 +2,17 @@
 
 use std::mem::MaybeUninit;
 
-use super::{DECODE_TILE, PackedQueries, Stream, TOGETHER, in_groups, lanes_from};
+use super::{DECODE_TILE, PackedQueries, Stream, TOGETHER, in_groups, lanes_from, transposed};
 use crate::base::{DType, fault};
 use crate::micro::lookahead::{LINE, Lookahead, Pace};
-use crate::simd::{MAX_LANES, Simd, opaque};
+use crate::simd::{MAX_LANES, Multiply, Simd, opaque};
 
 /// The most vectors for each query that wait to be added across: a tile's fours, and one for keys past its end.
 const WAITING: usize = DECODE_TILE / TOGETHER + 1;
 
 /// One stored type under one product, as keys.
 pub(super) trait Keys<S: Simd> {
+    type Multiply: Multiply<S>;
     const DTYPE: DType;
     /// The numbers that a lane multiplies at once.
     const PER_LANE: usize;
@@ -33,9 +34,15 @@ pub(super) trait Keys<S: Simd> {
         keys: [*const u8; TOGETHER],
         fresh: Option<S::Mask>,
     );
+
+    /// Of transposed keys, whose elements are `step` apart: what one lane holds, for two vectors of keys.
+    ///
+    /// # Safety
+    /// Those must be readable.
+    unsafe fn across(simd: S, from: *const u8, step: isize) -> [S::Vector; 2];
 }
 
-/// `scores[query][key] = q[query] · key`. The last key's score fills the rest of its vector.
+/// `scores[query][key] = q[query] · key`. The rest of the last key's vector is overwritten.
 ///
 /// # Safety
 /// The CPU must have `O`'s instructions.
@@ -47,6 +54,10 @@ pub(super) unsafe fn qk<S: Simd, O: Keys<S>>(
     scores: &mut [S::Real],
     ahead: &mut Lookahead<'_>,
 ) {
+    if S::CONVERTS_ON_LOAD && !keys.rows.is_dense() {
+        // SAFETY: the caller's promise.
+        return unsafe { transposed::qk::<S, O>(simd, keys, q, scores, ahead) };
+    }
     let (queries, ahead) = (q.factors.len(), &mut ahead.pace());
     let stride = keys.check::<S>((O::DTYPE, O::STEP), queries, q.data.len(), scores.len()) / O::PER_LANE;
     let (data, factors, scores) = (q.data.as_ptr(), q.factors.as_ptr(), scores.as_mut_ptr());
@@ -133,20 +144,22 @@ unsafe fn qk_group<S: Simd, O: Keys<S>, const QUERIES: usize>(
                         at = opaque((at + $count as isize * advance) as usize) as isize;
                     }};
                 }
-                while trickles && query != whole_turns {
-                    steps!(unroll);
-                    ahead.trickle(simd);
-                }
-                while query != whole_steps {
-                    steps!(1);
-                    if !trickles && QUERIES > 1 {
-                        ahead.advance(simd, QUERIES * together * O::STEP);
+                if key <= last {
+                    while trickles && query != whole_turns {
+                        steps!(unroll);
+                        ahead.trickle(simd);
                     }
-                }
-                if !width.is_multiple_of(O::STEP) {
-                    let column = width - O::STEP;
-                    let fresh = lanes_from(simd, ((O::STEP - width % O::STEP) / O::PER_LANE) as isize);
-                    step!(q.add(column / O::PER_LANE), keys.offset(O::DTYPE, column), Some(fresh));
+                    while query != whole_steps {
+                        steps!(1);
+                        if !trickles && QUERIES > 1 {
+                            ahead.advance(simd, QUERIES * together * O::STEP);
+                        }
+                    }
+                    if !width.is_multiple_of(O::STEP) {
+                        let column = width - O::STEP;
+                        let fresh = lanes_from(simd, ((O::STEP - width % O::STEP) / O::PER_LANE) as isize);
+                        step!(q.add(column / O::PER_LANE), keys.offset(O::DTYPE, column), Some(fresh));
+                    }
                 }
                 for k in 0..if by_query { together } else { 0 } {
                     waiting.add(key + k).write(simd.sum_fours(std::array::from_fn(|r| sums[r % QUERIES][k])));

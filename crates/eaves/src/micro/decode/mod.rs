@@ -24,9 +24,11 @@ mod keys;
     allow(dead_code, reason = "no paired products")
 )]
 pub(crate) mod paired;
+mod transposed;
 mod values;
 
 use self::keys::{Keys, qk};
+pub(crate) use self::transposed::TRANSPOSED_VECTORS;
 use self::values::{Sums, Values, pv};
 use crate::base::{DType, Real, Rows, fault};
 use crate::simd::{MAX_LANES, Simd};

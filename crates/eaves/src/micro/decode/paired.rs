@@ -114,6 +114,7 @@ pub(super) use weigh_pairs;
 struct Halves<P>(PhantomData<P>);
 
 impl<S: Simd, P: Pairs<S>> Keys<S> for Halves<P> {
+    type Multiply = P;
     const DTYPE: DType = DType::BF16;
     const PER_LANE: usize = 2;
 
@@ -139,6 +140,14 @@ impl<S: Simd, P: Pairs<S>> Keys<S> for Halves<P> {
                 }
             }
         }
+    }
+
+    #[inline(always)]
+    unsafe fn across(simd: S, from: *const u8, step: isize) -> [S::Vector; 2] {
+        // SAFETY: the caller's promise.
+        let (even, odd) = unsafe { (simd.load(from.cast()), simd.load(from.offset(step).cast())) };
+        let [low, high] = P::interleave(simd, even, odd);
+        P::in_order(simd, low, high)
     }
 }
 
