@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::array::Array;
+use crate::flex::Flex;
 use crate::forward::{inputs, keys, work};
 use crate::settings::Settings;
 use crate::{Object, host};
@@ -21,7 +22,29 @@ pub fn backward<'py>(
     targets: [Option<Object<'py>>; 4],
     want_sinks: bool,
 ) -> PyResult<Vec<f64>> {
-    differentiate(saved, (d_out, d_lse), options, (targets, want_sinks), None)
+    differentiate(saved, (d_out, d_lse), options, (targets, want_sinks), Extra::None)
+}
+
+/// The same for FlexAttention. `parameters` is a dense f64 array for the gradients of the captured tensors.
+#[pyfunction]
+pub fn flex_backward<'py>(
+    saved: [Object<'py>; 5],
+    d_out: &Object<'py>,
+    d_lse: Option<Object<'py>>,
+    options: &Bound<'py, PyDict>,
+    targets: [Option<Object<'py>>; 4],
+    flex: Flex<'py>,
+    parameters: Option<Object<'py>>,
+) -> PyResult<()> {
+    let mut parameters = parameters.map(|sums| Array::output("parameters", &sums)).transpose()?;
+    let extra = Extra::Flex(&flex, parameters.as_mut().map(Array::zeroed_doubles).transpose()?);
+    differentiate(saved, (d_out, d_lse), options, (targets, false), extra).map(drop)
+}
+
+pub enum Extra<'e, 'py> {
+    None,
+    Profile(&'e Profile),
+    Flex(&'e Flex<'py>, Option<&'e mut [f64]>),
 }
 
 pub fn differentiate<'py>(
@@ -29,7 +52,7 @@ pub fn differentiate<'py>(
     (d_out, d_lse): (&Object<'py>, Option<Object<'py>>),
     options: &Bound<'py, PyDict>,
     (targets, want_sinks): ([Option<Object<'py>>; 4], bool),
-    profile: Option<&Profile>,
+    extra: Extra<'_, 'py>,
 ) -> PyResult<Vec<f64>> {
     let [q, k, v] = inputs(&saved[0], &saved[1], &saved[2])?;
     let (out, stats) = (Array::input("out", &saved[3])?, Array::input("stats", &saved[4])?);
@@ -59,11 +82,23 @@ pub fn differentiate<'py>(
         gradients = gradients.sinks(&mut d_sinks);
     }
 
+    let (mut profile, mut flex) = (None, None);
+    match extra {
+        Extra::None => {}
+        Extra::Profile(timers) => profile = Some(timers),
+        Extra::Flex(functions, parameters) => {
+            (flex, gradients) =
+                (Some(functions), parameters.into_iter().fold(gradients, Gradients::parameters));
+        }
+    }
+
     let work = work(&q, &out, keys(&k, &settings));
     settings.with_options(|forward| {
         let forward = profile.into_iter().fold(forward, Options::profile);
-        host::run(options.py(), forward, settings.threads, work, |forward| {
-            eaves::backward(&saved, gradients, forward)
+        Flex::lend(flex, forward, q.dtype(), |forward| {
+            host::run(options.py(), forward, settings.threads, work, |forward| {
+                eaves::backward(&saved, gradients, forward)
+            })
         })
     })?;
     Ok(d_sinks)

@@ -7,6 +7,7 @@ use pyo3::types::{PyDict, PyTuple};
 
 use crate::array::{Array, Shape, is_wide_float};
 use crate::error::{is_refusal, to_python};
+use crate::flex::Flex;
 use crate::numbers::{Numbers, float};
 use crate::settings::{self, Settings};
 use crate::{Object, host, torch};
@@ -132,17 +133,39 @@ fn evident_shape(q: &Array<'_>, k: &Array<'_>, v: &Array<'_>) -> Option<[usize; 
 }
 
 pub fn attend<'py>(
-    [q, k, v]: &[Array<'py>; 3],
+    arrays: &[Array<'py>; 3],
     settings: &Settings<'py>,
     keep_stats: bool,
 ) -> PyResult<Object<'py>> {
+    settings.with_options(|options| attend_with(arrays, settings, options, keep_stats))
+}
+
+fn attend_with<'py>(
+    [q, k, v]: &[Array<'py>; 3],
+    settings: &Settings<'py>,
+    options: Options<'_>,
+    keep_stats: bool,
+) -> PyResult<Object<'py>> {
     let (queries, stored_keys, values) = (q.view()?, k.view()?, v.view()?);
+    let checked = || eaves::output_shape(&queries, &stored_keys, &values, &options);
+    let shape = result_shape(evident_shape(q, k, v), checked)?;
+    let results = Results::new(q, &shape, settings, keep_stats)?;
+    results.fill(q, keys(k, settings), options, settings.threads, |outputs, options| {
+        eaves::attention(&queries, &stored_keys, &values, outputs, options)
+    })
+}
+
+/// [`forward`] for FlexAttention, with the row statistics.
+#[pyfunction]
+pub fn flex_forward<'py>(
+    qkv: [Object<'py>; 3],
+    options: &Bound<'py, PyDict>,
+    flex: Flex<'py>,
+) -> PyResult<Object<'py>> {
+    let (arrays, settings) = (inputs(&qkv[0], &qkv[1], &qkv[2])?, Settings::read(options)?);
     settings.with_options(|options| {
-        let checked = || eaves::output_shape(&queries, &stored_keys, &values, &options);
-        let shape = result_shape(evident_shape(q, k, v), checked)?;
-        let results = Results::new(q, &shape, settings, keep_stats)?;
-        results.fill(q, keys(k, settings), options, settings.threads, |outputs, options| {
-            eaves::attention(&queries, &stored_keys, &values, outputs, options)
+        Flex::lend(Some(&flex), options, arrays[0].dtype(), |options| {
+            attend_with(&arrays, &settings, options, true)
         })
     })
 }

@@ -9,6 +9,7 @@ mod cache;
 mod convert;
 mod drop_in;
 mod error;
+mod flex;
 mod forward;
 mod host;
 mod inspect;
@@ -26,7 +27,7 @@ type Object<'py> = Bound<'py, PyAny>;
 #[pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
-    use crate::backward::backward;
+    use crate::backward::{backward, flex_backward};
     #[pymodule_export]
     use crate::cache::Cache;
     #[pymodule_export]
@@ -34,7 +35,7 @@ mod _native {
     #[pymodule_export]
     use crate::drop_in::drop_in;
     #[pymodule_export]
-    use crate::forward::{attention, forward, merge};
+    use crate::forward::{attention, flex_forward, forward, merge};
     #[pymodule_export]
     use crate::host::rehearse_panic;
     #[pymodule_export]

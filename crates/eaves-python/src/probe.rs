@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::array::Array;
-use crate::backward::differentiate;
+use crate::backward::{Extra, differentiate};
 use crate::error::to_python;
 use crate::forward::{Results, inputs, keys};
 use crate::settings::{self, Settings};
@@ -64,7 +64,8 @@ pub fn profile<'py>(
         let stats;
         (result, stats) = result.extract()?;
         let (saved, targets) = ([q, k, v, result.clone(), stats], [Some(d_q), Some(d_k), Some(d_v), None]);
-        differentiate(saved, (&result, None), options, (targets, false), timed.then_some(&profile))?;
+        let extra = if timed { Extra::Profile(&profile) } else { Extra::None };
+        differentiate(saved, (&result, None), options, (targets, false), extra)?;
     }
     let loops = profile.loops().into_iter();
     Ok((result, loops.map(|x| (x.name, x.seconds, x.operations, x.array_bytes, x.scratch_bytes)).collect()))

@@ -31,6 +31,10 @@
 // The entry points: attention, backward, merge, the cache and explain.
 mod api;
 
+// The interpreter of traced score and mask functions. It is for eaves's own bindings, and may change in any release.
+#[doc(hidden)]
+pub mod program;
+
 // One task's work: prefill, decode and backward, with their products, score operations and softmax state.
 mod kernel;
 
@@ -40,7 +44,7 @@ mod plan;
 // Executors, the own pool, scratch memory and the floating-point state.
 mod exec;
 
-// Which keys each query sees: bands, and summaries of dense masks.
+// Which keys each query sees: bands, block masks, and summaries of dense masks.
 mod mask;
 
 // The formats of keys and values, and where they lie.
@@ -69,10 +73,11 @@ pub use api::{
     merge, output_shape,
 };
 pub use base::{
-    DType, Element, Error, ErrorKind, F8E4M3, F8E5M2, MOST_AXES, Q4_0, Q8_0, Result, View, ViewMut,
-    row_major_strides,
+    DType, Element, Error, ErrorKind, F8E4M3, F8E5M2, MOST_AXES, Q4_0, Q8_0, Result, SparseSum, View,
+    ViewMut, row_major_strides,
 };
 pub use exec::{Executor, default_threads};
 pub use half::{bf16, f16};
 pub use isa::{Backend, backends, default_backend};
-pub use spec::Compute;
+pub use mask::BlockState;
+pub use spec::{Compute, MaskFunction, ScoreFunction, TileIndices};

@@ -47,11 +47,14 @@ def _install() -> ExitStack:
     with ExitStack() as installed:
         for kernels in (_kernels, _varlen_kernels):
             installed.callback(kernels.uninstall, kernels.install())
+        from eaves.torch._flex import patching  # It imports torch's FlexAttention, which is slow.
+
+        patching.install(installed)
         return installed.pop_all()
 
 
 def patch() -> Patch:
-    """Routes torch's `scaled_dot_product_attention` and `varlen_attn` to eaves, in every thread.
+    """Routes torch's `scaled_dot_product_attention`, `flex_attention` and `varlen_attn` to eaves, in every thread.
 
     The patch lasts until its `undo()`, or to the end of a `with` block. Patches nest. Calls that eaves
     does not serve go to torch, and `Patch.report()` tells which and why.

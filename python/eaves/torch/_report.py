@@ -20,7 +20,7 @@ patches: tuple[Counting, ...] = ()
 
 _NO_CALLS = """no calls
 The patch cannot see attention that is written as matrix products, as in nn.MultiheadAttention unless
-need_weights=False, in a transformers model with attn_implementation="eager", and in FlexAttention."""
+need_weights=False, and in a transformers model with attn_implementation="eager"."""
 
 
 def count(route: Route) -> None:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,9 +38,9 @@ class Call(NamedTuple):
     enable_gqa: bool = False
 
 
-def reason_for_torch(call: Call) -> str | None:
-    """Why torch must serve a call, or None if eaves is to try."""
-    query, key, value, mask = tensors = call[:4]
+def reason_in_context(tensors: Sequence[Any]) -> str | None:
+    """Why torch must serve any attention on these tensors, the query first, at this moment."""
+    query = tensors[0]
     if query.is_nested:
         return "nested tensor"
     if not query.is_cpu:
@@ -49,13 +49,22 @@ def reason_for_torch(call: Call) -> str | None:
     # Every other tracer or mode expects torch's operators, and so may whatever runs its graph later.
     if traced and CompileContext.current_compile_id() is None:
         return "dispatch mode, as in torch.export or FlopCounterMode"
-    for kind in {type(query), type(key), type(value), type(mask)} - _PLAIN_TYPES:
+    for kind in set(map(type, tensors)) - _PLAIN_TYPES:
         if not traced or kind.__name__ not in _STAND_INS:
             return "tensor subclass"
     if _torch_hooks.has_transform():
         return "function transform"
     if _torch_hooks.dual_level() >= 0:
         return "forward-mode differentiation"
+    return None
+
+
+def reason_for_torch(call: Call) -> str | None:
+    """Why torch must serve a call, or None if eaves is to try."""
+    query, key, value, mask = tensors = call[:4]
+    if why := reason_in_context(tensors):
+        return why
+    traced = _torch_hooks.has_dispatch_mode()
     if not torch.backends.cuda.flash_sdp_enabled():  # type: ignore[no-untyped-call]
         return "sdpa_kernel excludes fused attention"
     if traced and any(depends_on_data(size) for x in tensors if x is not None for size in x.shape):

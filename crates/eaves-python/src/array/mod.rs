@@ -226,6 +226,20 @@ impl<'py> Array<'py> {
         unsafe { ViewMut::from_raw(*origin, *dtype, shape, strides) }.map_err(|error| self.refuse(error))
     }
 
+    /// An output of one dense axis of f64, set to zero. It must share no memory with another array.
+    pub fn zeroed_doubles(&mut self) -> PyResult<&mut [f64]> {
+        self.view_mut()?;
+        let (DType::F64, &[len @ (1..)], [1]) = (self.dtype(), self.shape(), &self.layout.strides[..]) else {
+            return Err(PyValueError::new_err(format!("{} must be one dense axis of f64", self.name)));
+        };
+        // SAFETY: `view_mut` found the elements writable and aligned, and they are adjacent.
+        Ok(unsafe {
+            let first = self.layout.origin.cast::<f64>();
+            first.write_bytes(0, len);
+            std::slice::from_raw_parts_mut(first, len)
+        })
+    }
+
     fn refuse(&self, error: eaves::Error) -> PyErr {
         PyValueError::new_err(format!("{}: {error}", self.name))
     }

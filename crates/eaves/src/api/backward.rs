@@ -5,7 +5,10 @@ use std::sync::{Mutex, PoisonError};
 use super::call::{Call, Summaries};
 use super::copy::fill;
 use super::{Gradients, Options, Outputs, Saved};
-use crate::base::{Real, Result, Tensor, TensorMut, View, ViewMut, check_apart, ensure, error, filled};
+use crate::base::{
+    OrderedSum, Real, Result, SparseSum, Tensor, TensorMut, View, ViewMut, check_apart, ensure, error, filled,
+};
+use crate::exec::Team;
 use crate::isa::{Isa, with_isa};
 use crate::kernel::{Backward, GradientBuffers, SavedTensors};
 use crate::plan::{Method, Rounds, Sharing};
@@ -146,7 +149,8 @@ impl<'a> Call<'a> {
             gradients: &by_blocks,
             profile: self.options.profile,
         };
-        self.run_rounds(&backward, row_bias.as_ref(), gradients.sinks.as_deref_mut())?;
+        let team = self.run_rounds(&backward, gradients.parameters.as_deref_mut())?;
+        self.sum_rows(&backward, team, row_bias.as_ref(), gradients.sinks.as_deref_mut())?;
         drop((by_blocks, row_bias));
         for (gradient, staged) in gradients.arrays.iter_mut().zip(&staged) {
             if let (Some(gradient), Some(staged)) = (gradient, staged) {
@@ -156,26 +160,54 @@ impl<'a> Call<'a> {
         Ok(())
     }
 
+    /// Returns the threads that were worth waking.
     fn run_rounds<T: Real>(
         &self,
         backward: &Backward<'_, T>,
-        row_bias: Option<&TensorMut<'_>>,
-        sinks: Option<&mut [f64]>,
-    ) -> Result<()> {
+        parameters: Option<&mut [f64]>,
+    ) -> Result<Team<'a>> {
         let (spec, wanted) = (&self.spec, || backward.gradients.layouts());
         let rounds = Rounds {
             mask: backward.inputs.mask,
             geometry: self.isa.geometry(),
             sharing: Sharing::of(spec, wanted()),
-            threads: 1,
+            threads: None,
         };
         let team = self.team.sized_for(rounds.work());
-        let rounds = Rounds { threads: team.threads, ..rounds };
-        team.in_turn(if wanted().next().is_some() { rounds.count() } else { 0 }, &|round| {
-            let blocks = rounds.blocks(round)?;
-            // SAFETY: these are the blocks of one round, planned for these gradients, and `for_each` runs each once.
-            team.for_each(blocks.len(), &|index, scratch| unsafe { backward.run(&blocks[index], scratch) })
-        })?;
+        // The parameters' terms are summed block by block, so their blocks must not follow the threads.
+        let rounds = Rounds { threads: parameters.is_none().then_some(team.threads), ..rounds };
+        let count = parameters.as_ref().map(|sums| sums.len());
+        let sums = Mutex::new(OrderedSum::new(parameters.unwrap_or_default()));
+        let sums = || sums.lock().unwrap_or_else(PoisonError::into_inner);
+        team.in_turn(
+            if wanted().next().is_some() || count.is_some() { rounds.count() } else { 0 },
+            &|round| {
+                let blocks = rounds.blocks(round)?;
+                sums().restart();
+                team.for_each(blocks.len(), &|index, scratch| {
+                    let mut own = SparseSum::new(count)?;
+                    // SAFETY: these are the blocks of one round, planned for these gradients, and `for_each` runs each once.
+                    unsafe { backward.run(&blocks[index], &mut own, scratch) }?;
+                    if own.is_wanted() {
+                        own.into_terms().and_then(|terms| sums().add(index, terms))
+                    } else {
+                        Ok(())
+                    }
+                })
+            },
+        )?;
+        Ok(team)
+    }
+
+    /// The gradients that need no scores.
+    fn sum_rows<T: Real>(
+        &self,
+        backward: &Backward<'_, T>,
+        team: Team<'_>,
+        row_bias: Option<&TensorMut<'_>>,
+        sinks: Option<&mut [f64]>,
+    ) -> Result<()> {
+        let spec = &self.spec;
         if let Some(gradient) = row_bias {
             team.alone().for_each(spec.busy_items() * spec.heads, &|index, scratch| {
                 // SAFETY: one thread runs these in turn.

@@ -7,10 +7,10 @@ use crate::isa::AnyIsa;
 use crate::kernel::Inputs;
 use crate::kv::{Format, PagedRows, Source, check_pages};
 use crate::mask::{Mask, Summary};
-use crate::plan::{Schedule, Storage, summarise};
+use crate::plan::{Schedule, Storage, summarise, summarise_blocks};
 use crate::spec::{Forms, Spec, check_like};
 
-/// Of the dense mask and of the bias.
+/// Of the dense mask or block mask, and of the bias.
 pub(super) type Summaries = [Option<Summary>; 2];
 
 /// An array and its name in messages.
@@ -26,7 +26,7 @@ pub(super) struct Call<'a> {
     q: Tensor<'a>,
     k: Source<'a>,
     v: Source<'a>,
-    /// The mask and the bias.
+    /// The mask or block mask, and the bias.
     pub dense: [Option<Tensor<'a>>; 2],
     /// All that an output must lie apart from.
     pub views: [Named<'a>; 6],
@@ -47,7 +47,7 @@ impl<'a> Call<'a> {
 
     #[inline(never)]
     pub fn over(q: &'a View<'a>, kv: KeysAndValues<'a>, options: &'a Options<'a>) -> Result<Self> {
-        let Options { mask, bias, page_table, .. } = *options;
+        let Options { mask, block_mask, bias, page_table, .. } = *options;
         let shapes;
         let (k, v, views) = match kv {
             KeysAndValues::Arrays(k, v) => (k.form(), v.form(), [Some(("k", k)), Some(("v", v))]),
@@ -58,8 +58,15 @@ impl<'a> Call<'a> {
             }
         };
         let form = |view: Option<&'a View<'a>>| view.map(View::form);
-        let forms =
-            Forms { q: q.form(), k, v, mask: form(mask), bias: form(bias), page_table: form(page_table) };
+        let forms = Forms {
+            q: q.form(),
+            k,
+            v,
+            mask: form(mask),
+            block_mask: form(block_mask),
+            bias: form(bias),
+            page_table: form(page_table),
+        };
         let spec = Spec::new(&forms, &options.variant)?;
         let format = |name: &str, dtype| {
             Format::of(dtype).ok_or_else(|| {
@@ -76,8 +83,8 @@ impl<'a> Call<'a> {
             KeysAndValues::Arrays(k, v) => sources(&spec, formats, [k, v], page_table)?,
             KeysAndValues::Cache(halves, _) => halves.each_ref().map(Source::cached),
         };
-        let scores = |view| {
-            Tensor::new(view, &spec.batch, [spec.heads, spec.queries, spec.keys], Layout::Batched, true)
+        let broadcast = |view: Option<&'a View<'a>>, shape| {
+            view.map(|view| Tensor::new(view, &spec.batch, shape, Layout::Batched, true))
         };
         let named = |name, view: Option<&'a View<'a>>| view.map(|view| (name, view));
         Ok(Self {
@@ -88,12 +95,15 @@ impl<'a> Call<'a> {
             q: per_query(&spec, q, Some(spec.k.width)),
             k,
             v,
-            dense: [mask.map(scores), bias.map(scores)],
+            dense: [
+                broadcast(mask.or(block_mask), spec.mask_shape()),
+                broadcast(bias, [spec.heads, spec.queries, spec.keys]),
+            ],
             views: [
                 Some(("q", q)),
                 views[0],
                 views[1],
-                named("mask", mask),
+                named("mask", mask).or(named("block_mask", block_mask)),
                 named("bias", bias),
                 named("page_table", page_table),
             ],
@@ -101,12 +111,16 @@ impl<'a> Call<'a> {
         })
     }
 
-    /// Reads the dense mask and the bias.
+    /// Reads the mask and the bias.
     pub fn summarise(&self) -> Result<Summaries> {
         let read = |array: &Option<Tensor<'_>>| {
             array.as_ref().map(|array| summarise(array, false, self.isa, self.team)).transpose()
         };
-        Ok([read(&self.dense[0])?, read(&self.dense[1])?])
+        let mask = match self.dense[0].as_ref().filter(|_| self.options.block_mask.is_some()) {
+            Some(states) => Some(summarise_blocks(states, &self.spec, self.team)?),
+            None => read(&self.dense[0])?,
+        };
+        Ok([mask, read(&self.dense[1])?])
     }
 
     pub fn schedule(&self, summaries: &Summaries) -> Result<Schedule> {

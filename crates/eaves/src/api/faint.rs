@@ -36,7 +36,7 @@ impl Call<'_> {
         let (spec, [q, k, v, ..]) = (&self.spec, self.views.map(|named| Some(named?.1)));
         let keeps_bounds = |op| match op {
             ScoreOp::Softcap(_) => true,
-            ScoreOp::Alibi(_) => false,
+            ScoreOp::Alibi(_) | ScoreOp::Function(_) => false,
         };
         // With few rows, the look would cost as much as the keys that it saves.
         let pays = spec.queries * spec.group >= MAX_STRIP;

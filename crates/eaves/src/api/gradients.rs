@@ -42,6 +42,7 @@ pub struct Gradients<'a> {
     /// Of q, k, v and the bias.
     pub(super) arrays: [Option<ViewMut<'a>>; 4],
     pub(super) sinks: Option<&'a mut [f64]>,
+    pub(super) parameters: Option<&'a mut [f64]>,
 }
 
 impl<'a> Gradients<'a> {
@@ -73,6 +74,12 @@ impl<'a> Gradients<'a> {
     /// The gradient of each head's sink.
     pub fn sinks(self, gradient: &'a mut [f64]) -> Self {
         Self { sinks: Some(gradient), ..self }
+    }
+
+    /// The sum of what the [`ScoreFunction`](crate::ScoreFunction) adds for each of its parameters. Its bits do not depend
+    /// on the threads.
+    pub fn parameters(self, gradient: &'a mut [f64]) -> Self {
+        Self { parameters: Some(gradient), ..self }
     }
 
     fn with(mut self, index: usize, gradient: ViewMut<'a>) -> Self {

@@ -4,7 +4,7 @@ use crate::base::{Result, View};
 use crate::exec::{Executor, Team, Threading};
 use crate::isa::{AnyIsa, Backend, default_backend};
 use crate::kernel::Profile;
-use crate::spec::{Compute, Variant};
+use crate::spec::{AnyScoreFunction, Compute, MaskFunction, ScoreFunction, Variant};
 
 /// The options of a call, set by chained methods. All of them combine.
 ///
@@ -14,6 +14,7 @@ use crate::spec::{Compute, Variant};
 pub struct Options<'a> {
     pub(super) variant: Variant<'a>,
     pub(super) mask: Option<&'a View<'a>>,
+    pub(super) block_mask: Option<&'a View<'a>>,
     pub(super) bias: Option<&'a View<'a>>,
     pub(super) page_table: Option<&'a View<'a>>,
     pub(super) backend: Option<Backend>,
@@ -30,6 +31,34 @@ impl<'a> Options<'a> {
     /// A bool array that broadcasts to `[..., H, L, S]`. True attends.
     pub fn mask(self, mask: &'a View<'a>) -> Self {
         Self { mask: Some(mask), ..self }
+    }
+
+    /// A mask with one entry for each block of `size` queries and keys, of which the last may be cut short. It broadcasts to
+    /// `[..., H, rows of blocks, columns of blocks]`, and is bool, or i32 with a [`BlockState`](crate::BlockState) in
+    /// each. Excludes [`mask`](Self::mask).
+    ///
+    /// ```
+    /// use eaves::{BlockState::*, Options, View, ViewMut};
+    ///
+    /// let states = [Partial, Hidden, Full, Partial].map(|state| state as i32);
+    /// let (states, causal) = (View::new(&states, &[2, 2])?, |_item, _head, query, key| key <= query);
+    /// let options = Options::new().block_mask(&states, [2, 2]).mask_function(&causal);
+    ///
+    /// let (qk, v) = (View::new(&[0.0_f32; 4], &[4, 1])?, View::new(&[1.0_f32, 3.0, 5.0, 7.0], &[4, 1])?);
+    /// let mut out = [0.0_f32; 4];
+    /// eaves::attention(&qk, &qk, &v, ViewMut::new(&mut out, &[4, 1])?, &options)?;
+    /// assert_eq!(out, [1.0, 2.0, 3.0, 4.0]);
+    /// # Ok::<(), eaves::Error>(())
+    /// ```
+    pub fn block_mask(mut self, states: &'a View<'a>, size: [usize; 2]) -> Self {
+        self.variant.block_size = Some(size);
+        Self { block_mask: Some(states), ..self }
+    }
+
+    /// Says which keys are visible in the block mask's partial blocks.
+    pub fn mask_function(mut self, function: &'a dyn MaskFunction) -> Self {
+        self.variant.mask_function = Some(function);
+        self
     }
 
     /// A float array that broadcasts to `[..., H, L, S]` and is added to the scores. -inf hides a key.
@@ -80,6 +109,18 @@ impl<'a> Options<'a> {
         self
     }
 
+    /// The caller's own operation on the scores, after softcap and ALiBi, and before bias and masks.
+    pub fn score_function(mut self, function: &'a dyn ScoreFunction<f32>) -> Self {
+        self.variant.score_ops.function = Some(AnyScoreFunction::Single(function));
+        self
+    }
+
+    /// [`score_function`](Self::score_function) for f64 inputs.
+    pub fn score_function_f64(mut self, function: &'a dyn ScoreFunction<f64>) -> Self {
+        self.variant.score_ops.function = Some(AnyScoreFunction::Double(function));
+        self
+    }
+
     /// One per head: an extra logit in the softmax that has no value.
     pub fn sinks(mut self, sinks: &'a [f64]) -> Self {
         self.variant.sinks = Some(sinks);
@@ -111,7 +152,7 @@ impl<'a> Options<'a> {
     }
 
     /// The varlen layout, of packed sequences: arrays are `[tokens, H, width]`, lse is `[tokens, H]`, and item `i` owns the
-    /// tokens from `cu_seqlens[i]` to `cu_seqlens[i + 1]`. Excludes mask, bias, `kv_lens` and pages.
+    /// tokens from `cu_seqlens[i]` to `cu_seqlens[i + 1]`. Excludes masks, bias, `kv_lens` and pages.
     pub fn varlen(mut self, cu_seqlens_q: &'a [i64], cu_seqlens_k: &'a [i64]) -> Self {
         self.variant.varlen = Some((cu_seqlens_q, cu_seqlens_k));
         self
@@ -160,7 +201,7 @@ impl<'a> Options<'a> {
         self
     }
 
-    /// Times each loop of a forward call, which slows it by a few per cent, and adds that to `profile`.
+    /// Times each loop of a call, which slows it by a few per cent, and adds that to `profile`.
     #[doc(hidden)]
     pub fn profile(self, profile: &'a Profile) -> Self {
         Self { profile: Some(profile), ..self }

@@ -13,9 +13,9 @@ use crate::spec::{Spec, Variant};
 /// summaries of the dense mask and bias, so a run does not scan those again. A run gives the bits that a plain
 /// call would.
 ///
-/// Each run must have the shapes, types, mask, bias, causality, window, lengths, offsets, compute type, denormal
+/// Each run must have the shapes, types, mask or block mask, bias, causality, window, lengths, offsets, compute type, denormal
 /// handling and back end that were prepared. Its data and strides may differ, and so may all other options: scales,
-/// score operations, sinks, dropout, the page table's entries and the threads.
+/// score operations, the mask function, sinks, dropout, the page table's entries and the threads.
 ///
 /// ```
 /// use eaves::{Options, Prepared, View, ViewMut};
@@ -105,8 +105,10 @@ fn visit_premises(call: &Call<'_>, visit: &mut Visitor<'_>) -> Result<()> {
         kv_lens,
         q_offset,
         varlen,
+        block_size,
         compute,
         keep_denormals,
+        mask_function,
         scale: _,
         score_ops: _,
         sinks: _,
@@ -122,6 +124,8 @@ fn visit_premises(call: &Call<'_>, visit: &mut Visitor<'_>) -> Result<()> {
     sizes("the types of q, k and v", [&[q_dtype as usize], &[k.dtype as usize, v.dtype as usize]])?;
     sizes("causal", [&[causal.into()], &[]])?;
     sizes("window", [&[window.0.unwrap_or(usize::MAX)], &[window.1.unwrap_or(usize::MAX)]])?;
+    sizes("the block size", [&block_size.unwrap_or_default(), &[]])?;
+    sizes("whether there is a mask_function", [&[mask_function.is_some().into()], &[]])?;
     sizes("compute", [&[compute as usize], &[]])?;
     sizes("flush_denormals", [&[keep_denormals.into()], &[]])?;
     sizes("the back end", [&[call.options.chosen_backend()? as usize], &[]])?;
@@ -131,9 +135,11 @@ fn visit_premises(call: &Call<'_>, visit: &mut Visitor<'_>) -> Result<()> {
     {
         visit(name, &mut list.unwrap_or_default().iter().copied())?;
     }
-    for (name, view) in
-        [("mask, in the same memory,", call.options.mask), ("bias, in the same memory,", call.options.bias)]
-    {
+    for (name, view) in [
+        ("mask, in the same memory,", call.options.mask),
+        ("block_mask, in the same memory,", call.options.block_mask),
+        ("bias, in the same memory,", call.options.bias),
+    ] {
         let place = view.map(|view| [view.origin().addr() as i64, view.dtype() as i64]);
         let axes = view.iter().flat_map(|view| view.shape().iter().zip(view.strides()));
         visit(

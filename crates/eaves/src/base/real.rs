@@ -41,6 +41,10 @@ pub(crate) trait Real:
     fn in_register(self) -> Self;
     /// Shifts the low bits into the exponent field.
     fn low_bits_as_exponent(self) -> Self;
+    /// A whole number below `1 / EPSILON` as it is. A negative one or NaN gives more than that.
+    fn to_index(self) -> usize;
+    fn tagged(data: &mut [Self]) -> Reals<'_>;
+    fn untagged<'s>(data: &'s mut Reals<'_>) -> Option<&'s mut [Self]>;
 
     #[inline(always)]
     fn is_finite(self) -> bool {
@@ -59,6 +63,12 @@ pub(crate) trait Real:
     }
 }
 
+/// A slice of either type, for code that is not generic.
+pub(crate) enum Reals<'a> {
+    Single(&'a mut [f32]),
+    Double(&'a mut [f64]),
+}
+
 /// `tanh(x) = x P(x^2) / Q(x^2)`, with the coefficients from the constant one up.
 pub(crate) struct Tanh<T: 'static> {
     pub p: &'static [T],
@@ -70,7 +80,7 @@ pub(crate) struct Tanh<T: 'static> {
 }
 
 macro_rules! real {
-    ($real:ident, $exp2:expr, $tanh:expr) => {
+    ($real:ident, $tag:ident, $exp2:expr, $tanh:expr) => {
         impl Real for $real {
             const ZERO: Self = 0.0;
             const ONE: Self = 1.0;
@@ -135,6 +145,17 @@ macro_rules! real {
             fn low_bits_as_exponent(self) -> Self {
                 $real::from_bits(self.to_bits() << ($real::MANTISSA_DIGITS - 1))
             }
+            #[inline(always)]
+            fn to_index(self) -> usize {
+                let whole = 1.0 / $real::EPSILON;
+                (self + whole).to_bits().wrapping_sub(whole.to_bits()).try_into().unwrap_or(usize::MAX)
+            }
+            fn tagged(data: &mut [Self]) -> Reals<'_> {
+                Reals::$tag(data)
+            }
+            fn untagged<'s>(data: &'s mut Reals<'_>) -> Option<&'s mut [Self]> {
+                if let Reals::$tag(data) = data { Some(data) } else { None }
+            }
         }
     };
 }
@@ -181,5 +202,5 @@ const LAMBERT: [[f64; 11]; 2] = {
 };
 const TANH_F64: Tanh<f64> = Tanh { p: &LAMBERT[0], q: &LAMBERT[1], by_halves: true, limit: 20.0 };
 
-real!(f32, &EXP2_F32, TANH_F32);
-real!(f64, &EXP2_F64, TANH_F64);
+real!(f32, Single, &EXP2_F32, TANH_F32);
+real!(f64, Double, &EXP2_F64, TANH_F64);

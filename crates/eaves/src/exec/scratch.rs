@@ -15,7 +15,8 @@ thread_local! {
 pub(crate) struct Scratch(Vec<Line>);
 
 impl Scratch {
-    pub(super) fn borrow() -> Self {
+    /// A second loan on the same thread gets memory of its own, which lasts until the first one ends.
+    pub fn borrow() -> Self {
         Self(KEPT.try_with(Cell::take).unwrap_or_default())
     }
 

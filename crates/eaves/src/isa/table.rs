@@ -2,8 +2,8 @@
 
 use crate::base::{Rows, RowsMut};
 use crate::micro::{
-    DropoutPattern, Gemm, Lanes, Lookahead, OnlineSoftmax, PackedQueries, Pairing, Ramp, RowStats,
-    RowSummary, Stream, Weighing,
+    Column, DropoutPattern, Gemm, Lanes, Lookahead, MapOp, OnlineSoftmax, PackedQueries, Pairing, Ramp,
+    RowStats, RowSummary, Stream, Weighing,
 };
 use crate::simd::UnitConfig;
 
@@ -20,6 +20,8 @@ macro_rules! with_routines {
             convert::axpby(sum: &mut [T], rescale: T, part: &[T], weight: T);
             convert::dot_rows(a: &[T], b: &[T], stride: usize, dots: &mut [T]);
             convert::all_finite(data: &[T]) -> bool;
+            map::map(op: MapOp, operands: &[Column<'_, T>; 3], to: &Column<'_, T>, count: usize);
+            map::nonzero(from: &[T], to: &mut [bool]);
             pairs::quantise_rows(rows: &mut [T], stride: usize, for_dot: bool, steps: &mut [T]);
             pairs::weight_scales(weights: &[T], width: usize, value_steps: &[T], factors: &mut [Lanes<T>; 2]);
             probe::read_through(a: &Rows<'_>, b: &Rows<'_>, passes: u64) -> T;
@@ -27,6 +29,7 @@ macro_rules! with_routines {
             scan::summarise(rows: &Rows<'_>, granule: usize, hides_faint: bool, summaries: &mut [RowSummary]) -> bool;
             score::hide_outside(scores: &mut [T], width: usize, first: &Lanes<i32>, end: &Lanes<i32>);
             score::add_bias(scores: &mut [T], bias: &[T]);
+            score::hide_unless(scores: &mut [T], visible: &[bool]);
             score::softcap(scores: &mut [T], cap: T);
             score::alibi(scores: &mut [T], width: usize, slopes: &Lanes<T>, distance: &Ramp<T>);
             score::dropout(weights: &mut [T], width: usize, pattern: &DropoutPattern);

@@ -7,20 +7,17 @@
 use std::ops::Range;
 
 use super::forward::Workspace;
+use super::masking::{KeyBits, seen_among};
 use super::state::State;
 use super::{Context, Filter, decode, prefill, product};
-use crate::base::{Real, Rows, cut, overlap};
+use crate::base::{Real, Rows, cut};
 use crate::isa::KEY_TILE;
 use crate::kv::Sequence;
-use crate::mask::{Queries, Tile};
+use crate::mask::Queries;
 use crate::plan::{Kernel, Method};
 
 /// Columns of the values whose left-out keys are gathered at once.
 const COLUMNS: usize = 64;
-
-/// One bit for each key of a tile.
-type KeyBits = u128;
-const _: () = assert!(KEY_TILE <= KeyBits::BITS as usize);
 
 pub(super) fn attend<T: Real>(
     context: &Context<'_, T>,
@@ -116,25 +113,4 @@ fn add_left_out<T: Real>(
             }
         }
     }
-}
-
-/// Those of a tile's `candidates` that one query sees.
-fn seen_among<T: Real>(
-    context: &Context<'_, T>,
-    (head, query): (usize, usize),
-    keys: &Range<usize>,
-    candidates: KeyBits,
-) -> KeyBits {
-    let span = overlap(&context.mask.span(head, query), keys);
-    if span.is_empty() {
-        return 0;
-    }
-    let mut seen =
-        candidates & KeyBits::MAX >> (KeyBits::BITS as usize - span.len()) << (span.start - keys.start);
-    for terms in context.mask.terms(&Tile { keys: keys.clone(), ragged: true, dense: [seen != 0; 2] }) {
-        let mut row = [T::ZERO; KEY_TILE];
-        context.routines.widen(Rows::new().run(&terms, head, query..query + 1), T::ONE, &mut row, KEY_TILE);
-        seen &= row.iter().rev().fold(0, |shown, &term| shown << 1 | KeyBits::from(term != T::HIDDEN));
-    }
-    seen
 }

@@ -4,7 +4,8 @@
 use super::Context;
 use crate::base::Real;
 use crate::mask::{Queries, Tile};
-use crate::micro::DECODE_TILE;
+use crate::micro::{DECODE_TILE, MAX_STRIP};
+use crate::spec::TileIndices;
 
 /// How a tile of scores lies in memory.
 #[derive(Clone, Copy)]
@@ -38,6 +39,27 @@ impl<T: Real> TileIndex<'_, T> {
             ScoreLayout::QueriesInLanes(_) => 1,
             ScoreLayout::KeysInLanes => self.context.geometry.lanes,
         }
+    }
+
+    /// Describes the tile for a caller's function. `seen` tells which keys a head's query sees.
+    pub fn with_indices(
+        &self,
+        seen: &dyn Fn((usize, usize)) -> u128,
+        call: &mut dyn FnMut(&TileIndices<'_>),
+    ) {
+        let mut rows = [(0, 0); MAX_STRIP];
+        rows.iter_mut().zip(self.queries.iter()).for_each(|(to, row)| *to = row);
+        call(&TileIndices {
+            item: self.context.item,
+            rows: &rows[..self.queries.len()],
+            keys: self.tile.keys.clone(),
+            strides: match self.layout {
+                ScoreLayout::QueriesInLanes(width) => [1, width],
+                ScoreLayout::KeysInLanes => [DECODE_TILE, 1],
+            },
+            group: self.queries.group,
+            seen: &|row| seen(rows[row]),
+        });
     }
 
     /// Visits parts in which each lane has one query, with their width and the first line's places.

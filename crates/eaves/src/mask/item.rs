@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::blocks::Blocks;
 use super::strip::Granules;
 use super::summary::ItemSummary;
 use super::{Band, Queries, StripMask, Tile};
@@ -9,7 +10,7 @@ use crate::base::{Plane, cut, hull, overlap};
 
 pub(crate) struct ItemMask<'a> {
     pub band: Band,
-    /// The dense mask and the bias.
+    /// The dense mask or block mask, and the bias.
     pub(super) dense: [Option<(Plane<'a>, ItemSummary<'a>)>; 2],
 }
 
@@ -18,7 +19,7 @@ impl<'a> ItemMask<'a> {
     #[inline]
     pub fn span(&self, head: usize, query: usize) -> Range<usize> {
         self.summaries().fold(self.band.span(query), |span, summary| {
-            let row = summary.at(head, query, 0);
+            let row = summary.at(head, summary.grid.row_of(query), 0);
             overlap(&span, &(row.first..row.end))
         })
     }
@@ -27,7 +28,15 @@ impl<'a> ItemMask<'a> {
     pub fn terms(&self, tile: &Tile) -> impl Iterator<Item = Plane<'a>> {
         let needed =
             self.dense.iter().zip(tile.dense).filter_map(|(dense, needed)| dense.as_ref().filter(|_| needed));
-        needed.map(|(plane, _)| plane.slice_columns(tile.keys.clone()))
+        let dense = needed.filter(|(_, summary)| summary.grid.block_size.is_none());
+        dense.map(|(plane, _)| plane.slice_columns(tile.keys.clone()))
+    }
+
+    /// The block mask, where this tile needs it.
+    #[inline]
+    pub fn blocks(&self, tile: &Tile) -> Option<Blocks<'a>> {
+        let (states, summary) = self.dense[0].as_ref().filter(|_| tile.dense[0])?;
+        summary.grid.blocks(*states)
     }
 
     /// The mask of these queries, over the segment that has `key`. Segments are whole chunks and blocks of keys.
@@ -47,7 +56,7 @@ impl<'a> ItemMask<'a> {
             let [heads, rows] = summary.distinct(queries.heads(), indices.clone());
             let (mut keys, mut visible, mut mixed) = (0..0, 0, 0);
             for head in heads {
-                for row in rows.clone().step_by(step).map(|query| summary.at(head, query, key)) {
+                for row in rows.clone().step_by(step).map(|row| summary.at(head, row, key)) {
                     (visible, mixed) = (visible | row.visible, mixed | row.mixed);
                     keys = hull(&keys, &(row.first..row.end));
                     strip.common = overlap(&strip.common, &(row.first..row.end));
@@ -103,13 +112,13 @@ impl<'a> ItemMask<'a> {
         !keys.is_empty()
             && self.summaries().all(|summary| {
                 let [mut heads, rows] = summary.distinct(heads.clone(), queries.clone());
-                let shows = |head, query| {
-                    let row = summary.at(head, query, 0);
-                    cut(overlap(&keys, &(row.first..row.end)), summary.grid.segment_keys()).any(|keys| {
-                        summary.at(head, query, keys.start).visible & summary.grid.granules(keys) != 0
+                let shows = |head, row| {
+                    let span = summary.at(head, row, 0);
+                    cut(overlap(&keys, &(span.first..span.end)), summary.grid.segment_keys()).any(|keys| {
+                        summary.at(head, row, keys.start).visible & summary.grid.granules(keys) != 0
                     })
                 };
-                heads.any(|head| rows.clone().any(|query| shows(head, query)))
+                heads.any(|head| rows.clone().any(|row| shows(head, row)))
             })
     }
 

@@ -2,19 +2,22 @@
 //!
 //! Lengths, causality and a window leave each query one span of keys: the [`Band`]. A dense mask or bias narrows
 //! that span through its [`Summary`], and is read again only in tiles where it has holes or real terms. So a dense
-//! mask that merely spells out padding or a window costs what the band would.
+//! mask that merely spells out padding or a window costs what the band would. A block mask takes the place of the dense
+//! mask, with a summary for each row of blocks.
 
 mod band;
+mod blocks;
 mod item;
 mod queries;
 mod strip;
 mod summary;
 
 pub(crate) use band::Band;
+pub use blocks::BlockState;
 pub(crate) use item::ItemMask;
 pub(crate) use queries::Queries;
 pub(crate) use strip::{StripMask, Tile};
-pub(crate) use summary::Summary;
+pub(crate) use summary::{Grid, Summary};
 
 use crate::base::Tensor;
 use crate::spec::Spec;
@@ -23,7 +26,7 @@ use crate::spec::Spec;
 #[derive(Clone, Copy)]
 pub(crate) struct Mask<'a> {
     pub spec: &'a Spec<'a>,
-    /// The dense mask and the bias, and a summary of each.
+    /// The dense mask or block mask, and the bias, and a summary of each.
     pub arrays: &'a [Option<Tensor<'a>>; 2],
     pub summaries: &'a [Option<Summary>; 2],
 }

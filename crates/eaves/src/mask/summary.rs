@@ -2,13 +2,16 @@
 //!
 //! A row's keys are grouped into granules of whole tiles, with two bits each, and [`GRANULES`] granules make a
 //! segment. A granule is one tile where that takes no more segments than an item has rows or tiles, as for a mask of
-//! keys alone. Else granules are larger, so that the summary never grows with L x S.
+//! keys alone. Else granules are larger, so that the summary never grows with L x S. Those of a block mask, which
+//! has a row only for each row of blocks, are always one tile.
 
 use std::ops::Range;
 
-use crate::base::{Result, Rows, Tensor, cut, filled, hull};
+use super::blocks::Blocks;
+use crate::base::{Plane, Result, Rows, Tensor, cut, filled, hull};
 use crate::isa::{AnyIsa, KEY_TILE, with_isa};
 use crate::micro::{GRANULES, RowSummary};
+use crate::spec::Spec;
 
 pub(crate) struct Summary {
     /// `[item][head][row][segment]`. Each segment has its whole row's first and last visible key.
@@ -27,6 +30,8 @@ pub(crate) struct Grid {
     pub segments_per_row: usize,
     /// The log of the keys in a granule.
     pub(super) shift: u32,
+    /// The queries and keys of a block, for a block mask.
+    pub(super) block_size: Option<[usize; 2]>,
 }
 
 /// The summary of one item's rows.
@@ -39,12 +44,27 @@ pub(super) struct ItemSummary<'a> {
 impl Summary {
     /// One that has yet to be [read](Grid::read). `distinct` is the array without its broadcast items, heads and rows.
     pub fn blank(distinct: &Tensor<'_>) -> Result<Self> {
-        let (heads, rows, keys) = (distinct.heads(), distinct.rows(), distinct.width());
+        let (rows, keys) = (distinct.rows(), distinct.width());
         let most = if distinct.repeats_along_rows() { 1 } else { (keys / KEY_TILE / rows.max(1)).max(1) };
         let granule = keys.div_ceil(most).div_ceil(GRANULES).next_power_of_two().max(KEY_TILE);
+        Self::sized(distinct, keys, granule, None)
+    }
+
+    /// The same for the call's block mask, which has yet to be [read](Grid::read_blocks).
+    pub fn blank_for_blocks(distinct: &Tensor<'_>, spec: &Spec<'_>) -> Result<Self> {
+        Self::sized(distinct, spec.keys, KEY_TILE, spec.variant.block_size)
+    }
+
+    fn sized(
+        distinct: &Tensor<'_>,
+        keys: usize,
+        granule: usize,
+        block_size: Option<[usize; 2]>,
+    ) -> Result<Self> {
+        let (heads, rows) = (distinct.heads(), distinct.rows());
         let segments_per_row = keys.div_ceil(granule * GRANULES).max(1);
         let count = (distinct.items() * heads * rows).saturating_mul(segments_per_row);
-        let grid = Grid { heads, rows, segments_per_row, shift: granule.trailing_zeros() };
+        let grid = Grid { heads, rows, segments_per_row, shift: granule.trailing_zeros(), block_size };
         Ok(Self { segments: filled(count, RowSummary::default())?, grid, has_faint: false })
     }
 
@@ -131,6 +151,32 @@ impl Grid {
         has_faint
     }
 
+    /// [`read`](Self::read) for a block mask, whose entries it checks.
+    pub fn read_blocks(
+        &self,
+        (distinct, spec): (&Tensor<'_>, &Spec<'_>),
+        first: usize,
+        part: &mut [RowSummary],
+    ) -> Result<()> {
+        for (index, segments) in (first..).zip(part.chunks_mut(self.segments_per_row)) {
+            let (plane, row) = (index / self.rows, index % self.rows);
+            let blocks = self.blocks(distinct.item(plane / self.heads)).expect("a block mask's grid");
+            let has_function = spec.variant.mask_function.is_some();
+            blocks.summarise_row((plane % self.heads, row), (spec.keys, has_function), self, segments)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn blocks<'a>(&self, states: Plane<'a>) -> Option<Blocks<'a>> {
+        Some(Blocks { states, size: self.block_size?, differs_by_head: self.heads > 1 })
+    }
+
+    /// The row of the array that a query has, unless that is broadcast.
+    #[inline]
+    pub(super) fn row_of(&self, query: usize) -> usize {
+        self.block_size.map_or(query, |[queries, _]| query / queries)
+    }
+
     /// Makes one row of segments that were each read as a row of their own.
     fn join(&self, segments: &mut [RowSummary]) {
         let size = self.segment_keys();
@@ -169,17 +215,18 @@ impl Grid {
 }
 
 impl<'a> ItemSummary<'a> {
-    /// The segment that has `key`, of one head's and query's row.
+    /// The segment that has `key`, of one head's row.
     #[inline]
-    pub fn at(&self, head: usize, query: usize, key: usize) -> &'a RowSummary {
-        let Grid { heads, rows, segments_per_row, shift } = *self.grid;
-        let row = head.min(heads - 1) * rows + query.min(rows - 1);
+    pub fn at(&self, head: usize, row: usize, key: usize) -> &'a RowSummary {
+        let Grid { heads, rows, segments_per_row, shift, .. } = *self.grid;
+        let row = head.min(heads - 1) * rows + row.min(rows - 1);
         &self.segments[row * segments_per_row + ((key >> shift) / GRANULES).min(segments_per_row - 1)]
     }
 
-    /// Those of these heads and queries that have distinct rows.
+    /// The distinct heads and rows of these heads and queries, of which there must be one.
     #[inline]
     pub fn distinct(&self, heads: Range<usize>, queries: Range<usize>) -> [Range<usize>; 2] {
-        [if self.grid.heads > 1 { heads } else { 0..1 }, if self.grid.rows > 1 { queries } else { 0..1 }]
+        let rows = self.grid.row_of(queries.start)..self.grid.row_of(queries.end - 1) + 1;
+        [if self.grid.heads > 1 { heads } else { 0..1 }, if self.grid.rows > 1 { rows } else { 0..1 }]
     }
 }

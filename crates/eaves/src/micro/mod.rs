@@ -5,6 +5,7 @@ pub(crate) mod convert;
 pub(crate) mod decode;
 pub(crate) mod gemm;
 mod lookahead;
+pub(crate) mod map;
 #[cfg_attr(
     not(any(target_arch = "x86_64", target_arch = "aarch64")),
     allow(dead_code, reason = "no paired products")
@@ -19,6 +20,7 @@ pub(crate) use convert::TRANSPOSED_AT_ONCE;
 pub(crate) use decode::{DECODE_TILE, PackedQueries, Stream, TRANSPOSED_VECTORS, Weighing};
 pub(crate) use gemm::Gemm;
 pub(crate) use lookahead::Lookahead;
+pub(crate) use map::{Column, MapOp};
 pub(crate) use pairs::Pairing;
 pub(crate) use scan::{GRANULES, RowSummary, faint_bias};
 pub(crate) use score::{DropoutPattern, Ramp};

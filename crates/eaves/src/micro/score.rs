@@ -4,7 +4,7 @@
 //! keys run along the lanes too; [`Ramp`] describes both.
 
 use super::{Lanes, MAX_STRIP, across, down};
-use crate::base::{Real, fault};
+use crate::base::{DType, Real, fault};
 use crate::simd::{MAX_LANES, Simd, math};
 
 /// A quantity that is `start[lane] + step * line`.
@@ -51,6 +51,19 @@ pub(crate) fn add_bias<S: Simd>(simd: S, scores: &mut [S::Real], bias: &[S::Real
         let term = simd.get(bias, at);
         let hidden = simd.equal(term, simd.splat(S::Real::HIDDEN));
         simd.set(scores, at, simd.select(hidden, term, simd.add(simd.get(scores, at), term)));
+    });
+}
+
+/// Hides the scores that are not visible, even a NaN.
+#[inline(always)]
+pub(crate) fn hide_unless<S: Simd>(simd: S, scores: &mut [S::Real], visible: &[bool]) {
+    if visible.len() < scores.len() {
+        fault();
+    }
+    down!(at in scores, from 0, by S::LANES, {
+        // SAFETY: a vector fits in `scores`, and `visible` is no shorter.
+        let term = unsafe { simd.load_as(DType::Bool, visible.as_ptr().add(at).cast()) };
+        simd.set(scores, at, simd.select(simd.equal(term, simd.zero()), simd.get(scores, at), term));
     });
 }
 

@@ -73,7 +73,8 @@ pub(crate) struct Rounds<'a> {
     pub mask: Mask<'a>,
     pub geometry: &'a Geometry,
     pub sharing: Sharing,
-    pub threads: usize,
+    /// Without them, every block is a cell.
+    pub threads: Option<usize>,
 }
 
 /// How sweeps cover a grid: the cells in a block and the blocks, along the rows and along the keys.
@@ -123,10 +124,11 @@ impl Rounds<'_> {
 
     /// Whether units that cost the same go round the threads evenly.
     fn can_sweep(&self) -> bool {
+        let Some(threads) = self.threads else { return false };
         let alike = |count: usize, differ: bool| if differ { 1 } else { count };
         let units = alike(self.mask.spec.items, self.mask.differs_by_item())
             .saturating_mul(alike(self.mask.spec.groups(), self.mask.differs_by_head()));
-        let idle = (self.threads - units % self.threads) % self.threads;
+        let idle = (threads - units % threads) % threads;
         !self.sharing.items && !self.sharing.groups && idle * (IDLE_ONE_IN - 1) <= units
     }
 

@@ -15,4 +15,4 @@ mod tests;
 pub(crate) use backward::{BLOCK_TILES, Block, Rounds, Sharing};
 pub(crate) use forward::{Schedule, Split, Storage, Task};
 pub(crate) use method::{BLOCK_STRIPS, Kernel, Method};
-pub(crate) use summarise::summarise;
+pub(crate) use summarise::{summarise, summarise_blocks};

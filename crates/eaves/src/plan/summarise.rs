@@ -1,4 +1,4 @@
-//! Reading a dense mask or bias on the call's threads.
+//! Reading a dense mask, a block mask or a bias on the call's threads.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
@@ -6,12 +6,16 @@ use std::sync::{Mutex, PoisonError};
 use crate::base::{Result, Tensor, collected};
 use crate::exec::Team;
 use crate::isa::AnyIsa;
-use crate::mask::Summary;
+use crate::mask::{Grid, Summary};
+use crate::micro::RowSummary;
+use crate::spec::Spec;
 
 /// About this many elements are read by one task.
 const TASK_ELEMENTS: usize = 1 << 16;
 /// What a row costs however short it is, in multiply-adds.
 const ROW_WORK: f64 = 1000.0;
+/// A block's state takes as long to read as this many keys of a dense mask.
+const BLOCK_WORK: usize = 128;
 
 /// With `hides_faint`, see [`faint_bias`](crate::micro::faint_bias).
 pub(crate) fn summarise(
@@ -21,8 +25,28 @@ pub(crate) fn summarise(
     team: Team<'_>,
 ) -> Result<Summary> {
     let distinct = array.distinct();
-    let mut summary = Summary::blank(&distinct)?;
-    let ((grid, segments), keys) = (summary.parts_mut(), distinct.width());
+    let read = |grid: Grid, first, part: &mut _| Ok(grid.read(isa, (&distinct, hides_faint), first, part));
+    fill(Summary::blank(&distinct)?, distinct.width(), team, &read)
+}
+
+pub(crate) fn summarise_blocks(states: &Tensor<'_>, spec: &Spec<'_>, team: Team<'_>) -> Result<Summary> {
+    let distinct = states.distinct();
+    let read =
+        |grid: Grid, first, part: &mut _| grid.read_blocks((&distinct, spec), first, part).map(|()| false);
+    fill(
+        Summary::blank_for_blocks(&distinct, spec)?,
+        distinct.width().saturating_mul(BLOCK_WORK),
+        team,
+        &read,
+    )
+}
+
+/// Reads the rows from some one on, and returns [`Summary::has_faint`] for them.
+type Reader<'r> = dyn Fn(Grid, usize, &mut [RowSummary]) -> Result<bool> + Sync + 'r;
+
+/// A row costs as much as this many keys.
+fn fill(mut summary: Summary, keys: usize, team: Team<'_>, read: &Reader<'_>) -> Result<Summary> {
+    let (grid, segments) = summary.parts_mut();
     let (rows, per_task) =
         (segments.len() / grid.segments_per_row, (TASK_ELEMENTS / keys.max(1)).clamp(1, 1024));
     let parts =
@@ -30,7 +54,7 @@ pub(crate) fn summarise(
     let has_faint = AtomicBool::new(false);
     team.sized_for(rows as f64 * (keys as f64 + ROW_WORK)).for_each(parts.len(), &|task, _| {
         let mut part = parts[task].lock().unwrap_or_else(PoisonError::into_inner);
-        if grid.read(isa, (&distinct, hides_faint), task * per_task, &mut part) {
+        if read(grid, task * per_task, &mut part)? {
             has_faint.store(true, Relaxed);
         }
         Ok(())

@@ -9,6 +9,7 @@ pub(crate) struct Forms<'a> {
     pub k: Form<'a>,
     pub v: Form<'a>,
     pub mask: Option<Form<'a>>,
+    pub block_mask: Option<Form<'a>>,
     pub bias: Option<Form<'a>>,
     pub page_table: Option<Form<'a>>,
 }
@@ -95,6 +96,9 @@ impl<'a> Spec<'a> {
             scale: variant.scale.unwrap_or_else(|| 1.0 / (width.max(1) as f64).sqrt()),
         };
         variant::check(&spec)?;
+        if forms.block_mask.is_some() || variant.mask_function.is_some() {
+            check_block_mask(forms, &spec)?;
+        }
         Ok(spec)
     }
 }
@@ -148,6 +152,32 @@ fn check_types(forms: &Forms<'_>, variant: &Variant<'_>) -> Result<()> {
     Ok(())
 }
 
+/// Checks all but the entries.
+#[inline(never)]
+fn check_block_mask(forms: &Forms<'_>, spec: &Spec<'_>) -> Result<()> {
+    let (Some(Form { shape, dtype }), Some(size)) = (forms.block_mask, spec.variant.block_size) else {
+        return Err(error!(Value, "mask_function needs a block_mask, which says where it is asked"));
+    };
+    ensure!(
+        forms.mask.is_none(),
+        Value,
+        "mask and block_mask cannot be used together; pass the mask as a bias"
+    );
+    ensure!(
+        matches!(dtype, DType::Bool | DType::I32),
+        Type,
+        "block_mask is {dtype}, but must be bool or i32"
+    );
+    ensure!(!size.contains(&0), Value, "block_mask has blocks of {size:?}, but each needs a query and a key");
+    ensure!(
+        broadcasts_to(shape, &spec.batch, &spec.mask_shape()),
+        Value,
+        "block_mask has shape {shape:?}, which does not broadcast to {:?}, the blocks of {size:?}",
+        [&spec.batch[..], &spec.mask_shape()].concat()
+    );
+    Ok(())
+}
+
 fn check_varlen(forms: &Forms<'_>, variant: &Variant<'_>, (cu_q, cu_k): (&[i64], &[i64])) -> Result<()> {
     for (name, Form { shape, .. }) in [("q", forms.q), ("k", forms.k), ("v", forms.v)] {
         ensure!(
@@ -158,6 +188,7 @@ fn check_varlen(forms: &Forms<'_>, variant: &Variant<'_>, (cu_q, cu_k): (&[i64],
     }
     let excluded = [
         ("mask", forms.mask.is_some()),
+        ("block_mask", forms.block_mask.is_some()),
         ("bias", forms.bias.is_some()),
         ("kv_lens", variant.kv_lens.is_some()),
         ("page_table", forms.page_table.is_some()),

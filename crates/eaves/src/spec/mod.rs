@@ -5,12 +5,15 @@
 
 mod arrays;
 mod compute;
+mod function;
 mod results;
 mod score;
 mod variant;
 
 pub(crate) use arrays::Forms;
 pub use compute::Compute;
+pub(crate) use function::AnyScoreFunction;
+pub use function::{MaskFunction, ScoreFunction, TileIndices};
 pub(crate) use results::{check_conversion, check_like, check_merge, check_per_row_type};
 pub(crate) use score::{ScoreOp, ScoreOps};
 pub(crate) use variant::{Variant, check_scales, each};
@@ -71,6 +74,12 @@ impl<'a> Spec<'a> {
     pub fn groups_differ_only_in_data(&self) -> bool {
         let scales = [self.variant.k_scale, self.variant.v_scale];
         self.k.heads == self.v.heads && scales.iter().flatten().all(|scales| scales.len() == 1)
+    }
+
+    /// The last three axes of the mask, or of the block mask.
+    pub fn mask_shape(&self) -> [usize; 3] {
+        let [rows, keys] = self.variant.block_size.unwrap_or([1, 1]);
+        [self.heads, self.queries.div_ceil(rows), self.keys.div_ceil(keys)]
     }
 
     pub fn is_double(&self) -> bool {

@@ -3,15 +3,19 @@
 //! This file declares each with its check and its cost. `kernel/score.rs` has its forward and its derivative.
 //! Every match on them is exhaustive, so a forgotten case does not compile.
 
-use super::Spec;
 use super::variant::{check_per_head, check_positive};
+use super::{AnyScoreFunction, Spec};
 use crate::base::{Result, ensure};
+
+/// Keeps the counts of operations far from overflow.
+const MOST_COST: usize = 1 << 16;
 
 /// The parameters of the operations that a call asks for.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct ScoreOps<'a> {
     pub softcap: Option<f64>,
     pub alibi_slopes: Option<&'a [f64]>,
+    pub function: Option<AnyScoreFunction<'a>>,
 }
 
 #[derive(Clone, Copy)]
@@ -20,14 +24,18 @@ pub(crate) enum ScoreOp<'a> {
     Softcap(f64),
     /// `score - slopes[head] * |key - position|` (Press et al., 2022)
     Alibi(&'a [f64]),
+    /// The caller's own.
+    Function(AnyScoreFunction<'a>),
 }
 
 impl<'a> ScoreOps<'a> {
     /// In the order that they apply.
     #[inline]
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = ScoreOp<'a>> + use<'a> {
-        let Self { softcap, alibi_slopes } = *self;
-        [softcap.map(ScoreOp::Softcap), alibi_slopes.map(ScoreOp::Alibi)].into_iter().flatten()
+        let Self { softcap, alibi_slopes, function } = *self;
+        [softcap.map(ScoreOp::Softcap), alibi_slopes.map(ScoreOp::Alibi), function.map(ScoreOp::Function)]
+            .into_iter()
+            .flatten()
     }
 
     #[inline]
@@ -47,6 +55,12 @@ impl ScoreOp<'_> {
                 }
                 Ok(())
             }
+            Self::Function(function) => {
+                let (dtype, double) = (spec.q_dtype, matches!(function, AnyScoreFunction::Double(_)));
+                let needed = if spec.is_double() { "score_function_f64" } else { "score_function" };
+                ensure!(double == spec.is_double(), Type, "q is {dtype}, so its scores need {needed}");
+                Ok(())
+            }
         }
     }
 
@@ -55,6 +69,8 @@ impl ScoreOp<'_> {
         match self {
             Self::Softcap(_) => 23,
             Self::Alibi(_) => 5,
+            Self::Function(AnyScoreFunction::Single(function)) => function.cost().min(MOST_COST),
+            Self::Function(AnyScoreFunction::Double(function)) => function.cost().min(MOST_COST),
         }
     }
 }

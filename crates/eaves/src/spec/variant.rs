@@ -1,6 +1,6 @@
 //! The options that define a call's result, and their checks.
 
-use super::{Compute, ScoreOps, Spec};
+use super::{Compute, MaskFunction, ScoreOps, Spec};
 use crate::base::{DType, Result, ensure};
 
 /// Arithmetic operations of dropout, for each weight.
@@ -14,6 +14,9 @@ pub(crate) struct Variant<'a> {
     pub kv_lens: Option<&'a [i64]>,
     pub q_offset: Option<&'a [i64]>,
     pub varlen: Option<(&'a [i64], &'a [i64])>,
+    /// The queries and keys of a block, if there is a block mask.
+    pub block_size: Option<[usize; 2]>,
+    pub mask_function: Option<&'a dyn MaskFunction>,
     pub scale: Option<f64>,
     pub score_ops: ScoreOps<'a>,
     pub sinks: Option<&'a [f64]>,

@@ -1,5 +1,6 @@
 //! Checked addressing of the caller's arrays: the only place that turns indices into pointers.
 
+mod lookup;
 mod matrix;
 mod rows;
 

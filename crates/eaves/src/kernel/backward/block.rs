@@ -21,7 +21,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::{Backward, sums};
-use crate::base::{Real, Result, Rows, cut, overlap};
+use crate::base::{Real, Result, Rows, SparseSum, cut, overlap};
 use crate::exec::{Scratch, workspace};
 use crate::isa::{KEY_TILE, Product};
 use crate::kernel::product::{self, Floats, PackedStrip, Packer, Panel, Qk, ScoreTile, Sums, ToKeys};
@@ -114,7 +114,7 @@ impl<T: Real> Backward<'_, T> {
     /// # Safety
     /// - Only blocks of one round may run at the same time, each once.
     /// - The rounds must have been planned for the sharing of these gradients.
-    pub unsafe fn run(&self, block: &Block, scratch: &mut Scratch) -> Result<()> {
+    pub unsafe fn run(&self, block: &Block, parameters: &mut SparseSum, scratch: &mut Scratch) -> Result<()> {
         let (spec, watch) = (self.inputs.mask.spec, Stopwatch::start(self.profile));
         for item in block.items.clone() {
             for first_head in block.groups.clone().map(|index| index * spec.group) {
@@ -133,7 +133,7 @@ impl<T: Real> Backward<'_, T> {
                     strides: [spec.k.width, spec.v.width].map(|width| context.padded(width)),
                 };
                 // SAFETY: the caller's promise.
-                unsafe { unit.run(block, scratch) }?;
+                unsafe { unit.run(block, parameters, scratch) }?;
             }
         }
         Ok(())
@@ -177,7 +177,7 @@ impl<'s, T: Real> Unit<'s, T> {
 
     /// # Safety
     /// No other task may use the gradients of the block's rows, of its keys, or of their bias meanwhile.
-    unsafe fn run(&self, block: &Block, scratch: &mut Scratch) -> Result<()> {
+    unsafe fn run(&self, block: &Block, parameters: &mut SparseSum, scratch: &mut Scratch) -> Result<()> {
         let (context, wanted) = (self.context, self.backward.gradients);
         let all = context.mask.strip(&self.queries(block.rows.clone()), block.keys.start);
         let Some(seen) = all.narrow(&block.keys) else { return Ok(()) };
@@ -199,14 +199,14 @@ impl<'s, T: Real> Unit<'s, T> {
                 mask.keys = keys;
                 if let Some(before) = waiting.replace((strip.clone(), mask)) {
                     // SAFETY: the caller's promise.
-                    unsafe { self.differentiate(before, Some(&strip), &mut tiles, &mut buffers) };
+                    unsafe { self.differentiate(before, Some(&strip), &mut tiles, parameters, &mut buffers) };
                 }
             }
         }
         // SAFETY: the caller's promise.
         unsafe {
             if let Some(last) = waiting {
-                self.differentiate(last, None, &mut tiles, &mut buffers);
+                self.differentiate(last, None, &mut tiles, parameters, &mut buffers);
             }
             for tile in tiles.iter().filter(|tile| tile.is_seen) {
                 let [k_rows, v_rows] = self.key_rows(&tile.keys);
@@ -227,6 +227,7 @@ impl<'s, T: Real> Unit<'s, T> {
         (strip, mask): (Queries, StripMask<'_>),
         next: Option<&Queries>,
         tiles: &mut [KeyTile<'t, T>],
+        parameters: &mut SparseSum,
         buffers: &mut Workspace<&mut [T]>,
     ) where
         's: 't,
@@ -277,8 +278,9 @@ impl<'s, T: Real> Unit<'s, T> {
         // Each is reached during two of the products.
         let work = mask.count(&mask.keys) * width * (k_stride + v_stride) / self.per_lane;
         let [early, late] = &mut [0, 2].map(|first| Lookahead::new(&upcoming[first..first + 2], work));
-        // The bias was added to scores that had their factor already.
-        let slope_factor = if wanted.bias.is_some() { T::ONE } else { score_factor };
+        // The bias and the operations came after the factor, so their gradients come before it.
+        let scales_last = wanted.bias.is_some() || !spec.variant.score_ops.is_empty();
+        let slope_factor = if scales_last { T::ONE } else { score_factor };
         for keys in tiles.iter_mut().filter(|tile| !overlap(&tile.keys, &mask.keys).is_empty()) {
             let Some(tile) = mask.tile(&keys.keys) else { continue };
             if !std::mem::replace(&mut keys.is_seen, true) {
@@ -312,12 +314,12 @@ impl<'s, T: Real> Unit<'s, T> {
                 [value_factor, slope_factor],
             );
             index.apply_dropout(scores.lines());
-            if wanted.bias.is_some() {
-                // SAFETY: the caller's promise.
-                unsafe { backward.add_bias_gradient(&index, d_scores.lines(), by_query, by_key) };
+            // SAFETY: the caller's promise.
+            unsafe { backward.add_bias_gradient(&index, d_scores.lines(), by_query, by_key) };
+            index.differentiate_ops(d_scores.lines(), saved, parameters);
+            if scales_last {
                 d_scores.lines().iter_mut().for_each(|slope| *slope = *slope * score_factor);
             }
-            index.differentiate_ops(d_scores.lines(), saved);
             context.exponentiated(tile.keys.len() * width, &tile);
 
             if wanted.v.is_some() {

@@ -106,8 +106,10 @@ fn the_blocks_of_a_round_add_to_different_elements_however_the_inputs_are_broadc
                 [size(2, 2), size(3, heads), size(4, queries), size(5, keys)],
             ];
             let [q, k, v, bias] = shapes.each_ref().map(|shape| Form { shape, dtype: DType::F32 });
-            let (forms, variant) =
-                (Forms { q, k, v, mask: None, bias: Some(bias), page_table: None }, causal(false));
+            let (forms, variant) = (
+                Forms { q, k, v, mask: None, block_mask: None, bias: Some(bias), page_table: None },
+                causal(false),
+            );
             let spec = &Spec::new(&forms, &variant).unwrap();
             let mut data = shapes.map(|shape| vec![0_f32; shape.iter().product()]);
             let views: Vec<_> = data

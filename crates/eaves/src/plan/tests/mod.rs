@@ -39,7 +39,8 @@ fn on_each_geometry(
     let [batch, heads, key_heads, queries, keys] = sizes;
     let shapes = [[batch, heads, queries, WIDTH], [batch, key_heads, keys, WIDTH]];
     let [q, k] = shapes.each_ref().map(|shape| Form { shape, dtype: DType::F32 });
-    let forms = Forms { q, k, v: k, mask: dense.map(View::form), bias: None, page_table: None };
+    let forms =
+        Forms { q, k, v: k, mask: dense.map(View::form), block_mask: None, bias: None, page_table: None };
     let spec = &Spec::new(&forms, variant).unwrap();
     let (isa, team) =
         (AnyIsa::new(Backend::Portable, false).unwrap(), Team::new(Threading::default(), true).unwrap());
@@ -73,7 +74,7 @@ impl Setup<'_> {
     }
 
     fn rounds_on(&self, threads: usize, sharing: Sharing) -> Vec<Vec<Block>> {
-        let rounds = Rounds { mask: self.mask, geometry: &self.geometry, sharing, threads };
+        let rounds = Rounds { mask: self.mask, geometry: &self.geometry, sharing, threads: Some(threads) };
         (0..rounds.count()).map(|round| rounds.blocks(round).unwrap()).collect()
     }
 

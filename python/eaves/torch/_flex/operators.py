@@ -1,0 +1,174 @@
+"""FlexAttention as torch operators, and its derivative.
+
+They take a list of tensors, which starts with q, k and v, and a `Call` as text, which refers to the others by index.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from eaves import _native, _operators
+from eaves.torch._flex import blocks
+from eaves.torch._flex.graph import Node
+from eaves.torch._flex.lowering import bind
+
+# Exported programs hold the text.
+_VERSION = 1
+
+
+class Call(NamedTuple):
+    scale: float | None
+    # Empty where they change nothing.
+    score_mod: tuple[Node, ...]
+    mask_mod: tuple[Node, ...]
+    # A tensor that is added after score_mod.
+    bias: int | None
+    # The size of a block, and the tensors that `blocks.states` takes.
+    block_size: Sequence[int]
+    block_lists: Sequence[int]
+
+    def text(self) -> str:
+        return json.dumps({"version": _VERSION, **self._asdict()}, separators=(",", ":"))
+
+
+@lru_cache(maxsize=256)
+def _parse(text: str) -> Call:
+    fields = json.loads(text)
+    if (version := fields.pop("version")) != _VERSION:
+        raise ValueError(
+            f"this program's FlexAttention has format {version}; a later eaves is needed to run it"
+        )
+    for name in ("score_mod", "mask_mod"):
+        fields[name] = tuple(Node(op, tuple(operands), *rest) for op, operands, *rest in fields[name])
+    return Call(**fields)
+
+
+def _native_arguments(
+    tensors: Sequence[Tensor], call: Call, parameters: Mapping[int, int] | None
+) -> tuple[dict[str, Any], tuple[Any, ...]]:
+    q, k = tensors[:2]
+    sizes = [max(q.shape[0], k.shape[0]), *q.shape[1:3], k.shape[2]]
+    block_mask = None
+    if call.block_lists:
+        rows, columns = (-(-length // size) for length, size in zip(sizes[2:], call.block_size, strict=True))
+        lists = [tensors[index] for index in call.block_lists]
+        partial = blocks.PARTIAL if call.mask_mod else blocks.FULL
+        block_mask = blocks.states(lists, rows, columns, partial), call.block_size
+    score_mod = bind(call.score_mod, tensors, sizes, parameters) if call.score_mod else None
+    mask_mod = bind(call.mask_mod, tensors, sizes, None) if call.mask_mod else None
+    bias = None if call.bias is None else tensors[call.bias]
+    return {"scale": call.scale, "bias": bias, "return_lse": True}, (block_mask, score_mod, mask_mod)
+
+
+def _forward(tensors: Sequence[Tensor], text: str) -> Any:
+    """Returns out, lse, and each row's maximum and sum."""
+    return _native.flex_forward(tensors[:3], *_native_arguments(tensors, _parse(text), None))
+
+
+def _fake_forward(tensors: Sequence[Tensor], text: str) -> tuple[Tensor, Tensor, Tensor]:
+    absent = [None] * (len(_operators.TENSORS) + len(_operators.SCALARS) - 3)
+    return _operators.fake_forward(*tensors[:3], *absent)
+
+
+def _new_gradients(*arguments: Any) -> list[Tensor]:
+    *_, tensors, _, wanted = arguments
+    return [torch.empty_like(tensors[index]) for index in wanted]
+
+
+def _backward(
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    out: Tensor,
+    stats: Tensor,
+    tensors: list[Tensor],
+    text: str,
+    wanted: list[int],
+) -> list[Tensor]:
+    """The gradients of the tensors with the indices in `wanted`."""
+    call, gradients = _parse(text), dict(zip(wanted, _new_gradients(tensors, text, wanted), strict=True))
+    built_in = (0, 1, 2, call.bias)
+    captured = [index for index in wanted if index not in built_in]
+    *starts, count = accumulate((tensors[index].numel() for index in captured), initial=0)
+    parameters, sums = dict(zip(captured, starts, strict=True)), stats.new_empty(count, dtype=torch.float64)
+    options, flex = _native_arguments(tensors, call, parameters)
+    targets = [None if index is None else gradients.get(index) for index in built_in]
+    _native.flex_backward(
+        (*tensors[:3], out, stats), d_out, d_lse, options, targets, flex, sums if count else None
+    )
+    for index, start in parameters.items():
+        gradients[index].copy_(sums[start : start + tensors[index].numel()].view(tensors[index].shape))
+    return list(gradients.values())
+
+
+_operator = torch.library.custom_op(
+    "eaves::flex_attention",
+    _forward,
+    mutates_args=(),
+    schema="(Tensor[] tensors, str call) -> (Tensor, Tensor, Tensor)",
+)
+_backward_operator = torch.library.custom_op(
+    "eaves::flex_attention_backward",
+    _backward,
+    mutates_args=(),
+    schema="(Tensor d_out, Tensor? d_lse, Tensor out, Tensor stats, Tensor[] tensors, str call, int[] wanted)"
+    " -> Tensor[]",
+)
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    (tensors, ctx.text), (out, _, stats) = inputs, output
+    ctx.mark_non_differentiable(stats)
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(out, stats, *tensors)
+
+
+def _differentiate(ctx: Any, needed: Sequence[bool], d_out: Tensor | None, d_lse: Tensor | None) -> list[Any]:
+    out, stats, *tensors = ctx.saved_tensors
+    d_out = out.new_zeros(()).expand_as(out) if d_out is None else d_out
+    wanted = [index for index, is_needed in enumerate(needed) if is_needed]
+    # In gradient mode, the operator records that it has no derivative of its own.
+    direct = not torch.is_grad_enabled() and _operators.are_plain([d_out, d_lse, *tensors], 2)
+    gradients = (_backward if direct else _backward_operator)(
+        d_out, d_lse, out, stats, tensors, ctx.text, wanted
+    )
+    known = dict(zip(wanted, gradients, strict=True))
+    return [known.get(index) for index in range(len(tensors))]
+
+
+def _is_recorded(tensors: Sequence[Tensor | None]) -> bool:
+    return torch.compiler.is_dynamo_compiling() or _native.is_traced(tensors)
+
+
+class _Eager(torch.autograd.Function):
+    """Skips the dispatcher, whose first call of an operator takes seconds."""
+
+    @staticmethod
+    def forward(ctx: Any, text: str, *tensors: Tensor) -> Any:
+        output = _forward(tensors, text)
+        _save(ctx, (tensors, text), output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *output_gradients: Tensor | None) -> tuple[Any, ...]:
+        return None, *_differentiate(ctx, ctx.needs_input_grad[1:], *output_gradients[:2])
+
+
+def attend(tensors: list[Tensor], call: Call) -> Any:
+    """Out, lse and the rows' statistics, with gradients."""
+    return _operator(tensors, call.text()) if _is_recorded(tensors) else _Eager.apply(call.text(), *tensors)
+
+
+_operator.register_fake(_fake_forward)
+_operator.register_autograd(
+    lambda ctx, d_out, d_lse, _: (_differentiate(ctx, ctx.needs_input_grad[0], d_out, d_lse), None),
+    setup_context=_save,
+)
+_backward_operator.register_fake(_new_gradients)
+_backward_operator.register_autograd(
+    _operators.AttentionBackward.backward, setup_context=lambda ctx, inputs, output: None
+)
