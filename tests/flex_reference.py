@@ -11,7 +11,9 @@ from support import assert_close, leaves, randn
 
 def at_each_place(function, shape, *scores):
     for axis in reversed(range(4)):
-        function = torch.vmap(function, (*[0] * len(scores), *(0 if own == axis else None for own in range(4))))
+        function = torch.vmap(
+            function, (*[0] * len(scores), *(0 if own == axis else None for own in range(4)))
+        )
     return function(*scores, *map(torch.arange, shape))
 
 
@@ -38,7 +40,11 @@ def with_gradients(call, inputs, captured):
     loss = (out * randn(*out.shape, seed=8)).sum() + (lse.where(lse.isfinite(), 0) * randn(*lse.shape)).sum()
     wanted = [*own, *captured]
     gradients = torch.autograd.grad(loss, wanted, allow_unused=True)
-    return [out, lse, *(torch.zeros_like(x) if d is None else d for x, d in zip(wanted, gradients, strict=True))]
+    return [
+        out,
+        lse,
+        *(torch.zeros_like(x) if d is None else d for x, d in zip(wanted, gradients, strict=True)),
+    ]
 
 
 def check(flex, inputs, score_mod=None, mask_mod=None, captured=(), size=128, tolerance=3e-5):

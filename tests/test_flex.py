@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import random
 
 import pytest
 import torch
@@ -32,7 +33,14 @@ def test_score_functions(name, queries, keys, kv_heads):
 @pytest.mark.parametrize("name", MASK_MODS)
 def test_mask_functions(name, size):
     for queries, keys, kv_heads in SHAPES:
-        check(flex_attention, qkv(queries, keys, kv_heads=kv_heads), None, mask_mods(2, queries, keys)[name], (), size)
+        check(
+            flex_attention,
+            qkv(queries, keys, kv_heads=kv_heads),
+            None,
+            mask_mods(2, queries, keys)[name],
+            (),
+            size,
+        )
 
 
 @pytest.mark.parametrize("name", ["alibi", "t5", "graph", "causal"])
@@ -41,16 +49,20 @@ def test_values_are_those_of_torchs_eager_function(name):
     block_mask = blocks(mask_mods(2, 70, 131)["documents"], *inputs[:2])
     with torch.no_grad():
         for ours, theirs in zip(
-            *(f(*inputs, score_mod, block_mask, 0.3, True, True) for f in (flex_attention, stock.flex_attention)),
+            *(
+                f(*inputs, score_mod, block_mask, 0.3, True, True)
+                for f in (flex_attention, stock.flex_attention)
+            ),
             strict=True,
         ):
             assert_close(ours, theirs)
 
 
-UNARY = """abs acos asin asinh atan atanh ceil cos cosh erf erfc exp exp2 expm1 floor frac log log10 log1p log2 neg
-reciprocal round rsqrt sigmoid sign sin sinh sqrt square tan tanh trunc isnan isinf isfinite logical_not acosh logit nan_to_num signbit deg2rad"""
-ACTIVATIONS = """elu gelu hardtanh leaky_relu logsigmoid relu relu6 silu softplus softsign mish selu celu hardsigmoid
-hardswish tanhshrink"""
+UNARY = """abs acos asin asinh atan atanh ceil cos cosh erf erfc exp exp2 expm1 floor frac log log10 log1p
+log2 neg reciprocal round rsqrt sigmoid sign sin sinh sqrt square tan tanh trunc isnan isinf isfinite
+logical_not acosh logit nan_to_num signbit deg2rad"""
+ACTIVATIONS = """elu gelu hardtanh leaky_relu logsigmoid relu relu6 silu softplus softsign mish selu celu
+hardsigmoid hardswish tanhshrink"""
 BINARY = """add sub mul div pow atan2 hypot maximum minimum fmod remainder logaddexp lt le gt ge eq ne
 logical_and logical_or logical_xor copysign fmax fmin xlogy"""
 ON_INTEGERS = "add sub mul div floor_divide remainder fmod bitwise_and bitwise_or bitwise_xor maximum minimum"
@@ -83,7 +95,9 @@ def test_integers_keep_torchs_signs_and_rounding(name):
     check(flex_attention, qkv(20, 30), score_mod)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-2), (torch.float16, 3e-3), (torch.float64, 1e-6)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.bfloat16, 2e-2), (torch.float16, 3e-3), (torch.float64, 1e-6)]
+)
 @pytest.mark.parametrize(("queries", "keys", "kv_heads"), SHAPES)
 def test_other_types(dtype, tolerance, queries, keys, kv_heads):
     table = learned(4, queries + keys).detach().to(dtype).requires_grad_()
@@ -95,6 +109,39 @@ def test_other_types(dtype, tolerance, queries, keys, kv_heads):
         return s + (table.double() if torch.is_tensor(s) else table)[h, i - j]
 
     check(flex_attention, inputs, score_mod, causal, [table], tolerance=tolerance)
+
+
+INTEGERS = """I+I I-I I*2 -I I//3 I%5 abs(I) I.clamp(-4,9) torch.where(B,I,I) torch.maximum(I,I) B.long()
+ids[I%9] (I>>1) i-j j-i+h"""
+TRUTHS = "I<I I>=I I==I I!=3 B&B B|B B^B ~B flags[I%9]"
+FLOATS = "F+F F-F F*F.tanh() F/3 F.sigmoid() torch.where(B,F,F) (I/64).sin() x[I%9] y[h,I%9] F*B -F"
+GRAMMAR = {
+    "I": ("b h i j i j 2 -7", INTEGERS),
+    "B": ("i<j h>1 j>40", TRUTHS),
+    "F": ("s s x[h] y[b,j%9]", FLOATS),
+}
+
+
+def expression(kind, depth, draw):
+    form = draw.choice(GRAMMAR[kind][depth > 0].split())
+    form = f"i*0+{form}" if form in ("2", "-7") else form
+    return (
+        "("
+        + "".join(expression(c, depth - draw.randint(1, 2), draw) if c in GRAMMAR else c for c in form)
+        + ")"
+    )
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_functions(seed):
+    draw, x, y = random.Random(seed), learned(9), learned(6, 9)
+    names = {"torch": torch, "x": x, "y": y, "ids": torch.arange(9) * 5 % 7 - 3, "flags": randn(9) > 0}
+    score_mod = eval(f"lambda s, b, h, i, j: s + {expression('F', 4, draw)}", names)
+    mask_mod = eval(f"lambda b, h, i, j: {expression('B', 3, draw)}", names)
+    inputs = qkv(
+        draw.choice([1, 3, 37, 140]), draw.choice([5, 130, 270]), heads=6, kv_heads=draw.choice([1, 2, 6])
+    )
+    check(flex_attention, inputs, score_mod, mask_mod, [x, y], draw.choice([8, 50, 128]))
 
 
 def test_many_heads_on_one_key_head_and_keys_shared_by_the_batch():
@@ -140,7 +187,11 @@ def test_captured_values_are_read_afresh():
         return j <= i + offset
 
     block_mask = blocks(mask_mod, *inputs[:2])
-    for change in (state["bias"].neg_, lambda: offset.add_(5), lambda: state.update(bias=randn(30), gain=2.0)):
+    for change in (
+        state["bias"].neg_,
+        lambda: offset.add_(5),
+        lambda: state.update(bias=randn(30), gain=2.0),
+    ):
         change()
         assert_close(flex_attention(*inputs, score_mod, block_mask), dense(*inputs, score_mod, mask_mod)[0])
 
@@ -151,7 +202,9 @@ def test_a_function_may_read_the_queries_and_keys():
 
     ours = call(lambda *arguments: flex_attention(*arguments, return_lse=True))
     inputs = qkv(kv_heads=4)
-    for got, want in zip(with_gradients(ours, inputs, []), with_gradients(call(dense), inputs, []), strict=True):
+    for got, want in zip(
+        with_gradients(ours, inputs, []), with_gradients(call(dense), inputs, []), strict=True
+    ):
         assert_close(got, want)
 
 
@@ -183,7 +236,9 @@ def test_what_is_hidden_has_no_effect():
             return s * (distance(i, j) + 0.5).sqrt() / 8 + table[139 - distance(i, j)]
 
         block_mask = blocks(visible, q, k)
-        return with_gradients(lambda *qkv: flex_attention(*qkv, score_mod, block_mask, return_lse=True), (q, k, v), [table])
+        return with_gradients(
+            lambda *qkv: flex_attention(*qkv, score_mod, block_mask, return_lse=True), (q, k, v), [table]
+        )
 
     expected = results(k, v, lambda i, j: (i - j).abs())
     k[:, :, 7], v[:, :, 7] = math.nan, math.inf
@@ -205,7 +260,9 @@ def test_what_is_hidden_has_no_effect():
 )
 def test_an_index_out_of_range_is_an_error(index, queries):
     inputs, table = qkv(queries, 150, kv_heads=4), torch.zeros(150)
-    with pytest.raises(IndexError, match=r"score_mod indexes a tensor of shape \[150\] out of range, at b=\d"):
+    with pytest.raises(
+        IndexError, match=r"score_mod indexes a tensor of shape \[150\] out of range, at b=\d"
+    ):
         flex_attention(*inputs, lambda s, *place: s + table[index(*place)])
     block_mask = blocks(lambda b, h, i, j: j % 2 == 0, *inputs[:2])
     block_mask.mask_mod = lambda *place: table[index(*place)] == 0

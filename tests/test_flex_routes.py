@@ -146,7 +146,9 @@ def test_a_transformers_model_trains_with_flex_attention():
     gradients = []
     for name in ("eager", "flex_attention"):
         torch.manual_seed(0)
-        config = transformers.Gemma2Config(vocab_size=50, sliding_window=9, attn_logit_softcapping=0.01, **sizes, **heads)
+        config = transformers.Gemma2Config(
+            vocab_size=50, sliding_window=9, attn_logit_softcapping=0.01, **sizes, **heads
+        )
         model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=name)
         with eaves.torch.patch() as patch, torch.compiler.set_stance("force_eager"):
             model(ids, attention_mask=padding, labels=ids.masked_fill(~padding, -100)).loss.backward()

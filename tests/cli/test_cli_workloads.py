@@ -11,7 +11,7 @@ from eaves.cli import reference as cli_reference
 from eaves.cli.contenders.ours import eaves_call
 from eaves.cli.inputs import make_inputs, visible
 from eaves.cli.probes import keys_probe
-from eaves.cli.workloads import WORKLOADS, Workload
+from eaves.cli.workloads import PATTERNS, WORKLOADS, Workload
 
 BASE = Workload("base", 3, 4, 2, 20, 300, 8)
 MEANINGS = {
@@ -22,9 +22,20 @@ MEANINGS = {
     "window": {"window": (255, 0)},
     "padded": {"kv_lens": torch.tensor([30, 120, 210])},
 }
+STARTS = torch.tensor([21, 78, 108, 174, 192, 255])
 
 
-@pytest.mark.parametrize("pattern", MEANINGS)
+def meaning(pattern, queries):
+    query, key = torch.arange(300 - queries, 300)[:, None], torch.arange(300)
+    documents = [torch.bucketize(x, STARTS, right=True) for x in (query, key)]
+    masks = {
+        "documents": (documents[0] == documents[1]) & (key <= query),
+        "prefix": (key <= query) | (key < 75),
+    }
+    return {"mask": masks[pattern]} if pattern in masks else MEANINGS[pattern]
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
 @pytest.mark.parametrize("queries", [20, 310])
 @pytest.mark.parametrize("train", [False, True])
 def test_exact_answer(pattern, queries, train, monkeypatch):
@@ -32,20 +43,20 @@ def test_exact_answer(pattern, queries, train, monkeypatch):
     w = replace(BASE, pattern=pattern, queries=queries, train=train, bias=True, softcap=1.5)
     inputs = make_inputs(w)
     leaves = [x.double().requires_grad_() for x in (inputs.q, inputs.k, inputs.v)]
-    out, _ = reference.attention(*leaves, bias=inputs.bias, softcap=1.5, **MEANINGS[pattern])
+    out, _ = reference.attention(*leaves, bias=inputs.bias, softcap=1.5, **meaning(pattern, queries))
     expected = torch.autograd.grad(out, leaves, inputs.q.double()) if train else [out.detach()]
     for got, right in zip(cli_reference.exact_answer(w, inputs), expected, strict=True):
         np.testing.assert_allclose(got, right.numpy(), rtol=0, atol=1e-12)
 
 
-@pytest.mark.parametrize("pattern", MEANINGS)
+@pytest.mark.parametrize("pattern", PATTERNS)
 def test_flops_count_visible_pairs_only(pattern):
     w = replace(BASE, pattern=pattern, queries=310)
     pairs = np.broadcast_to(visible(w), (w.batch, w.heads, w.queries, w.keys)).sum()
     assert w.flops() == pytest.approx(4 * pairs * w.width)
 
 
-@pytest.mark.parametrize("pattern", MEANINGS)
+@pytest.mark.parametrize("pattern", PATTERNS)
 def test_the_roof_reads_only_keys_that_some_query_sees(pattern):
     w = replace(BASE, pattern=pattern, kv_dtype="f16")
     keys = np.broadcast_to(visible(w).any(2), (w.batch, w.kv_heads, w.keys)).sum()
@@ -85,3 +96,21 @@ def test_blocks_and_values_inside_the_keys(kv_dtype, row_bytes, latent):
     np.testing.assert_allclose(eaves_call(w, inputs, 1)[1](), exact, rtol=0, atol=1e-5)
     assert w.seen_bytes() == keys_probe(w, inputs, 1).amount == 3 * 2 * 300 * row_bytes * (1 if latent else 2)
     assert w.flops() == 2 * 3 * 4 * 20 * 300 * (96 + (latent or 96))
+
+
+@pytest.mark.parametrize("name", [name for name, w in WORKLOADS.items() if w.flex])
+def test_flex_workloads_and_their_plain_forms(name):
+    small = replace(WORKLOADS[name], heads=2, kv_heads=2, queries=200, keys=300, width=8)
+    for w, form in (
+        (small, "flex"),
+        (small.plain(), "attention" if small.softcap or "alibi" in name else "drop-in"),
+    ):
+        inputs = make_inputs(w)
+        own, call = eaves_call(w, inputs, torch.get_num_threads())
+        assert own == form
+        assert (
+            cli_reference.relative_error(
+                cli_reference.arrays_of(call()), cli_reference.exact_answer(w, inputs)
+            )
+            < 1e-5
+        )

@@ -15,6 +15,15 @@
 #define EAVES_VERSION_MINOR 1
 #define EAVES_VERSION_PATCH 0
 
+// In a block mask: no query sees any key of the block.
+#define EAVES_BLOCK_HIDDEN 0
+
+// Each query sees all of its keys.
+#define EAVES_BLOCK_FULL 1
+
+// The `mask_function` says which.
+#define EAVES_BLOCK_PARTIAL 2
+
 // Keys and values that grow without being copied. Calls that take it as const may run at once.
 typedef struct eaves_cache eaves_cache;
 
@@ -113,6 +122,16 @@ typedef struct eaves_executor {
   void *context;
 } eaves_executor;
 
+// For one query, sets `visible[i]` to non-zero if it sees key `first_key + i`, for each `i` below `keys`. They
+// start at zero. Many threads may call it at once, and again for the same keys. It must not throw or jump out.
+typedef void (*eaves_mask_function)(void *context,
+                                    size_t item,
+                                    size_t head,
+                                    size_t query,
+                                    size_t first_key,
+                                    size_t keys,
+                                    uint8_t *visible);
+
 // The options of a call. All of them combine, and zero is every field's default.
 //
 // A per-item list holds one value for all, or one for each batch item.
@@ -170,6 +189,15 @@ typedef struct eaves_options {
   int32_t (*should_stop)(void *context);
   // Passed to `should_stop`.
   void *should_stop_context;
+  // One entry for each block of queries and keys; broadcasts to `[..., H, rows of blocks, columns of blocks]`.
+  // Bool, or i32 with an `EAVES_BLOCK_` state in each. Excludes `mask`.
+  const struct eaves_array *block_mask;
+  // The queries and the keys of a block. The last blocks may be cut short.
+  size_t block_size[2];
+  // Says which keys are visible in the partial blocks. What it says of others is ignored.
+  eaves_mask_function mask_function;
+  // Passed to `mask_function`.
+  void *mask_function_context;
 } eaves_options;
 
 // Where a forward call writes. No array may overlap itself, another or an input.

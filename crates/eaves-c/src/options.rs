@@ -4,6 +4,7 @@ use std::ffi::{c_char, c_void};
 
 use crate::array::{Array, Integers, Reals, list, optional_input};
 use crate::executor::Executor;
+use crate::mask::{HostMask, MaskFunction};
 use crate::pointer::{self, Descriptor};
 use crate::status::{EAVES_ERROR_VALUE, Failure, Result};
 
@@ -65,6 +66,15 @@ pub struct Options {
     pub should_stop: Option<unsafe extern "C" fn(context: *mut c_void) -> i32>,
     /// Passed to `should_stop`.
     pub should_stop_context: *mut c_void,
+    /// One entry for each block of queries and keys; broadcasts to `[..., H, rows of blocks, columns of blocks]`.
+    /// Bool, or i32 with an `EAVES_BLOCK_` state in each. Excludes `mask`.
+    pub block_mask: *const Array,
+    /// The queries and the keys of a block. The last blocks may be cut short.
+    pub block_size: [usize; 2],
+    /// Says which keys are visible in the partial blocks. What it says of others is ignored.
+    pub mask_function: MaskFunction,
+    /// Passed to `mask_function`.
+    pub mask_function_context: *mut c_void,
 }
 
 // SAFETY: the size comes first, and the rest are numbers and nullable pointers without padding.
@@ -100,6 +110,8 @@ pub(crate) unsafe fn with_options(
             |name, value: *const i64| (!value.is_null()).then(|| distance(name, value.read_unaligned()));
         let (mask, bias) = (optional_input("mask", c.mask)?, optional_input("bias", c.bias)?);
         let page_table = optional_input("page_table", c.page_table)?;
+        let block_mask = optional_input("block_mask", c.block_mask)?;
+        let mask_function = HostMask::new(c.mask_function, c.mask_function_context);
         let executor = pointer::optional("executor", c.executor)?;
         let should_stop = || Options::poll(&c);
 
@@ -110,6 +122,10 @@ pub(crate) unsafe fn with_options(
         o = set(o, mask.as_ref(), Rust::mask);
         o = set(o, bias.as_ref(), Rust::bias);
         o = set(o, page_table.as_ref(), Rust::page_table);
+        if let Some(states) = &block_mask {
+            o = o.block_mask(states, c.block_size);
+        }
+        o = set(o, mask_function.as_ref().map(|function| function as _), Rust::mask_function);
         o = set(o, integers("kv_lens", &c.kv_lens)?, Rust::kv_lens);
         o = set(o, integers("q_offset", &c.q_offset)?, Rust::q_offset);
         o = set(o, real(c.scale), Rust::scale);

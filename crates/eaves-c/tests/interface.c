@@ -350,9 +350,31 @@ static void blocks_hold_what_ggml_would(void) {
     FAILS(eaves_convert(F32(row, 1, 31), as_q4, NULL), EAVES_ERROR_VALUE, "multiple of 32");
 }
 
+static void all_but(void *hidden, size_t item, size_t head, size_t query, size_t first, size_t keys, uint8_t *visible) {
+    CHECK(item + head + query == 0 && first + keys <= 3);
+    for (size_t i = 0; i < keys; i++)
+        if (first + i != *(size_t *)hidden) visible[i] = 7;
+}
+
+static void block_masks(void) {
+    const int32_t states[] = {EAVES_BLOCK_PARTIAL, EAVES_BLOCK_FULL};
+    eaves_options o = {sizeof o, .block_mask = ARRAY(EAVES_BOOL, "\1\0", 2), .block_size = {1, 2}};
+    NEAR(with(&o), expected(0, 1, HIDDEN));
+    o.block_mask = ARRAY(EAVES_I32, states, 2);
+    FAILS(try_with(&o), EAVES_ERROR_VALUE, "needs a mask_function");
+    o.mask_function = all_but;
+    o.mask_function_context = &(size_t){0};
+    NEAR(with(&o) / expected(HIDDEN, 1, 2), 1);
+    o.mask_function_context = &(size_t){2};  // which is in the full block
+    NEAR(with(&o) / expected(0, 1, 2), 1);
+    o.block_size[0] = 0;
+    FAILS(try_with(&o), EAVES_ERROR_VALUE, "block_mask");
+}
+
 int main(void) {
     alarm(60);
     each_option_has_its_effect();
+    block_masks();
     layouts();
     merge_joins_parts();
     backward_matches_the_formulas();

@@ -145,6 +145,8 @@ def _conflict(w: Workload) -> str | None:
         return "--train does not go with paged keys"
     if w.fused_qkv and (w.kv_dtype or w.kv_heads != w.heads):
         return "q, k and v are views of one array, so --kv-heads and --kv-dtype do not apply"
+    if w.flex and (w.kv_dtype or w.dropout or w.compute != "auto"):
+        return "FlexAttention has no --kv-dtype, --dropout or --compute"
     if w.flops() == 0:
         return f"no query sees a key in this shape with --pattern {w.pattern}"
     return None

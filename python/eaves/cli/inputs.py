@@ -34,12 +34,15 @@ class Inputs:
     blocks: tuple[eaves.Quantized, eaves.Quantized] | None = (
         None  # k and v then have their values, in q's type
     )
+    table: Array | None = None  # [H, L + S]: the bias of a head at `query - key + S`
 
 
 def obstacle(w: Workload) -> str | None:
     """Why this machine cannot run the workload, if it cannot."""
     if w.train and not installed("torch"):
         return "gradients need torch"
+    if w.flex and not installed("torch"):
+        return "FlexAttention needs torch"
     for dtype in (w.dtype, w.without_blocks().kv_dtype):
         if dtype and not can_store(dtype):
             return f"{dtype} arrays need torch or ml_dtypes"
@@ -84,7 +87,8 @@ def make_inputs(w: Workload) -> Inputs:
             pages = Pages(k_pages, v_pages, stored(table.reshape(w.batch, -1)))
     mask = stored(visible(w)) if w.has_mask else None
     bias = stored(draw(1, w.heads, w.queries, w.keys), w.dtype) if w.bias else None
-    return Inputs(q, k, v, mask, bias, pages, blocks)
+    relative = stored(draw(w.heads, w.queries + w.keys)) if w.score == "table" else None
+    return Inputs(q, k, v, mask, bias, pages, blocks, relative)
 
 
 def visible(w: Workload, rows: slice = slice(None)) -> NDArray[np.bool_]:

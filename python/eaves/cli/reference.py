@@ -29,12 +29,17 @@ def exact_answer(w: Workload, inputs: Inputs) -> list[Exact]:
     for start in range(0, w.queries, band):
         rows = slice(start, start + band)
         seen = visible(w, rows)[:, 0]
+        distance = np.arange(w.queries)[rows, None] - np.arange(w.keys)
         for item, head in np.ndindex(w.batch, w.heads):
             queries, keys, values = q[item, head, rows], k[item, head // group], v[item, head // group]
             scores, slope = queries @ keys.T * scale, scale
             if w.softcap:
                 scores = w.softcap * np.tanh(scores / w.softcap)
                 slope = scale * (1 - (scores / w.softcap) ** 2)
+            if w.score == "alibi":
+                scores -= float(w.slopes()[head]) * np.abs(distance + w.keys - w.queries)
+            if inputs.table is not None:
+                scores += as_float64(inputs.table[head])[distance + w.keys]
             if inputs.bias is not None:
                 scores += as_float64(inputs.bias[0, head, rows])
             weights = _softmax(scores, seen[item % len(seen)])

@@ -10,8 +10,10 @@ from eaves._arrays import BLOCK, BLOCK_BYTES
 ITEM_BYTES = {"f32": 4, "bf16": 2, "f16": 2, "fp8": 1} | {
     name: size / BLOCK for name, size in BLOCK_BYTES.items()
 }
-PATTERNS = ("full", "causal", "follow-up", "one-pad", "window", "padded")
+PATTERNS = ("full", "causal", "follow-up", "one-pad", "window", "padded", "documents", "prefix")
 WINDOW = 256
+# Where each document starts, as a share of the keys. No edge falls on that of a block.
+_DOCUMENTS = (0, 0.07, 0.26, 0.36, 0.58, 0.64, 0.85)
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Workload:
     train: bool = False  # forward and backward
     dropout: float = 0.0
     latent: int | None = None  # v is this many of k's first columns, as in multi-head latent attention
+    flex: bool = False  # eaves too gets the pattern and the softcap as FlexAttention's functions
+    score: str | None = None  # with `flex`: "alibi", or a "table" of relative bias for each head
 
     @property
     def value_width(self) -> int:
@@ -66,12 +70,15 @@ class Workload:
     @property
     def is_standard(self) -> bool:
         """Whether torch's `scaled_dot_product_attention` takes this call as it is."""
-        return self.softcap is None and self.kv_dtype is None and self.page_size is None
+        return (
+            self.softcap is None and self.score is None and self.kv_dtype is None and self.page_size is None
+        )
 
     def key_range(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The first key that each query sees and the end of its run, as [batch or 1, 1, queries, 1]."""
         after_query = np.arange(self.keys - self.queries, self.keys)[:, None] + 1
         lengths = (np.linspace(0.1, 0.7, self.batch) * self.keys).astype(np.int64).reshape(-1, 1, 1, 1)
+        starts = (np.array(_DOCUMENTS) * self.keys).astype(np.int64)
         ranges: dict[str, tuple[int | NDArray[np.int64], int | NDArray[np.int64]]] = {
             "full": (0, self.keys),
             "causal": (0, after_query),
@@ -79,6 +86,8 @@ class Workload:
             "one-pad": (1, after_query),
             "window": (after_query - WINDOW, after_query),
             "padded": (0, np.maximum(lengths, 1)),
+            "documents": (starts[np.maximum(starts.searchsorted(after_query), 1) - 1], after_query),
+            "prefix": (0, np.maximum(after_query, self.keys // 4)),
         }
         shape = (self.batch if self.pattern == "padded" else 1, 1, self.queries, 1)
         first, end = (np.broadcast_to(np.maximum(edge, 0), shape) for edge in ranges[self.pattern])
@@ -116,11 +125,17 @@ class Workload:
         narrow = {"bf16": in_bf16 or self.may_round_to_blocks, "int16": self.may_round_to_blocks}
         return ["f32", *(kind for kind, fits in narrow.items() if fits or kind == self.compute)]
 
+    def slopes(self) -> NDArray[np.float32]:
+        """ALiBi's, for each head."""
+        return np.exp2(-8 * np.arange(1, self.heads + 1) / self.heads).astype(np.float32)
+
     def forward_bytes(self) -> int:
         return replace(self, train=False).least_bytes()
 
     def plain(self) -> "Workload":
         """The same call without its special feature, which shows what the feature costs or gains."""
+        if self.flex:  # A table has no option of its own.
+            return replace(self, flex=False, score=None if self.score == "table" else self.score)
         compute = "auto" if self.compute == "auto" else "f32"
         return replace(
             self, kv_dtype=None, compute=compute, data="normal", bias=False, softcap=None, page_size=None
@@ -138,6 +153,8 @@ class Workload:
             f"softcap {self.softcap}": self.softcap is not None,
             f"pages of {self.page_size}": self.page_size is not None,
             "fused QKV": self.fused_qkv,
+            f"{self.score}": self.score is not None,
+            "FlexAttention": self.flex,
             "backward": self.train,
             f"dropout {self.dropout}": self.dropout > 0,
         }
@@ -148,6 +165,7 @@ class Workload:
 _LARGE = Workload("large", 2, 8, 8, 512, 512, 64)
 _LONG = Workload("long", 1, 2, 2, 4096, 4096, 128)
 _LLAMA = Workload("llama", 1, 32, 8, 1024, 1024, 128, pattern="causal")
+_FLEX = Workload("flex", 1, 8, 8, 4096, 4096, 64, flex=True)
 _DECODE = Workload("decode", 1, 32, 8, 1, 16384, 128)
 _DECODE_BF16 = Workload("decode-bf16", 1, 32, 8, 1, 32768, 128, "bf16")
 
@@ -167,12 +185,16 @@ WORKLOADS = {
         Workload("one-pad", 1, 9, 3, 2048, 2048, 64, pattern="one-pad"),
         Workload("follow-up", 1, 9, 3, 128, 4128, 64, pattern="follow-up"),
         Workload("window", 1, 4, 4, 4096, 4096, 64, pattern="window"),
+        Workload("tabular", 2048, 6, 6, 12, 12, 32),
+        Workload("swin", 256, 3, 3, 49, 49, 32),
         replace(_LARGE, name="large-bias", bias=True),
         replace(_LARGE, name="large-softcap", softcap=50.0),
         replace(_LARGE, name="large-denormal", data="denormal"),
         replace(_LARGE, name="large-peaked", data="peaked"),
         replace(_LARGE, name="large-bf16", dtype="bf16"),
         replace(_LARGE, name="large-f16", dtype="f16"),
+        replace(_LLAMA, name="llama-bf16", dtype="bf16"),
+        Workload("diffusion-bf16", 1, 4, 4, 4096, 4096, 64, "bf16"),
         replace(_LONG, name="long-int16", compute="int16"),
         replace(_LLAMA, name="llama-int16", compute="int16"),
         Workload("llama-q8", 1, 32, 8, 512, 4096, 128, "f16", "follow-up", "q8_0"),
@@ -195,5 +217,13 @@ WORKLOADS = {
         Workload("speculative", 1, 32, 8, 4, 8192, 128, "bf16", "follow-up"),
         replace(_LARGE, name="train", train=True),
         replace(_LARGE, name="train-dropout", train=True, dropout=0.1),
+        Workload("train-bf16", 2, 8, 2, 1024, 1024, 64, "bf16", "causal", train=True),
+        replace(_FLEX, name="flex-documents", pattern="documents"),
+        replace(_FLEX, name="flex-prefix", pattern="prefix"),
+        replace(_FLEX, name="flex-window", pattern="window"),
+        replace(_FLEX, name="flex-alibi", score="alibi"),
+        replace(_FLEX, name="flex-softcap", softcap=30.0),
+        replace(_FLEX, name="flex-table", score="table"),
+        replace(_FLEX, name="flex-train", pattern="documents", train=True),
     )
 }

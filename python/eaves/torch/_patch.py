@@ -54,10 +54,10 @@ def _install() -> ExitStack:
 
 
 def patch() -> Patch:
-    """Routes torch's `scaled_dot_product_attention`, `flex_attention` and `varlen_attn` to eaves, in every thread.
+    """Routes torch's `scaled_dot_product_attention`, `flex_attention` and `varlen_attn` to eaves.
 
-    The patch lasts until its `undo()`, or to the end of a `with` block. Patches nest. Calls that eaves
-    does not serve go to torch, and `Patch.report()` tells which and why.
+    The patch holds in every thread until its `undo()`, or to the end of a `with` block. Patches nest. Calls
+    that eaves does not serve go to torch, and `Patch.report()` tells which and why.
     """
     global _installed
     started = Patch()

@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use super::blocks::Visible;
 use super::forward::Workspace;
 use super::product::Gemv;
 use super::profile::Loop;
@@ -77,10 +78,10 @@ pub(super) fn attend<T: Real>(
             context.multiplied(Loop::Qk, context.k.source, [each, count, fetched]);
         }
 
-        let index = TileIndex { context, queries, tile: &tile, layout: ScoreLayout::KeysInLanes };
+        let index =
+            TileIndex { context, queries, tile: &tile, layout: ScoreLayout::KeysInLanes, visible: None };
         if !index.is_plain() || count < DECODE_TILE {
-            index.apply_ops(scores, None);
-            index.apply_mask(scores, buffers.by_query, buffers.by_key);
+            change_scores(&index, scores, buffers.by_query, buffers.by_key);
         }
         routines.exponentiate_rows(scores, count, &mut softmax, &mut rescale);
         index.apply_dropout(scores);
@@ -106,6 +107,15 @@ pub(super) fn attend<T: Real>(
         std::mem::swap(&mut now, &mut next);
     }
     result.record(0, rows, &softmax);
+}
+
+/// Apart, so that the room for a block mask is not in every call's frame.
+#[inline(never)]
+fn change_scores<T: Real>(index: &TileIndex<'_, T>, scores: &mut [T], by_query: &mut [T], by_key: &mut [T]) {
+    let mut room: Visible = None;
+    let visible = index.context.read_blocks(index.queries, &mut index.tile.clone(), index.layout, &mut room);
+    index.apply_ops(scores, None);
+    TileIndex { visible, ..*index }.apply_mask(scores, by_query, by_key);
 }
 
 #[inline]

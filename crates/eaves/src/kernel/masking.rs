@@ -6,12 +6,14 @@ use super::Context;
 use super::tile::{ScoreLayout, TileIndex};
 use crate::base::{Real, Rows, overlap};
 use crate::isa::KEY_TILE;
-use crate::mask::{BlockState, Queries, Tile};
+use crate::mask::{Queries, Tile};
 use crate::micro::{DECODE_TILE, MAX_STRIP};
+use crate::spec::TileIndices;
 
 /// One bit for each key of a tile.
 pub(super) type KeyBits = u128;
 const _: () = assert!(KEY_TILE <= KeyBits::BITS as usize && KEY_TILE == DECODE_TILE);
+const _: () = assert!(KEY_TILE <= TileIndices::MOST_KEYS);
 
 impl<T: Real> TileIndex<'_, T> {
     /// Where there is a dense mask or bias, `by_query` and `by_key` must each be as large as a tile.
@@ -30,38 +32,10 @@ impl<T: Real> TileIndex<'_, T> {
             }
             routines.add_bias(scores, by_key);
         }
-        if context.mask.blocks(self.tile).is_some() {
-            self.hide_by_blocks(scores);
+        if let Some(visible) = self.visible {
+            routines.hide_unless(scores, visible);
         }
         self.hide_beyond_spans(scores);
-    }
-
-    #[inline(never)]
-    fn hide_by_blocks(&self, scores: &mut [T]) {
-        let visible = &mut [false; MAX_STRIP * KEY_TILE][..scores.len()];
-        self.read_blocks(visible);
-        self.context.routines.hide_unless(scores, visible);
-    }
-
-    /// Sets which of the scores the block mask leaves.
-    fn read_blocks(&self, visible: &mut [bool]) {
-        let Some(blocks) = self.context.mask.blocks(self.tile) else { return };
-        self.with_indices(&|_| KeyBits::MAX, &mut |tile| {
-            let mut has_partial = false;
-            blocks.visit(tile.rows, &tile.keys, &mut |_, state| has_partial |= state == BlockState::Partial);
-            if let Some(function) = self.context.spec.variant.mask_function.filter(|_| has_partial) {
-                function.fill(tile, visible);
-            }
-            blocks.visit(tile.rows, &tile.keys, &mut |[rows, keys], state| {
-                let (lines, lanes, stride) = match self.layout {
-                    ScoreLayout::QueriesInLanes(width) => (keys, rows, width),
-                    ScoreLayout::KeysInLanes => (rows, keys, DECODE_TILE),
-                };
-                for line in lines.filter(|_| state != BlockState::Partial) {
-                    visible[line * stride..][lanes.clone()].fill(state == BlockState::Full);
-                }
-            });
-        });
     }
 
     fn hide_beyond_spans(&self, scores: &mut [T]) {
@@ -107,10 +81,12 @@ pub(super) fn seen_among<T: Real>(
     let mut seen =
         candidates & KeyBits::MAX >> (KeyBits::BITS as usize - span.len()) << (span.start - keys.start);
     let tile = &Tile { keys: keys.clone(), ragged: true, dense: [seen != 0; 2] };
-    if context.mask.blocks(tile).is_some() {
-        let (queries, mut visible) = (&Queries::new(head, 1, query..query + 1), [false; KEY_TILE]);
-        TileIndex { context, queries, tile, layout: ScoreLayout::KeysInLanes }.read_blocks(&mut visible);
-        seen &= visible.iter().rev().fold(0, |shown, &visible| shown << 1 | KeyBits::from(visible));
+    let (queries, mut room) = (&Queries::new(head, 1, query..query + 1), None::<[bool; KEY_TILE]>);
+    if let Some(visible) =
+        context.read_blocks(queries, &mut tile.clone(), ScoreLayout::KeysInLanes, &mut room)
+    {
+        seen &=
+            visible[..keys.len()].iter().rev().fold(0, |shown, &visible| shown << 1 | KeyBits::from(visible));
     }
     for terms in context.mask.terms(tile) {
         let mut row = [T::ZERO; KEY_TILE];

@@ -1,6 +1,7 @@
 //! One task's work: loops over tiles, around the microkernels. Nothing here knows an instruction set.
 
 mod backward;
+mod blocks;
 mod context;
 mod counters;
 mod decode;

@@ -19,6 +19,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
+use super::blocks::Visible;
 use super::forward::Workspace;
 use super::product::{self, PackedStrip, Packer, Panel, ScoreTile, Sums};
 use super::profile::Loop;
@@ -91,6 +92,7 @@ pub(super) fn attend<T: Real>(
     softmax.extend(strips.iter().map(|_| OnlineSoftmax::EMPTY));
 
     let (mut next_tile, mut first_uses) = ([Rows::new(), Rows::new()], [Rows::new(), Rows::new()]);
+    let mut room: Visible = None;
     // The products' instructions for each key and query, in each lane.
     let [per_score, per_weight] =
         [spec.k.width, spec.v.width].map(|width| width / method.product().per_lane());
@@ -116,7 +118,12 @@ pub(super) fn attend<T: Real>(
         let (mut packed, mut for_rows) = (None, Lookahead::none());
         for number in 0..strips.len() {
             let [strip, later @ ..] = &mut strips[number..] else { break };
-            let Some(tile) = strip.mask.tile(&keys) else { continue };
+            let Some(mut tile) = strip.mask.tile(&keys) else { continue };
+            let layout = ScoreLayout::QueriesInLanes(strip.width);
+            let visible = context.read_blocks(&strip.queries, &mut tile, layout, &mut room);
+            if tile.keys.is_empty() {
+                continue;
+            }
             if packed.replace(strip.beside) != Some(strip.beside) {
                 product.pack_keys(packer, &context.k.beside(strip.beside), keys.clone(), &mut k);
                 product.pack_values(packer, &context.v.beside(strip.beside), keys.clone(), filter, &mut v);
@@ -134,8 +141,7 @@ pub(super) fn attend<T: Real>(
                 context.packed(q.rows, spec.k.width, spec.k.width * spec.q_dtype.size());
             }
 
-            let layout = ScoreLayout::QueriesInLanes(width);
-            let index = TileIndex { context, queries: &strip.queries, tile: &tile, layout };
+            let index = TileIndex { context, queries: &strip.queries, tile: &tile, layout, visible };
             let scores = &mut ScoreTile::new(scores, tile.keys.clone(), width);
             let (mut max_then_rescale, is_plain) = ([T::HIDDEN; MAX_STRIP], index.is_plain());
             let max = is_plain.then_some(&mut max_then_rescale);

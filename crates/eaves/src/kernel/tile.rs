@@ -21,6 +21,8 @@ pub(super) struct TileIndex<'s, T: 'static> {
     pub queries: &'s Queries,
     pub tile: &'s Tile,
     pub layout: ScoreLayout,
+    /// See [`Context::read_blocks`].
+    pub visible: Option<&'s [bool]>,
 }
 
 /// The head, query and key of each lane.

@@ -26,6 +26,7 @@ pub(super) struct Granules<'a> {
 }
 
 /// The keys of a tile that a strip sees any of, and what must be applied to their scores.
+#[derive(Clone)]
 pub(crate) struct Tile {
     pub keys: Range<usize>,
     /// Whether some query's span ends within the keys.

@@ -247,15 +247,17 @@ impl<'r, T: Real> Run<'r, T> {
                 parameters.add(table.first_parameter.saturating_add(at), term);
             }
         };
-        let places = (0..self.vectors(class))
-            .flat_map(|vector| rows.vector(vector, lanes).iter().zip(columns.vector(vector, lanes)));
-        if class == Class::Pair {
-            let terms = (0..self.vectors(class)).flat_map(|vector| terms.vector(vector, lanes));
-            places.zip(terms).for_each(|((row, column), term)| add(row, column, term.get().to_f64()));
-        } else {
-            let each = if class == Class::Uniform || class == self.outer() { lanes } else { 1 };
-            for ((row, column), sums) in places.zip(self.sums(index).chunks(each)) {
-                add(row, column, sums.iter().map(|sum| sum.get().to_f64()).sum());
+        let each = if class == Class::Uniform || class == self.outer() { lanes } else { 1 };
+        for vector in 0..self.vectors(class) {
+            let places = rows.vector(vector, lanes).iter().zip(columns.vector(vector, lanes));
+            if class == Class::Pair {
+                for ((row, column), term) in places.zip(terms.vector(vector, lanes)) {
+                    add(row, column, term.get().to_f64());
+                }
+            } else {
+                for ((row, column), sums) in places.zip(self.sums(index).chunks(each).skip(vector * lanes)) {
+                    add(row, column, sums.iter().map(|sum| sum.get().to_f64()).sum());
+                }
             }
         }
     }

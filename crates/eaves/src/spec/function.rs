@@ -6,7 +6,7 @@ use crate::base::SparseSum;
 
 /// Which query and key each score of a tile belongs to.
 ///
-/// A tile has up to 64 rows and 128 keys. How a call is cut into tiles, and how they lie, differs between calls and CPUs.
+/// How a call is cut into tiles, and how they lie, differs between calls and CPUs.
 /// Its slice also holds padding, which may be given any value.
 pub struct TileIndices<'a> {
     pub(crate) item: usize,
@@ -20,6 +20,9 @@ pub struct TileIndices<'a> {
 }
 
 impl TileIndices<'_> {
+    /// The most keys in a tile.
+    pub const MOST_KEYS: usize = 128;
+
     /// The item's row-major index in the batch.
     pub fn item(&self) -> usize {
         self.item

@@ -27,7 +27,7 @@ class Flex:
 
     def __call__(self, w: Workload, inputs: Inputs, threads: int) -> Call | None:
         # On a CPU it has no backward pass or dropout, and for a plain prompt it is `sdpa`'s algorithm again.
-        is_plain = w.pattern == "full" and not w.bias and w.softcap is None and w.queries > 1
+        is_plain = w.pattern == "full" and not w.bias and w.softcap is None and not w.score and w.queries > 1
         if w.train or w.dropout or is_plain:
             return None
         block = fitted_block(w) if self.fitted else _BLOCKS[0]
@@ -68,7 +68,7 @@ def fitted_block(w: Workload) -> int:
     return next((x for x in _BLOCKS if computed(x) <= _MOST_WASTE * (end - first).sum()), _BLOCKS[-1])
 
 
-def options(w: Workload, inputs: Inputs, block: int) -> dict[str, Any]:
+def options(w: Workload, inputs: Inputs, block: int = _BLOCKS[0]) -> dict[str, Any]:
     """The keywords of `flex_attention`. The block mask is built once, as a model does for its layers."""
     from torch.nn.attention.flex_attention import create_block_mask
 
@@ -76,14 +76,19 @@ def options(w: Workload, inputs: Inputs, block: int) -> dict[str, Any]:
     if w.pattern != "full":
         items = w.batch if w.pattern == "padded" else None
         blocks = create_block_mask(_mask_mod(w), items, None, w.queries, w.keys, "cpu", block)
-    cap, bias = w.softcap, inputs.bias
+    cap, bias, table, keys, offset = w.softcap, inputs.bias, inputs.table, w.keys, w.keys - w.queries
+    slopes = stored(w.slopes()) if w.score == "alibi" else None
 
     def score_mod(score: Array, item: Array, head: Array, query: Array, key: Array) -> Array:
         if cap is not None:
             score = (score / cap).tanh() * cap
+        if slopes is not None:
+            score = score - slopes[head] * (query + offset - key).abs()
+        if table is not None:
+            score = score + table[head, query - key + keys]
         return score if bias is None else score + bias[0, head, query, key]
 
-    is_plain = cap is None and bias is None
+    is_plain = cap is None and bias is None and not w.score
     return {
         "score_mod": None if is_plain else score_mod,
         "block_mask": blocks,

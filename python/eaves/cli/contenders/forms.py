@@ -34,7 +34,7 @@ class Contender:
 
 def folded(form: Form, w: Workload, inputs: Inputs, threads: int) -> Call | None:
     """Decode with each group of heads folded into query rows: often a peer's faster form."""
-    if w.queries != 1 or w.heads == w.kv_heads or w.pattern != "full" or w.bias or w.train:
+    if w.queries != 1 or w.heads == w.kv_heads or w.pattern != "full" or w.bias or w.score or w.train:
         return None
     rows = replace(w, heads=w.kv_heads, queries=w.heads // w.kv_heads)
     q = inputs.q.reshape(w.batch, w.kv_heads, -1, w.width)

@@ -65,6 +65,8 @@ def _flash(path: str, w: Workload, inputs: Inputs, threads: int) -> Call:
 def _obstacle(w: Workload) -> str | None:
     if w.train or w.dropout or w.page_size or w.kv_dtype == "fp8":
         return "it has no backward pass, dropout, pages or fp8"
+    if w.score:
+        return "it has no score functions"
     if w.bias and w.dtype == "f32":
         return "its bias is f16, too coarse for an f32 call"
     return None

@@ -39,7 +39,7 @@ def multi_head(w: Workload, inputs: Inputs, threads: int) -> Call | None:
 
 def grouped(w: Workload, inputs: Inputs, threads: int) -> Call | None:
     """The last L keys are the new ones. As in generation, past and present share one buffer."""
-    is_causal = w.queries == 1 or w.pattern not in ("full", "padded")
+    is_causal = w.queries == 1 or w.pattern not in ("full", "padded", "prefix")
     # Several new tokens can follow past ones only in a batch of one.
     fits = w.queries in (1, w.keys) or (w.queries < w.keys and w.batch == 1)
     if not (_is_supported(w) and is_causal and fits and w.width % 8 == 0) or w.latent:
@@ -49,7 +49,7 @@ def grouped(w: Workload, inputs: Inputs, threads: int) -> Call | None:
     new = (np.stack([item[:, n - w.queries : n] for item, n in zip(x, lengths, strict=True)]) for x in cache)
     total = np.array([w.keys], np.int32)
     arrays: list[Array | None] = [*map(_tokens_first, (inputs.q, *new)), *cache, lengths - 1, total]
-    if (w.bias or w.pattern == "one-pad") and (bias := additive_mask(w, inputs)) is not None:
+    if (w.bias or w.pattern in ("one-pad", "documents")) and (bias := additive_mask(w, inputs)) is not None:
         arrays += [None, None, None, bias.astype(cache[0].dtype)]
     session, feed = _session(
         "GroupQueryAttention",
@@ -77,7 +77,7 @@ def grouped(w: Workload, inputs: Inputs, threads: int) -> Call | None:
 
 def _is_supported(w: Workload) -> bool:
     w = w.without_blocks()
-    return not (w.train or w.dropout or w.kv_dtype or w.page_size) and w.dtype in ("f32", "f16")
+    return not (w.train or w.dropout or w.kv_dtype or w.page_size or w.score) and w.dtype in ("f32", "f16")
 
 
 def _lengths(w: Workload) -> NDArray[np.int32]:

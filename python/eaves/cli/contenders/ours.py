@@ -5,7 +5,9 @@ from typing import Any
 import eaves
 from eaves import _native
 from eaves.cli.arrays import Array
+from eaves.cli.contenders import flex
 from eaves.cli.contenders.forms import Call, bound, sdpa_options
+from eaves.cli.errors import UsageError
 from eaves.cli.inputs import Inputs
 from eaves.cli.optional import installed
 from eaves.cli.workloads import Workload
@@ -15,11 +17,14 @@ def attention_arguments(
     w: Workload, inputs: Inputs, threads: int
 ) -> tuple[Array, Array, Array, dict[str, Any]]:
     """q, k, v and the keywords of `eaves.attention`."""
+    if w.flex:
+        raise UsageError(f"{w.name} is a call of FlexAttention, which has no plan or loops to show")
     options = {
         "mask": inputs.mask,
         "bias": inputs.bias,
         "causal": w.is_causal,
         "softcap": w.softcap,
+        "alibi_slopes": w.slopes() if w.score == "alibi" else None,
         "dropout_p": w.dropout,
         "compute": w.compute,
         "threads": threads,
@@ -33,6 +38,10 @@ def attention_arguments(
 
 def eaves_call(w: Workload, inputs: Inputs, threads: int) -> tuple[str, Call]:
     """The form's name and the call: the drop-in with torch's very arguments, wherever that can say it."""
+    if w.flex:
+        from eaves.torch import flex_attention
+
+        return "flex", bound(flex_attention, w, inputs.q, inputs.k, inputs.v, flex.options(w, inputs))
     # The drop-in has no `threads`: it follows torch's setting, or else the default.
     has_threads = installed("torch") or threads == _native.default_threads()
     if w.is_standard and w.compute == "auto" and has_threads:

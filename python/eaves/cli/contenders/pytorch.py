@@ -12,7 +12,7 @@ from eaves.cli.workloads import Workload
 def fused(w: Workload, inputs: Inputs, threads: int) -> Call | None:
     import torch
 
-    if w.softcap is not None:
+    if w.softcap is not None or w.score:
         return None
     return call_of(torch.nn.functional.scaled_dot_product_attention, w, inputs, sdpa_options(w, inputs))
 
@@ -22,7 +22,7 @@ def unfused(w: Workload, inputs: Inputs, threads: int) -> Call | None:
     import torch
 
     cap = w.softcap
-    if cap is None:
+    if cap is None or w.score:
         return None
     hidden = None if w.pattern == "full" else stored(~visible(w))
 

@@ -51,7 +51,9 @@ def _form(name: str, w: Workload, inputs: Inputs, threads: int) -> Call:
 def call_of(kernel: Kernel, w: Workload, inputs: Inputs) -> Call:
     """Raises where the kernel's signature cannot express the workload."""
     if not w.is_standard:
-        raise ContenderError("unsupported", "its signature has no softcap, pages or second type for K and V")
+        raise ContenderError(
+            "unsupported", "its signature has no softcap, score function, pages or second type for K and V"
+        )
     options = sdpa_options(w, inputs)
     if (signature := _signature(kernel)) is None:
         kernel = _sparing(kernel)

@@ -41,7 +41,7 @@ def take_survey(
             measured = measure_ceilings(caches, threads, rounds)
             # Noise can only lower a peak, so the highest that was seen stands.
             ceilings = [*measured[:-1], measured[-1].raised_to([x.peaks for x in results.values()])]
-        right = [x.workload for x in results.values() if "eaves" in x.best_forms()]
+        right = [x.workload for x in results.values() if "eaves" in x.best_forms() and not x.workload.flex]
         profiles |= _profiles([w for w in right if stale & {None, w.name}], ceilings, caches, rounds)
         profiles = {w.name: profiles[w.name] for w in right}
 

@@ -9,7 +9,7 @@ FULL, PARTIAL = 1, 2
 
 
 def states(lists: Sequence[Tensor], rows: int, columns: int, partial: int) -> Tensor:
-    """`lists` has the counts and indices of the partial blocks, which get that state, and maybe of the full ones."""
+    """`lists` has counts and indices: of the partial blocks, which get that state, and of any full ones."""
     # What lies past a row's count goes to a spare column.
     dense = torch.zeros(*lists[0].shape, columns + 1, dtype=torch.int32, device="cpu")
     for counts, indices, state in zip(lists[::2], lists[1::2], (partial, FULL), strict=False):

@@ -1,8 +1,9 @@
 """FlexAttention inside `torch.compile`.
 
-Dynamo cannot run a function on our symbols. But for torch's own higher-order operator it turns each function into a
-graph, and guards what that captures. So a compiled call goes to that operator with a mark among its kernel options.
-When the operator is called with the mark, eaves traces those graphs, and its own operator is recorded instead.
+Dynamo cannot run a function on our symbols. But for torch's own higher-order operator it turns each
+function into a graph, and guards what that captures. So a compiled call goes to that operator with a mark
+among its kernel options. When the operator is called with the mark, eaves traces those graphs, and its own
+operator is recorded instead.
 """
 
 import math
@@ -19,7 +20,7 @@ from eaves.torch._report import Route, count
 from eaves.torch._routing import reason_in_context
 
 _MARK = "EAVES"
-_stock_call = type(_operator).__call__
+_stock_call: Any = type(_operator).__call__
 
 
 def attend(

@@ -32,9 +32,9 @@ def flex_attention(
         query: `[B, H, L, E]`.
         key: `[B, Hkv, S, E]`. B may be 1.
         value: `[B, Hkv, S, Ev]`.
-        score_mod: `(score, b, h, q_idx, kv_idx) -> score`, of element-wise operations and indexing into captured
-            tensors. Those get gradients.
-        block_mask: torch's `BlockMask`, with blocks of any size. Its `mask_mod` is asked only in partial blocks.
+        score_mod: `(score, b, h, q_idx, kv_idx) -> score`, of element-wise operations and indexing into
+            captured tensors. Those get gradients.
+        block_mask: torch's `BlockMask`, with blocks of any size. Only partial ones ask its `mask_mod`.
         scale: The factor on the scores; by default `1 / sqrt(E)`.
         enable_gqa: Allows any Hkv that divides H.
         return_lse: Also return each row's log-sum-exp, `[B, H, L]`.
@@ -105,5 +105,6 @@ def _check(inputs: tuple[Tensor, Tensor, Tensor], score_mod: Any, block_mask: An
     queries, keys = block_mask.seq_lengths
     if block_mask.BLOCK_SIZE[0] != _ANY_LENGTH and (queries != query.shape[2] or keys != key.shape[2]):
         raise ValueError(
-            f"block_mask is for {queries} queries and {keys} keys, but there are {query.shape[2]} and {key.shape[2]}"
+            f"block_mask is for {queries} queries and {keys} keys, "
+            f"but there are {query.shape[2]} and {key.shape[2]}"
         )

@@ -1,6 +1,6 @@
 """torch's element-wise functions on symbols, in the few operations that the core has.
 
-Each has torch's name and parameters. Its first argument is a symbol, and the others may be numbers or tensors.
+Each has torch's name and parameters. The first is a symbol, and the others may be numbers or tensors.
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,10 +17,11 @@ from eaves.torch._flex.graph import DISTANCE, HEAD, KEY, QUERY, SCORE, Unsupport
 from eaves.torch._flex.symbol import Kind, Linear, Rest, Symbol, Trace
 
 _Function = Callable[..., Any]
+_Same = TypeVar("_Same", bound=_Function)
 
 
-def _named(*names: str) -> Callable[[_Function], _Function]:
-    def register(function: _Function) -> _Function:
+def _named(*names: str) -> Callable[[_Same], _Same]:
+    def register(function: _Same) -> _Same:
         Symbol.functions.update(dict.fromkeys(names, function))
         return function
 
@@ -37,7 +38,8 @@ def _getitem(trace: Trace, x: Any, index: Any) -> Any:
         if all(entry is None or entry is ... for entry in given):
             return x
         raise IndexError("a score_mod or mask_mod gives a tensor more indices than it has axes")
-    tensor, indices = (x.tensor, list(x.indices)) if isinstance(x, Rest) else (x, [None] * x.dim())
+    whole = x if isinstance(x, Rest) else Rest(trace, x, [None] * x.dim())
+    tensor, indices = whole.tensor, list(whole.indices)
     axes = [axis for axis, known in enumerate(indices) if known is None]
     spare = len(axes) - sum(entry is not ... for entry in given)
     entries = [part for entry in given for part in ([slice(None)] * spare if entry is ... else [entry])]
@@ -57,9 +59,13 @@ def _getitem(trace: Trace, x: Any, index: Any) -> Any:
 
 
 @_named("embedding")
-def _embedding(x: Symbol, weight: Tensor, padding_idx: Any = None, max_norm: Any = None, *_: Any, **__: Any) -> Any:
+def _embedding(
+    x: Symbol, weight: Tensor, padding_idx: Any = None, max_norm: Any = None, *_: Any, **__: Any
+) -> Any:
     if max_norm is not None or padding_idx not in (None, -1):
-        raise UnsupportedError("eaves has no embedding with padding_idx or max_norm in a score_mod or mask_mod")
+        raise UnsupportedError(
+            "eaves has no embedding with padding_idx or max_norm in a score_mod or mask_mod"
+        )
     return _getitem(x.trace, weight, _where(_less(x, 0), len(weight), x))
 
 
@@ -67,7 +73,7 @@ def _embedding(x: Symbol, weight: Tensor, padding_idx: Any = None, max_norm: Any
 
 
 def _with_linear(x: Symbol, linear: Linear) -> Symbol:
-    """Where the two indices cancel, the value follows from their distance, which the core has once a diagonal."""
+    """Where the indices cancel, the value follows from their distance, and is the same along a diagonal."""
     if linear.query == -linear.key != 0:
         trace, whole = x.trace, partial(x.trace.graph.add, whole=True)
         scaled = whole("mul", whole("distance"), trace.lift(linear.query).node)
@@ -307,7 +313,18 @@ def _same(x: Symbol, *_: Any, **__: Any) -> Symbol:
 _PLAIN = ("sqrt", "exp", "tanh", "log", "log2", "log10", "log1p", "expm1", "erf")
 _ANGLES = ("sin", "cos", "tan", "asin", "acos", "sinh", "cosh", "asinh")
 # None of these changes a single number.
-_RESHAPES = ("clone", "contiguous", "positive", "cpu", "squeeze", "unsqueeze", "view", "reshape", "flatten", "item")
+_RESHAPES = (
+    "clone",
+    "contiguous",
+    "positive",
+    "cpu",
+    "squeeze",
+    "unsqueeze",
+    "view",
+    "reshape",
+    "flatten",
+    "item",
+)
 _REDUCTIONS = ("sum", "prod", "mean", "amax", "amin")
 _CASTS = ("bool", "int", "long", "short", "float", "double", "half", "bfloat16")
 _OTHERS: dict[str, _Function] = {

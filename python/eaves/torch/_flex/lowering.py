@@ -43,7 +43,7 @@ def bind(
     sizes: Sequence[int],
     parameters: Mapping[int, int] | None,
 ) -> Function:
-    """The function over scores of shape `sizes`. With `parameters`, it gets a derivative for the tensors there."""
+    """For scores of shape `sizes`. With `parameters`, it gets a derivative for the tensors there."""
     numbers = sorted({int(node.number) for node in nodes if node.op == "load"})
     shapes = tuple((number, tuple(tensors[number].shape)) for number in numbers)
     lowered, code, derivative = _lower(nodes, shapes, None if parameters is None else frozenset(parameters))
@@ -51,7 +51,7 @@ def bind(
     largest = _largest_integer(lowered, matrices, sizes)
     if not largest < _DOUBLE_LIMIT:
         raise UnsupportedError(
-            f"integers in a score_mod or mask_mod may reach {largest:.3g}, but eaves holds them only below 2**52"
+            f"integers in a score_mod or mask_mod may reach {largest:.3g}, but must stay below 2**52"
         )
     tables = [
         (matrix, (parameters or {}).get(number, 0), str(list(shape)))

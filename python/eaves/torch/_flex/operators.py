@@ -1,6 +1,7 @@
 """FlexAttention as torch operators, and its derivative.
 
-They take a list of tensors, which starts with q, k and v, and a `Call` as text, which refers to the others by index.
+They take a list of tensors, which starts with q, k and v, and a `Call` as text, which refers to the others
+by index.
 """
 
 import json

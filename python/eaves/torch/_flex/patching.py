@@ -1,7 +1,7 @@
 """Routes torch's `flex_attention` under a patch.
 
-It is a Python function that refuses gradients on a CPU before it reaches any operator, so its code is exchanged. The
-function stays the same object, which reaches names that were imported, or compiled, earlier.
+It is a Python function that refuses gradients on a CPU before it reaches any operator, so its code is
+exchanged. The function stays the same object, so names that were imported earlier follow.
 """
 
 import inspect

@@ -90,7 +90,7 @@ class Trace:
                 raise UnsupportedError("a score_mod or mask_mod uses an index that it kept from another call")
             return x
         if isinstance(x, (torch.SymInt, torch.SymFloat)):
-            x = torch.full((), x, dtype=torch.int64 if isinstance(x, torch.SymInt) else torch.float64)  # type: ignore[arg-type]
+            x = torch.full((), x, dtype=torch.int64 if isinstance(x, torch.SymInt) else torch.float64)
         if isinstance(x, (Tensor, Rest)):
             rest = x if isinstance(x, Rest) else Rest(self, x, [None] * x.dim())
             rest.check_single()

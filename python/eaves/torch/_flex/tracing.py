@@ -23,7 +23,7 @@ def attend(
     block_size: Sequence[int],
     scale: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Out, lse and each row's highest score. The functions are traced anew, so all that they capture is current."""
+    """Out, lse and each row's highest score. Tracing anew keeps what the functions capture current."""
     # q, k and v are never taken for captured tensors, whose gradients go another way.
     tensors = [x.view_as(x) for x in _dispatch.autocast(*inputs)]
     q, k = tensors[:2]
@@ -69,7 +69,7 @@ def _run(trace: Trace, name: str, function: Mod, *score: Symbol) -> int:
 def _split_bias(
     graph: Graph, root: int, tensors: Sequence[Tensor], sizes: Sequence[int]
 ) -> tuple[int, Tensor | None]:
-    """Splits off a last `+ tensor[b, h, q_idx, kv_idx]`, in any order. As a bias it is read a row at a time."""
+    """Splits off a last `+ tensor[b, h, q_idx, kv_idx]`, in any order. A bias is read by rows."""
     op, operands, *_ = graph.nodes[root]
     for rest, term in (operands, operands[::-1]) if op == "add" else ():
         load = graph.nodes[term]

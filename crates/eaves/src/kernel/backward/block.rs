@@ -24,6 +24,7 @@ use super::{Backward, sums};
 use crate::base::{Real, Result, Rows, SparseSum, cut, overlap};
 use crate::exec::{Scratch, workspace};
 use crate::isa::{KEY_TILE, Product};
+use crate::kernel::blocks::Visible;
 use crate::kernel::product::{self, Floats, PackedStrip, Packer, Panel, Qk, ScoreTile, Sums, ToKeys};
 use crate::kernel::profile::{Loop, Stopwatch};
 use crate::kernel::score::saved_tiles;
@@ -281,18 +282,18 @@ impl<'s, T: Real> Unit<'s, T> {
         // The bias and the operations came after the factor, so their gradients come before it.
         let scales_last = wanted.bias.is_some() || !spec.variant.score_ops.is_empty();
         let slope_factor = if scales_last { T::ONE } else { score_factor };
+        let (layout, mut room): (_, Visible) = (ScoreLayout::QueriesInLanes(width), None);
         for keys in tiles.iter_mut().filter(|tile| !overlap(&tile.keys, &mask.keys).is_empty()) {
-            let Some(tile) = mask.tile(&keys.keys) else { continue };
+            let Some(mut tile) = mask.tile(&keys.keys) else { continue };
+            let visible = context.read_blocks(&strip, &mut tile, layout, &mut room);
+            if tile.keys.is_empty() {
+                continue;
+            }
             if !std::mem::replace(&mut keys.is_seen, true) {
                 // SAFETY: the caller's promise.
                 unsafe { self.fill(packer, keys) };
             }
-            let index = TileIndex {
-                context,
-                queries: &strip,
-                tile: &tile,
-                layout: ScoreLayout::QueriesInLanes(width),
-            };
+            let index = TileIndex { context, queries: &strip, tile: &tile, layout, visible };
             let scores = &mut ScoreTile::new(buffers.scores, tile.keys.clone(), width);
             let d_scores = &mut ScoreTile::new(buffers.d_scores, tile.keys.clone(), width);
             let first = tile.keys.start - keys.keys.start;
