@@ -8,13 +8,13 @@ import pytest
 import eaves
 
 MODULES = {
-    "": "KVCache Plan Quantized Step attention attention_varlen backends compute_types explain merge "
-    "quantize scaled_dot_product_attention",
+    "": "KVCache Plan Quantized Step attention attention_varlen backends causal_conv1d compute_types "
+    "explain gated_delta_rule merge quantize scaled_dot_product_attention",
     "distributed": "attention",
     "flash_attn": "flash_attn_func flash_attn_kvpacked_func flash_attn_qkvpacked_func flash_attn_varlen_func "
     "flash_attn_varlen_kvpacked_func flash_attn_varlen_qkvpacked_func flash_attn_with_kvcache install",
     "torch": "Patch Route flex_attention patch varlen_attn",
-    "transformers": "Cache register",
+    "transformers": "Cache register report",
 }
 PARAMETERS = {
     eaves.scaled_dot_product_attention: "query key value attn_mask dropout_p is_causal * scale enable_gqa",
@@ -22,6 +22,8 @@ PARAMETERS = {
     "sinks dropout_p seed k_scale v_scale page_table compute flush_denormals threads "
     "return_lse out out_dtype",
     eaves.attention_varlen: "q k v cu_seqlens_q cu_seqlens_k options",
+    eaves.gated_delta_rule: "q k v g beta * scale state normalize_qk cu_seqlens threads",
+    eaves.causal_conv1d: "x weight bias * state activation cu_seqlens threads",
     eaves.merge: "outs lses * sinks",
     eaves.explain: "q k v options",
     eaves.KVCache: "batch kv_heads head_dim * dtype value_dim k_scale v_scale rotate_k rotate_v",

@@ -9,6 +9,7 @@ from . import _native
 from ._attention import attention, attention_varlen, merge
 from ._cache import KVCache
 from ._drop_in import scaled_dot_product_attention
+from ._linear import causal_conv1d, gated_delta_rule
 from ._plan import Plan, Step, backends, compute_types, explain
 from ._quantized import Quantized, quantize
 
@@ -20,8 +21,10 @@ __all__ = [
     "attention",
     "attention_varlen",
     "backends",
+    "causal_conv1d",
     "compute_types",
     "explain",
+    "gated_delta_rule",
     "merge",
     "quantize",
     "scaled_dot_product_attention",

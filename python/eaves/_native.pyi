@@ -34,6 +34,22 @@ def flex_backward(
     flex: tuple[object, ...],
     parameters: object | None,
 ) -> None: ...
+def gated_delta_rule(
+    arrays: Sequence[object],
+    scale: object,
+    state: object,
+    normalize_qk: object,
+    cu_seqlens: object,
+    threads: object,
+) -> tuple[Any, Any]: ...
+def causal_conv1d(
+    arrays: Sequence[object],
+    bias: object,
+    state_and_in_place: tuple[object, bool],
+    silu: bool,
+    cu_seqlens: object,
+    threads: object,
+) -> tuple[Any, Any]: ...
 def merge(outs: Sequence[object], lses: Sequence[object], sinks: object | None) -> tuple[Any, Any]: ...
 def explain(q: object, k: object, v: object, options: Mapping[str, object]) -> dict[str, Any]: ...
 def convert(x: object, out: object) -> None: ...

@@ -69,13 +69,13 @@ def fake_forward(*operands: Any) -> tuple[Tensor, Tensor, Tensor]:
         rows = [*batch, heads, q.shape[-2]]
     shape = [*rows, v.shape[-1]]
     out = torch.empty_permuted(
-        shape, _axis_order(q, len(shape)), dtype=options["out_dtype"] or q.dtype, device=q.device
+        shape, axis_order(q, len(shape)), dtype=options["out_dtype"] or q.dtype, device=q.device
     )
     sums = torch.float64 if q.dtype == torch.float64 else torch.float32
     return out, q.new_empty(rows, dtype=sums), q.new_empty([*rows, 2], dtype=sums)
 
 
-def _axis_order(q: Tensor, rank: int) -> list[int]:
+def axis_order(q: Tensor, rank: int) -> list[int]:
     """The order that the native `Array::new_alike` chooses, for symbolic sizes."""
     order = list(range(rank))
     if q.ndim == rank and _typical(q.numel()) != 0:

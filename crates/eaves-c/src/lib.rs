@@ -13,6 +13,7 @@ pub mod convert;
 pub mod describe;
 pub mod executor;
 pub mod forward;
+pub mod linear;
 pub mod mask;
 mod options;
 mod pointer;

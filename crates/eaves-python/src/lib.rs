@@ -13,6 +13,7 @@ mod flex;
 mod forward;
 mod host;
 mod inspect;
+mod linear;
 mod numbers;
 mod once;
 mod probe;
@@ -40,6 +41,8 @@ mod _native {
     use crate::host::rehearse_panic;
     #[pymodule_export]
     use crate::inspect::{backends, compute_types, default_threads, describe, explain};
+    #[pymodule_export]
+    use crate::linear::{causal_conv1d, gated_delta_rule};
     #[pymodule_export]
     use crate::probe::{multiply_burst, profile, read, scalar_burst};
     #[pymodule_export]

@@ -35,6 +35,9 @@ mod api;
 #[doc(hidden)]
 pub mod program;
 
+// Linear attention: the gated delta rule and its convolution.
+mod linear;
+
 // One task's work: prefill, decode and backward, with their products, score operations and softmax state.
 mod kernel;
 
@@ -69,8 +72,8 @@ mod base;
 #[doc(hidden)]
 pub use api::probe;
 pub use api::{
-    Gradients, KvCache, Options, Outputs, Plan, Prepared, Saved, Step, attention, backward, convert, explain,
-    merge, output_shape,
+    Convolution, DeltaRule, Gradients, Initial, KvCache, Options, Outputs, Plan, Prepared, Saved, Step,
+    attention, backward, causal_conv1d, convert, explain, gated_delta_rule, merge, output_shape,
 };
 pub use base::{
     DType, Element, Error, ErrorKind, F8E4M3, F8E5M2, MOST_AXES, Q4_0, Q8_0, Result, SparseSum, View,

@@ -3,7 +3,7 @@
 from eaves import _torch_hooks  # noqa: F401  It refuses an old torch, so it comes first.
 
 # isort: split
-from eaves import _dispatch  # noqa: F401  Loading an exported program needs its operators registered.
+from eaves import _dispatch, _linear_operators  # noqa: F401  Loading an exported program needs its operators registered.
 from eaves.torch import _flops  # noqa: F401
 from eaves.torch._flex import flex_attention
 from eaves.torch._patch import Patch, patch

@@ -16,10 +16,11 @@ if Version(transformers.__version__) < Version(_OLDEST):
 from eaves.transformers._attention import attention_forward
 from eaves.transformers._batching import allow_continuous_batching
 from eaves.transformers._cache import Cache
+from eaves.transformers._layers import report, watch_models
 from eaves.transformers._mask import make_mask
 from eaves.transformers._whisper import warn_when_whisper_switches
 
-__all__ = ["Cache", "register"]
+__all__ = ["Cache", "register", "report"]
 
 
 def register() -> None:
@@ -28,3 +29,4 @@ def register() -> None:
     transformers.AttentionMaskInterface.register("eaves", make_mask)
     allow_continuous_batching()
     warn_when_whisper_switches()
+    watch_models()

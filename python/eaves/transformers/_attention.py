@@ -10,6 +10,7 @@ from eaves import attention
 from eaves.transformers import _batching
 from eaves.transformers._deferred import Deferred, is_traced
 from eaves.transformers._documents import Documents, attend_packed, in_chunks, marked_documents
+from eaves.transformers._latent import LatentKeys, LatentValues
 from eaves.transformers._mask import StructuredMask
 from eaves.transformers._pages import pages_behind
 
@@ -62,6 +63,13 @@ def attention_forward(
         return out, None
 
     _refuse_unsupported(kwargs, attention_mask, indices)
+    project = None
+    if type(key) is LatentKeys and type(value) is LatentValues and (latent := key.latent) is value.latent:
+        if latent.is_cheaper(query.shape[2]) and _batching.MARK not in kwargs:
+            scaling, project = query.shape[3] ** -0.5 if scaling is None else scaling, latent.project
+            query, key, value = latent.absorb(query)
+        else:
+            key, value = latent.expanded
     if _batching.MARK in kwargs:
         if not (attention_mask is position_bias is sinks is None):
             raise ValueError(
@@ -118,7 +126,8 @@ def attention_forward(
     if sinks is not None:
         out, lse = out
         out = (out * torch.sigmoid(lse[..., None] - sinks)).to(out.dtype)
-    return out.transpose(1, 2).contiguous(), None
+    out = out.transpose(1, 2)
+    return out.contiguous() if project is None else project(out), None
 
 
 def _refuse_unsupported(kwargs: dict[str, Any], mask: Tensor | None, indices: Tensor | None) -> None:

@@ -160,6 +160,11 @@ class _Growing:
                 f"got {tuple(new.shape)}"
             )
 
+    def has_room(self, more: int) -> bool:
+        if self._buffer is None or self.states is None:
+            return False
+        return self.states.shape[-2] + more <= self._buffer.shape[-2]
+
     def append(self, new: Tensor) -> Tensor:
         old = self.states
         if old is None:
@@ -168,11 +173,8 @@ class _Growing:
             self.states, self._buffer = torch.cat([old, new], dim=-2), None
         else:
             start, end = old.shape[-2], old.shape[-2] + new.shape[-2]
-            if self._buffer is None or self._buffer.shape[-2] < end:
-                # An inference tensor could not be written to outside inference mode.
-                with torch.inference_mode(False):
-                    self._buffer = new.new_empty(*new.shape[:-2], end + end // 2, new.shape[-1])
-                self._buffer[..., :start, :] = old
+            if self._buffer is None or not self.has_room(new.shape[-2]):
+                self._buffer = _with_room([old], new.shape[-2])
             self._buffer[..., start:end, :] = new
             self.states = self._buffer[..., :end, :]
         return self.states
@@ -180,6 +182,24 @@ class _Growing:
     def drop_last(self, count: int) -> None:
         if self.states is not None:
             self.states = self.states[..., :-count, :]
+
+
+def _with_room(parts: list[Tensor], more: int) -> Tensor:
+    """A buffer that starts with these side by side, and has room for more rows and then some."""
+    *leading, length, _ = parts[0].shape
+    widths = [part.shape[-1] for part in parts]
+    # An inference tensor could not be written to outside inference mode.
+    with torch.inference_mode(False):
+        buffer = parts[0].new_empty(*leading, (length + more) * 3 // 2, sum(widths))
+    for part, to in zip(parts, buffer[..., :length, :].split(widths, -1), strict=True):
+        to.copy_(part)
+    return buffer
+
+
+def _make_room_side_by_side(keys: _Growing, values: _Growing, more: int) -> None:
+    if keys.states is not None and values.states is not None and not keys.has_room(more):
+        buffer, width = _with_room([keys.states, values.states], more), keys.states.shape[-1]
+        keys._buffer, values._buffer = buffer[..., :width], buffer[..., width:]
 
 
 def _row_shape(states: Tensor) -> tuple[int, ...]:
@@ -211,6 +231,8 @@ class InPlaceLayer(DynamicLayer):  # type: ignore[no-untyped-call]
     _why_unpaged = "it has had no step since it was filled or loaded"
     _is_exposed = False
     """Other code has had the states, and so the layer stays in tensors: it would need them at every step."""
+    _is_latent = False
+    """That code is our latent attention, which reads the keys and values as the two parts of one row."""
 
     def __init__(self, **kwargs: Any) -> None:
         self._pages: Pages | None = None
@@ -227,6 +249,8 @@ class InPlaceLayer(DynamicLayer):  # type: ignore[no-untyped-call]
         return layer
 
     def storage(self) -> str:
+        if self._is_latent or (self._pages is not None and self._pages.is_latent):
+            return "one tensor, which latent attention reads in place"
         if self._pages is not None:
             return "pages" if self._pages.unpacked is None else f"tensors, since {_READ}"
         if self._tensors[KEYS].states is None:
@@ -236,12 +260,13 @@ class InPlaceLayer(DynamicLayer):  # type: ignore[no-untyped-call]
     @property
     def nbytes(self) -> int:
         if self._pages is None:
-            return _bytes_in([tensor.states for tensor in self._tensors])
+            held = [tensor.states for tensor in self._tensors if tensor.states is not None]
+            return _bytes_in({states.untyped_storage().data_ptr(): states for states in held})
         return _bytes_in(self._pages.unpacked) if self._pages.unpacked else self._pages.store.nbytes
 
     def _unpaged(self) -> list[_Growing]:
         if self._pages is not None:
-            self._is_exposed = self._pages.unpacked is not None
+            self._is_exposed, self._is_latent = self._pages.unpacked is not None, self._pages.is_latent
             self._tensors = [_Growing(states) for states in self._pages.unpack()]
             self._pages = None
         return self._tensors
@@ -296,7 +321,9 @@ class InPlaceLayer(DynamicLayer):  # type: ignore[no-untyped-call]
         keys.check(key_states, "keys")
         values.check(value_states, "values")
         self._why_unpaged = obstacle or "the dtype of the keys has changed"
-        if keys.states is not None and not is_traced():
+        if self._is_latent and obstacle is None:
+            _make_room_side_by_side(keys, values, key_states.shape[-2])
+        elif keys.states is not None and not is_traced():
             warnings.warn(f"an eaves cache is not in its pages, but in slower {self.storage()}", stacklevel=1)
         return keys.append(key_states), values.append(value_states)
 
@@ -318,7 +345,7 @@ class InPlaceLayer(DynamicLayer):  # type: ignore[no-untyped-call]
 
     def reset(self) -> None:
         self._pages, self._tensors = None, [_Growing(), _Growing()]
-        self.is_initialized = self._is_exposed = False
+        self.is_initialized = self._is_exposed = self._is_latent = False
 
     def crop(self, tokens_to_remove: int) -> None:
         length = self.get_seq_length()
@@ -362,7 +389,9 @@ class InPlaceLayer(DynamicLayer):  # type: ignore[no-untyped-call]
         else:
             tensors = _changed(self._unpaged(), Tensor.clone)
         kept = {
-            name: value for name, value in vars(self).items() if name not in ("_why_unpaged", "_is_exposed")
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("_why_unpaged", "_is_exposed", "_is_latent")
         }
         return {**kept, "_pages": None, "_tensors": tensors}
 

@@ -53,6 +53,9 @@ class Pages:
         lasting: Other code gets copies, and the pages stay. Otherwise they give way to its tensors.
     """
 
+    is_latent = False
+    """Whether latent attention has read them, for which the keys and values are two parts of one row."""
+
     def __init__(self, store: KVCache, dtype: torch.dtype, lasting: bool = False) -> None:
         form, lengths = store._pages.form(), store.lengths
         self.store, self.dtype, self.lasting = store, dtype, lasting
@@ -170,6 +173,10 @@ class PagedStates(Deferred):
         if pages.lasting and not copies:
             copies += pages.read()
         return (copies or pages.unpack())[self.which][:, :, :length]
+
+    def as_latent(self) -> Tensor:
+        self.origin[0].is_latent = True
+        return self.dense()
 
 
 class PagedKeys(PagedStates):

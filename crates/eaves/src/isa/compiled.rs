@@ -3,6 +3,7 @@
 use super::table::*;
 use super::{Geometry, Product};
 use crate::base::{Rows, RowsMut};
+use crate::micro::linear::{Columns, Tokens};
 use crate::micro::{self, *};
 use crate::simd::{self, Floats, Multiply, Simd};
 
@@ -125,7 +126,7 @@ macro_rules! compile_matrix_unit {
     };
 }
 
-/// Defines the tables `ROUTINES` and `FLOATS`.
+/// Defines the tables `ROUTINES`, `FLOATS` and `MAPS`.
 macro_rules! compile_routines {
     (#[$features:meta] $simd:ty, $geometry:expr; $($module:ident::$name:ident($($argument:ident: $kind:ty),*) $(-> $result:ty)?;)*) => {
         type S = $simd;
@@ -147,6 +148,23 @@ macro_rules! compile_routines {
         )*
 
         pub static ROUTINES: Routines<T> = Routines { converts_on_load: S::CONVERTS_ON_LOAD, $($name),* };
+
+        /// # Safety
+        /// The CPU must have the features.
+        #[$features]
+        unsafe fn map(op: MapOp, operands: &[Column<'_, T>; 3], to: &Column<'_, T>, count: usize) {
+            // SAFETY: the caller's promise.
+            micro::map::map(unsafe { S::new() }, op, operands, to, count)
+        }
+
+        /// # Safety
+        /// The CPU must have the features.
+        #[$features]
+        unsafe fn nonzero(from: &[T], to: &mut [bool]) {
+            micro::map::nonzero(from, to)
+        }
+
+        pub static MAPS: Maps<T> = Maps { geometry: GEOMETRY, map, nonzero };
     };
 }
 

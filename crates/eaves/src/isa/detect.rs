@@ -3,8 +3,9 @@
 use std::sync::OnceLock;
 
 use super::compiled::*;
-use super::{Backend, GemmKernel, Geometry, Isa, Product, Routines};
+use super::{Backend, GemmKernel, Geometry, Isa, Maps, Product, Routines};
 use crate::base::Matrix;
+use crate::base::Result;
 use crate::micro::{Gemm, Lookahead, Pairing};
 use crate::simd::MAX_LANES;
 
@@ -33,6 +34,22 @@ pub(super) fn isa(backend: Backend) -> Option<&'static Isa<f32>> {
         return MODEL.get_or_init(|| detect(backend)).as_ref();
     }
     DETECTED[backend as usize].get_or_init(|| detect(backend)).as_ref()
+}
+
+pub(crate) static DOUBLE_MAPS: &Maps<f64> = &double::MAPS;
+
+/// An error where this CPU cannot run the back end.
+pub(crate) fn maps(backend: Backend) -> Result<&'static Maps<f32>> {
+    backend.isa()?;
+    Ok(match backend {
+        #[cfg(target_arch = "x86_64")]
+        Backend::Avx512 => &avx512::MAPS,
+        #[cfg(target_arch = "x86_64")]
+        Backend::Avx2 => &avx2::MAPS,
+        #[cfg(target_arch = "aarch64")]
+        Backend::Neon => &neon::MAPS,
+        _ => &portable::MAPS,
+    })
 }
 
 fn detect(backend: Backend) -> Option<Isa<f32>> {

@@ -13,12 +13,13 @@ mod tests;
 pub use backend::{Backend, backends, default_backend};
 #[cfg(test)]
 pub(crate) use detect::with_each_bf16_model;
+pub(crate) use detect::{DOUBLE_MAPS, maps};
 #[cfg(test)]
 pub(crate) use geometry::every_geometry;
 pub(crate) use geometry::{Geometry, KEY_TILE};
 pub use loads::{Load, microkernels};
 pub(crate) use product::Product;
-pub(crate) use table::{GemmKernel, Routines};
+pub(crate) use table::{GemmKernel, Maps, Routines};
 
 use crate::base::Result;
 

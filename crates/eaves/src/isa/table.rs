@@ -1,6 +1,8 @@
 //! The table through which kernels reach the microkernels of one instruction set.
 
+use super::Geometry;
 use crate::base::{Rows, RowsMut};
+use crate::micro::linear::{Columns, Tokens};
 use crate::micro::{
     Column, DropoutPattern, Gemm, Lanes, Lookahead, MapOp, OnlineSoftmax, PackedQueries, Pairing, Ramp,
     RowStats, RowSummary, Stream, Weighing,
@@ -20,8 +22,9 @@ macro_rules! with_routines {
             convert::axpby(sum: &mut [T], rescale: T, part: &[T], weight: T);
             convert::dot_rows(a: &[T], b: &[T], stride: usize, dots: &mut [T]);
             convert::all_finite(data: &[T]) -> bool;
-            map::map(op: MapOp, operands: &[Column<'_, T>; 3], to: &Column<'_, T>, count: usize);
-            map::nonzero(from: &[T], to: &mut [bool]);
+            linear::delta_rule(tokens: &Tokens<'_, T>, state: &mut Columns<'_, T>, values: &mut Columns<'_, T>, ahead: &mut [Lookahead<'_>; 2]);
+            linear::decay(g: &mut [T], k: &[T], decayed_k: &mut [T]);
+            linear::convolve(inputs: &[T], weights: &[T], width: usize, silu: bool, out: &mut [T]);
             pairs::quantise_rows(rows: &mut [T], stride: usize, for_dot: bool, steps: &mut [T]);
             pairs::weight_scales(weights: &[T], width: usize, value_steps: &[T], factors: &mut [Lanes<T>; 2]);
             probe::read_through(a: &Rows<'_>, b: &Rows<'_>, passes: u64) -> T;
@@ -63,6 +66,29 @@ macro_rules! declare_table {
 }
 
 with_routines!(declare_table! {});
+
+type Map<T> = unsafe fn(MapOp, &[Column<'_, T>; 3], &Column<'_, T>, usize);
+
+/// The loops of traced functions. Their table is apart, so that a library without the interpreter is without them.
+pub(crate) struct Maps<T> {
+    pub geometry: Geometry,
+    pub(super) map: Map<T>,
+    pub(super) nonzero: unsafe fn(&[T], &mut [bool]),
+}
+
+impl<T> Maps<T> {
+    #[inline(always)]
+    pub fn map(&self, op: MapOp, operands: &[Column<'_, T>; 3], to: &Column<'_, T>, count: usize) {
+        // SAFETY: `detect` found the instructions.
+        unsafe { (self.map)(op, operands, to, count) }
+    }
+
+    #[inline(always)]
+    pub fn nonzero(&self, from: &[T], to: &mut [bool]) {
+        // SAFETY: `detect` found the instructions.
+        unsafe { (self.nonzero)(from, to) }
+    }
+}
 
 type GemvQk<T> = unsafe fn(&Stream<'_, T>, &PackedQueries<'_, T>, &mut [T], &mut Lookahead<'_>);
 

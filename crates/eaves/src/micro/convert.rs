@@ -142,10 +142,11 @@ unsafe fn widen_apart<S: Simd>(
         let mut square = MaybeUninit::<[S::Vector; MAX_LANES]>::uninit();
         let square = square.as_mut_ptr().cast::<S::Real>();
         for_squares!(|from, to| {
-            with_type!(opaque(dtype), [F32, F64, BF16, F16, F8E4M3, F8E5M2, Bool], |dtype| for line in 0..simd::opaque(S::LANES) {
-                let vector = simd.load_as(dtype, from.offset(line as isize * step));
+            for line in 0..simd::opaque(S::LANES) {
+                let from = from.offset(line as isize * step);
+                let vector = with_type!(opaque(dtype), [F32, F64, BF16, F16, F8E4M3, F8E5M2, Bool], |dtype| simd.load_as(dtype, from), [I32, I64, Q8_0, Q4_0] => fault());
                 simd.store(square.add(line * S::LANES), simd.mul(vector, simd.splat(factor)));
-            }, [I32, I64, Q8_0, Q4_0] => fault());
+            }
             simd.transpose(|line| square.add(line * S::LANES), to, stride);
         });
     }

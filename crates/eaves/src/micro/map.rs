@@ -1,7 +1,6 @@
 //! One element-wise operation over columns of vectors: a step of a traced function.
 
 use std::cell::Cell;
-use std::f64::consts::LN_2;
 
 use crate::base::{Real, fault};
 use crate::simd::{Simd, math};
@@ -111,11 +110,7 @@ pub(crate) fn map<S: Simd>(
             }
             simd.get(&lanes, 0)
         }),
-        MapOp::Exp => {
-            // Its power of two is infinite, and a larger one's would wrap around.
-            let limit = simd.splat((S::Real::EXPONENT_BIAS + S::Real::of(1.25)) * S::Real::of(LN_2));
-            each!(|a, _, _| math::exp(simd, simd.min(limit, a)));
-        }
+        MapOp::Exp => each!(|a, _, _| math::exp_of_any(simd, a)),
         MapOp::Tanh => each!(|a, _, _| math::tanh(simd, a, S::Real::ONE)),
         MapOp::Less => each!(|a, b, _| simd.select(simd.less(a, b), one, zero)),
         MapOp::LessOrEqual => {
@@ -147,8 +142,8 @@ fn floor<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
 }
 
 #[inline(always)]
-pub(crate) fn nonzero<S: Simd>(_: S, from: &[S::Real], to: &mut [bool]) {
+pub(crate) fn nonzero<T: Real>(from: &[T], to: &mut [bool]) {
     for (to, &value) in to.iter_mut().zip(from) {
-        *to = value != S::Real::ZERO;
+        *to = value != T::ZERO;
     }
 }

@@ -4,6 +4,7 @@
 pub(crate) mod convert;
 pub(crate) mod decode;
 pub(crate) mod gemm;
+pub(crate) mod linear;
 mod lookahead;
 pub(crate) mod map;
 #[cfg_attr(

@@ -18,12 +18,13 @@ use run::Run;
 
 use crate::base::{Error, Plane, Real, Reals, Result, SparseSum, Tensor, View, ensure};
 use crate::exec::Scratch;
-use crate::isa::{AnyIsa, Isa, default_backend, with_isa};
+use crate::isa::{DOUBLE_MAPS, Maps, default_backend, maps};
 use crate::spec::{MaskFunction, ScoreFunction, TileIndices};
 
 /// A function, with its derivative if it is on scores, bound to the tables that it reads.
 pub struct Program<'a> {
-    isa: AnyIsa,
+    /// Without them, it computes in f64.
+    single: Option<&'static Maps<f32>>,
     function: Code,
     derivative: Code,
     tables: Vec<Table<'a>>,
@@ -85,7 +86,7 @@ impl<'a> Program<'a> {
             Ok(Table { plane: Tensor::whole(view).item(0), first_parameter: *first_parameter })
         };
         Ok(Self {
-            isa: AnyIsa::new(default_backend()?, double)?,
+            single: Some(maps(default_backend()?)?).filter(|_| !double),
             function: Code::new(function, tables.len())?,
             derivative: Code::new(derivative, tables.len())?,
             tables: tables.iter().map(table).collect::<Result<_>>()?,
@@ -101,22 +102,31 @@ impl<'a> Program<'a> {
 
     fn run(&self, code: &Code, tile: &TileIndices<'_>, job: Job<'_>) {
         if !code.instructions.is_empty()
-            && let Err(failure) = with_isa!(self.isa, |isa| self.run_in(isa, code, tile, job))
+            && let Err(failure) = match self.single {
+                Some(maps) => self.run_in(maps, code, tile, job),
+                None => self.run_in(DOUBLE_MAPS, code, tile, job),
+            }
         {
             self.failure.get_or_init(|| failure);
         }
     }
 
-    fn run_in<T: Real>(&self, isa: &Isa<T>, code: &Code, tile: &TileIndices<'_>, job: Job<'_>) -> Result<()> {
+    fn run_in<T: Real>(
+        &self,
+        maps: &Maps<T>,
+        code: &Code,
+        tile: &TileIndices<'_>,
+        job: Job<'_>,
+    ) -> Result<()> {
         let [rows, keys] = tile.strides;
         let len = if rows == 1 { keys * tile.keys.len() } else { rows * tile.rows.len() };
-        ensure!(rows.max(keys).is_multiple_of(isa.geometry.lanes), Value, "the function is for other tiles");
+        ensure!(rows.max(keys).is_multiple_of(maps.geometry.lanes), Value, "the function is for other tiles");
         let (registers, mut scratch) = (&code.registers[Heads::of(tile) as usize], Scratch::borrow());
         let [memory, own_scores, own_result] = scratch.carve::<T, _>([registers.len, len, len])?;
         let mut run = |scores: Option<&mut [T]>, result: &mut [T], parameters| {
             let (memory, result) = (cells(memory), cells(result));
             let (code, scores) = (&code.instructions, scores.map_or(result, cells));
-            Run { program: self, isa, tile, code, registers, memory, scores, result }.all(parameters);
+            Run { program: self, maps, tile, code, registers, memory, scores, result }.all(parameters);
         };
         let (scores, mut result, parameters) = match job {
             Job::Apply(scores) => (None, scores, None),
@@ -126,7 +136,7 @@ impl<'a> Program<'a> {
             }
             Job::Mask(visible) => {
                 run(None, own_result, None);
-                isa.routines.nonzero(own_result, visible);
+                maps.nonzero(own_result, visible);
                 return Ok(());
             }
         };

@@ -9,13 +9,13 @@ use super::code::{Input, Instruction, Op};
 use super::registers::{Class, Heads, Register, Registers, SPREAD};
 use super::{Program, Stray};
 use crate::base::{Real, SparseSum};
-use crate::isa::Isa;
+use crate::isa::Maps;
 use crate::micro::{Column, MapOp};
 use crate::spec::TileIndices;
 
 pub(super) struct Run<'r, T: 'static> {
     pub program: &'r Program<'r>,
-    pub isa: &'r Isa<T>,
+    pub maps: &'r Maps<T>,
     pub tile: &'r TileIndices<'r>,
     pub code: &'r [Instruction],
     pub registers: &'r Registers,
@@ -40,7 +40,7 @@ impl<'r, T: Real> Run<'r, T> {
             if register.meets_pairs && register.class == self.outer() {
                 let from = Column { data: self.memory, start: register.start, step: 1 };
                 let to = Column { start: register.start + SPREAD, step: lanes as isize, ..from };
-                self.isa.routines.map(MapOp::Spread, &[from; 3], &to, self.len(register.class));
+                self.maps.map(MapOp::Spread, &[from; 3], &to, self.len(register.class));
             }
         }
         let rows = self.tile.rows.len();
@@ -53,12 +53,7 @@ impl<'r, T: Real> Run<'r, T> {
                     (Op::Scatter(_), _) => {
                         let [sums, terms] =
                             [index, instruction.operands()[2]].map(|own| self.column(own, part));
-                        self.isa.routines.map(
-                            MapOp::Add,
-                            &[sums, terms, terms],
-                            &sums,
-                            self.vectors(Class::Pair),
-                        );
+                        self.maps.map(MapOp::Add, &[sums, terms, terms], &sums, self.vectors(Class::Pair));
                     }
                     (_, Class::Pair) => self.execute(index, part),
                     _ => {}
@@ -73,7 +68,7 @@ impl<'r, T: Real> Run<'r, T> {
     }
 
     fn lanes(&self) -> usize {
-        self.isa.geometry.lanes
+        self.maps.geometry.lanes
     }
 
     fn decodes(&self) -> bool {
@@ -92,13 +87,13 @@ impl<'r, T: Real> Run<'r, T> {
             Class::Uniform => 1,
             Class::Row => rows,
             Class::Key => keys,
-            Class::Diagonal => self.isa.geometry.padded(rows) + (keys - 1) * self.tile.group,
+            Class::Diagonal => self.maps.geometry.padded(rows) + (keys - 1) * self.tile.group,
             Class::Pair => keys * if self.decodes() { 1 } else { self.lanes() },
         }
     }
 
     fn vectors(&self, class: Class) -> usize {
-        self.isa.geometry.padded(self.len(class)) >> self.lanes().trailing_zeros()
+        self.maps.geometry.padded(self.len(class)) >> self.lanes().trailing_zeros()
     }
 
     /// Where an instruction's values are: in order, or as a part of the pairs meets them.
@@ -138,7 +133,7 @@ impl<'r, T: Real> Run<'r, T> {
             Op::Input(Input::Score | Input::Gradient) | Op::Scatter(_) => {}
             Op::Input(input) => self.read(input, &self.memory[to.start..][..count * lanes], part),
             Op::Constant(value) => to.vector(0, lanes).iter().for_each(|to| to.set(T::of(value))),
-            Op::Vector(op) => self.isa.routines.map(op, &operands(), &to, count),
+            Op::Vector(op) => self.maps.map(op, &operands(), &to, count),
             Op::Scalar(function) => {
                 let mut last = None;
                 for [a, b, to] in vectors() {

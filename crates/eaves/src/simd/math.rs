@@ -20,6 +20,14 @@ pub(crate) fn exp<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     exp_each(simd, S::Real::EXP2, [x])[0]
 }
 
+/// [`exp`] of any `x`. It may be infinite from half a power of two below the largest number on.
+#[inline(always)]
+pub(crate) fn exp_of_any<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    // Its power of two is infinite, and a larger one's would wrap around.
+    let limit = (S::Real::EXPONENT_BIAS + S::Real::of(1.25)) * S::Real::of(std::f64::consts::LN_2);
+    exp(simd, simd.min(simd.splat(limit), x))
+}
+
 /// [`exp`] by this series for `2^x`. It goes step by step through all the vectors, because each one's steps depend on
 /// each other, and a CPU does not look far enough ahead to overlap them by itself.
 #[inline(always)]

@@ -207,7 +207,7 @@ fn check_varlen(forms: &Forms<'_>, variant: &Variant<'_>, (cu_q, cu_k): (&[i64],
     check_boundaries("cu_seqlens_k", cu_k, forms.k.shape[0])
 }
 
-fn check_boundaries(name: &str, boundaries: &[i64], tokens: usize) -> Result<()> {
+pub(super) fn check_boundaries(name: &str, boundaries: &[i64], tokens: usize) -> Result<()> {
     let (first, last) = (boundaries.first(), boundaries.last());
     ensure!(first.is_some(), Value, "{name} is empty, but must hold at least the boundary 0");
     ensure!(first == Some(&0), Value, "{name} starts at {}, but must start at 0", boundaries[0]);

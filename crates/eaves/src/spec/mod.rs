@@ -6,6 +6,7 @@
 mod arrays;
 mod compute;
 mod function;
+mod linear;
 mod results;
 mod score;
 mod variant;
@@ -14,6 +15,7 @@ pub(crate) use arrays::Forms;
 pub use compute::Compute;
 pub(crate) use function::AnyScoreFunction;
 pub use function::{MaskFunction, ScoreFunction, TileIndices};
+pub(crate) use linear::{ConvSpec, DeltaSpec};
 pub(crate) use results::{check_conversion, check_like, check_merge, check_per_row_type};
 pub(crate) use score::{ScoreOp, ScoreOps};
 pub(crate) use variant::{Variant, check_scales, each};

@@ -121,7 +121,9 @@ def _div(x: Symbol, other: Any, *, rounding_mode: str | None = None) -> Symbol:
     quotient = x.trace.apply("div", x, y, kind=Kind.FLOAT)
     if rounding_mode is None:
         return quotient
-    rounded = {"floor": _floor, "trunc": _trunc}[rounding_mode](quotient)
+    if rounding_mode not in ("floor", "trunc"):
+        raise ValueError(f"rounding_mode is {rounding_mode!r}, but must be None, 'floor' or 'trunc'")
+    rounded = _floor(quotient) if rounding_mode == "floor" else _trunc(quotient)
     return Symbol(x.trace, rounded.node, max(x.kind, y.kind))
 
 
@@ -370,7 +372,7 @@ _OTHERS: dict[str, _Function] = {
     "logaddexp": lambda x, other: x.max(x.trace.lift(other)) + (-abs(x - other)).exp().log1p(),
     "lerp": lambda x, end, weight: x + weight * (end - x),
     "round": partial(_rounding, "round"),
-    "ceil": lambda x: -_floor(-x),
+    "ceil": lambda x: _neg(_floor(-x)),
     "frac": lambda x: x - _trunc(x),
     "masked_fill": lambda x, mask, value: _where(x.trace.lift(mask), value, x),
     "clamp_min": lambda x, min: _clamp(x, min),

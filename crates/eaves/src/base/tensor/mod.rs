@@ -89,6 +89,13 @@ impl<'a> Tensor<'a> {
         Self::new(view, batch, last, Layout::Batched, true)
     }
 
+    /// An array of three axes as a batch of matrices, which each are one head.
+    pub fn of_matrices(view: &View<'a>) -> Self {
+        let Self { layout, mut whole, .. } = Self::whole(view);
+        let items = std::mem::replace(&mut whole.heads, Axis { size: 1, stride: 0 });
+        Self { batch: std::iter::once(items).collect(), layout, whole }
+    }
+
     /// The item with this row-major index in the batch.
     #[inline(always)]
     pub fn item(&self, index: usize) -> Plane<'a> {
@@ -251,6 +258,11 @@ impl<'a> Plane<'a> {
         self
     }
 
+    /// With its rows as columns.
+    pub fn transposed(self) -> Self {
+        Self { rows: self.columns, columns: self.rows, ..self }
+    }
+
     #[inline]
     fn row(&self, head: usize, row: usize) -> *const u8 {
         self.origin.wrapping_offset(self.heads.offset(head) + self.rows.offset(row))
@@ -306,6 +318,10 @@ impl<'a> PlaneMut<'a> {
     /// As [`Plane::dense`].
     pub fn dense(lines: &'a mut [Line], dtype: DType, shape: [usize; 3]) -> Self {
         Self(Plane::over(lines.as_mut_ptr().cast(), size_of_val(lines), dtype, shape))
+    }
+
+    pub fn slice_columns(self, columns: Range<usize>) -> Self {
+        Self(self.0.slice_columns(columns))
     }
 
     pub fn set<T: Real>(&mut self, head: usize, row: usize, column: usize, value: T) {

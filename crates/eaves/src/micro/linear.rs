@@ -1,0 +1,147 @@
+//! The loops of linear attention: the gated delta rule, and the short convolution before it.
+
+use super::lookahead::Lookahead;
+use super::{across, down};
+use crate::base::{Real, fault};
+use crate::simd::{Simd, math};
+
+/// The columns of a state that go through the tokens together: enough to hide the latency of their sums, and few
+/// enough to stay in L1.
+pub(crate) const fn state_columns(lanes: usize) -> usize {
+    if lanes < 8 { 4 * lanes } else { 2 * lanes }
+}
+
+/// Some tokens of one head. The arrays have a row of `stride` for each.
+pub(crate) struct Tokens<'a, T> {
+    pub q: &'a [T],
+    pub k: &'a [T],
+    /// What reads the state before it has decayed.
+    pub decayed_k: &'a [T],
+    /// A row for each token if it is `per_channel`, and else one number.
+    pub decay: &'a [T],
+    pub per_channel: bool,
+    pub width: usize,
+    pub stride: usize,
+    /// For each token, the factors on what it reads, on what it writes and on its output.
+    pub factors: &'a [[T; 3]],
+}
+
+/// Rows of [`state_columns`], `stride` apart.
+pub(crate) struct Columns<'a, T> {
+    pub data: &'a mut [T],
+    pub stride: usize,
+}
+
+/// Takes some columns of a state through the tokens, and replaces their values by their outputs. One pass over the state
+/// decays it, writes a token, reads that token's output and reads for the next.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "indices unroll into registers")]
+pub(crate) fn delta_rule<S: Simd>(
+    simd: S,
+    tokens: &Tokens<'_, S::Real>,
+    state: &mut Columns<'_, S::Real>,
+    values: &mut Columns<'_, S::Real>,
+    [early, late]: &mut [Lookahead<'_>; 2],
+) {
+    let &Tokens { width, stride, per_channel, .. } = tokens;
+    let (count, columns) = (tokens.factors.len(), state_columns(S::LANES));
+    let holds = |length: usize, rows: usize, stride: usize, width: usize| {
+        let last = rows.checked_sub(1).and_then(|last| last.checked_mul(stride)?.checked_add(width));
+        last.is_some_and(|end| end <= length)
+    };
+    let [decay_stride, decay_width] = if per_channel { [stride, width] } else { [1, 1] };
+    let suits = holds(tokens.q.len().min(tokens.k.len()).min(tokens.decayed_k.len()), count, stride, width)
+        && holds(tokens.decay.len(), count, decay_stride, decay_width)
+        && holds(state.data.len(), width, state.stride, columns)
+        && holds(values.data.len(), count, values.stride, columns);
+    if !suits {
+        fault();
+    }
+    let (vectors, mut read) = (columns / S::LANES, [simd.zero(); 4]);
+    let (early, late) = (&mut early.pace(), &mut late.pace());
+    // SAFETY: the checks above cover `count` tokens of `width` channels, and these columns.
+    unsafe {
+        let (origin, state_stride) = (state.data.as_mut_ptr(), state.stride);
+        for channel in 0..width {
+            let key = simd.splat_factor(*tokens.decayed_k.get_unchecked(channel));
+            for v in 0..vectors {
+                read[v] =
+                    simd.mul_add(key, simd.load(origin.add(channel * state_stride + v * S::LANES)), read[v]);
+            }
+        }
+        for (token, &[on_read, on_write, on_out]) in tokens.factors.iter().enumerate() {
+            let (value, mut written) =
+                (values.data.as_mut_ptr().add(token * values.stride), [simd.zero(); 4]);
+            for v in 0..vectors {
+                let error = simd.mul_add(read[v], simd.splat(-on_read), simd.load(value.add(v * S::LANES)));
+                written[v] = simd.mul(error, simd.splat(on_write));
+            }
+            let [q, k] = [tokens.q, tokens.k].map(|rows| rows.as_ptr().add(token * stride));
+            let next = tokens.decayed_k.as_ptr().add((token + 1).min(count - 1) * stride);
+            let (mut decay, mut row) = (tokens.decay.as_ptr().add(token * decay_stride), origin);
+            let mut out = [simd.zero(); 4];
+            read = out;
+            for channel in 0..width {
+                let (query, key) = (simd.splat_factor(*q.add(channel)), simd.splat_factor(*k.add(channel)));
+                let (kept, next) = (simd.splat_factor(*decay), simd.splat_factor(*next.add(channel)));
+                for v in 0..vectors {
+                    let element =
+                        simd.mul_add(key, written[v], simd.mul(kept, simd.load(row.add(v * S::LANES))));
+                    simd.store(row.add(v * S::LANES), element);
+                    out[v] = simd.mul_add(query, element, out[v]);
+                    read[v] = simd.mul_add(next, element, read[v]);
+                }
+                (decay, row) = (decay.wrapping_add(usize::from(per_channel)), row.wrapping_add(state_stride));
+            }
+            for v in 0..vectors {
+                simd.store(value.add(v * S::LANES), simd.mul(out[v], simd.splat(on_out)));
+            }
+            early.advance(simd, width * columns);
+            late.advance(simd, width * columns);
+        }
+    }
+    early.finish();
+    late.finish();
+}
+
+/// Turns log decays into decays, and fills `decayed_k` with those times `k`.
+#[inline(always)]
+pub(crate) fn decay<S: Simd>(simd: S, g: &mut [S::Real], k: &[S::Real], decayed_k: &mut [S::Real]) {
+    down!(at in g, from 0, by S::LANES, {
+        let decay = math::exp_of_any(simd, simd.get(g, at));
+        simd.set(g, at, decay);
+        if S::fits(decayed_k, at) {
+            simd.set(decayed_k, at, simd.mul(decay, simd.get(k, at)));
+        }
+    });
+}
+
+/// `out[token] = weights[0] + sum of weights[1 + tap] * inputs[token + tap]`, in lines of `width`, and then SiLU.
+#[inline(always)]
+pub(crate) fn convolve<S: Simd>(
+    simd: S,
+    inputs: &[S::Real],
+    weights: &[S::Real],
+    width: usize,
+    silu: bool,
+    out: &mut [S::Real],
+) {
+    let mut line = 0;
+    while line < out.len() {
+        across!(lane in width, {
+            let (mut sum, mut from) = (simd.get(weights, lane), line + lane);
+            down!(tap in weights, from width + lane, by width, {
+                (sum, from) = (simd.mul_add(simd.get(weights, tap), simd.get(inputs, from), sum), from + width);
+            });
+            simd.set(out, line + lane, sum);
+        });
+        line += width.max(1);
+    }
+    if silu {
+        down!(at in out, from 0, by S::LANES, {
+            let x = simd.get(out, at);
+            let odds = math::exp_of_any(simd, simd.sub(simd.zero(), x));
+            simd.set(out, at, simd.div(x, simd.add(simd.splat(S::Real::ONE), odds)));
+        });
+    }
+}

@@ -1,0 +1,71 @@
+"""Finds the layers that need more than transformers' `AttentionInterface`, and tells what serves each."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from eaves.transformers import _latent, _linear
+
+
+@functools.cache
+def watch_models() -> None:
+    """Wraps, once, the two methods after which a model may have chosen eaves."""
+    for name in ("post_init", "set_attn_implementation"):
+        setattr(PreTrainedModel, name, _then_attach(getattr(PreTrainedModel, name)))
+
+
+def _then_attach(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def method(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        result = stock(model, *args, **kwargs)
+        for _, layer, config in _layers(model, "", None):
+            if _is_chosen(config) and _linear.is_linear(type(layer)):
+                _linear.attach(layer, config)
+            elif _is_chosen(config) and _latent.is_latent(type(layer)):
+                _latent.attach(layer)
+        return result
+
+    return method
+
+
+def _is_chosen(config: object) -> bool:
+    return getattr(config, "_attn_implementation", None) == "eaves"
+
+
+def _layers(module: nn.Module, name: str, config: object) -> Iterator[tuple[str, nn.Module, object]]:
+    """Each module with its name, and the configuration of the nearest model around it."""
+    config = module.config if isinstance(module, PreTrainedModel) else config
+    yield name, module, config
+    for own, child in module.named_children():
+        yield from _layers(child, f"{name}.{own}".lstrip("."), config)
+
+
+def _way(layer: nn.Module, config: object) -> str | None:
+    if _linear.is_linear(type(layer)):
+        why = _linear.obstacle(layer)
+        return f"linear attention on transformers, since {why}" if why else "linear attention on eaves"
+    code = getattr(inspect.unwrap(type(layer).forward), "__code__", None)
+    if code is None or "ALL_ATTENTION_FUNCTIONS" not in code.co_names:
+        is_innermost = not any("Attention" in type(x).__name__ for x in layer.modules() if x is not layer)
+        return "attention of its own" if "Attention" in type(layer).__name__ and is_innermost else None
+    if not _is_chosen(config := getattr(layer, "config", config)):
+        return f'attention on "{getattr(config, "_attn_implementation", None)}"'
+    if not _latent.is_latent(type(layer)):
+        return "attention on eaves"
+    why = _latent.obstacle(layer)
+    return f"latent attention on eaves, always expanded since {why}" if why else "latent attention on eaves"
+
+
+def report(model: nn.Module) -> str:
+    """Which of a model's attention layers run on eaves, and why any do not: a line for each way."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch module, but got {type(model).__name__}")
+    groups: dict[str, list[str]] = {}
+    for name, layer, config in _layers(model, "", None):
+        if way := _way(layer, config):
+            groups.setdefault(way, []).append(name)
+    return "\n".join(f"{way}: {', '.join(names)}" for way, names in groups.items()) or "no attention layers"

@@ -1,0 +1,192 @@
+"""Serves the delta rule and its convolution, which transformers has no interface for.
+
+Its layers call functions of their module by name. Those are wrapped, and go to eaves only while a layer runs
+whose model has chosen it.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eaves import _native
+from eaves.transformers._deferred import is_traced
+
+_RULES = (
+    "torch_chunk_gated_delta_rule",
+    "torch_recurrent_gated_delta_rule",
+    "chunk_kimi_delta_attention",
+    "recurrent_kimi_delta_attention",
+)
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_SILU = ("silu", "swish")
+# The layers do not keep their model's configuration, which says whether eaves is chosen.
+_CONFIG = "_eaves_config"
+
+_Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class _Step:
+    """The running layer's."""
+
+    # Of the documents that are packed in its one row.
+    boundaries: Tensor | None
+
+
+_step: ContextVar[_Step | None] = ContextVar("step", default=None)
+
+
+@functools.cache
+def is_linear(kind: type) -> bool:
+    """Whether this kind of layer calls the delta rule by name."""
+    code = getattr(inspect.unwrap(getattr(kind, "forward", kind)), "__code__", None)
+    return code is not None and not set(_RULES).isdisjoint(code.co_names)
+
+
+def attach(layer: torch.nn.Module, config: object) -> None:
+    vars(layer)[_CONFIG] = config
+    _wrap(type(layer))
+
+
+def obstacle(layer: torch.nn.Module) -> str | None:
+    """Why a layer keeps transformers' own path, whatever its inputs."""
+    if getattr(vars(layer).get(_CONFIG), "_attn_implementation", None) != "eaves":
+        return 'attn_implementation is not "eaves"'
+    return "the model is in training" if layer.training else None
+
+
+@functools.cache
+def _wrap(kind: Any) -> None:
+    stock = kind.forward
+
+    @functools.wraps(stock)
+    def forward(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if is_traced() or obstacle(self):
+            return stock(self, *args, **kwargs)
+        token = _step.set(_Step(_boundaries(kwargs)))
+        try:
+            return stock(self, *args, **kwargs)
+        finally:
+            _step.reset(token)
+
+    kind.forward = forward
+    _wrap_functions(inspect.unwrap(stock).__module__)
+
+
+@functools.cache
+def _wrap_functions(module: str) -> None:
+    names = vars(sys.modules[module])
+    ours: dict[str, _Function] = {"causal_conv1d_fn": _convolve, "causal_conv1d_update": _convolve_step}
+    for name, function in (ours | dict.fromkeys(_RULES, _delta_rule)).items():
+        if name in names:
+            names[name] = _preferring(function, names[name])
+
+
+def _preferring(ours: _Function, stock: _Function) -> _Function:
+    """`ours` returns None for a call that it cannot serve."""
+
+    @functools.wraps(stock)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        step = None if is_traced() else _step.get()
+        result = None if step is None else ours(step, *args, **kwargs)
+        return stock(*args, **kwargs) if result is None else result
+
+    return call
+
+
+def _boundaries(kwargs: dict[str, Any]) -> Tensor | None:
+    boundaries: Tensor | None = kwargs.get("cu_seq_lens_q")
+    documents = kwargs.get("seq_idx")
+    if boundaries is None and documents is not None:
+        # Rows count as joined, so several of them fit no call.
+        lengths = documents.flatten().unique_consecutive(return_counts=True)[1]
+        boundaries = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    return boundaries
+
+
+def _suit(*tensors: Tensor | None) -> bool:
+    given = [x for x in tensors if x is not None]
+    is_differentiated = torch.is_grad_enabled() and any(x.requires_grad for x in given)
+    return (
+        all(x.is_cpu and x.dtype in _DTYPES for x in given)
+        and not is_differentiated
+        and not _native.is_traced(given)
+    )
+
+
+def _fits(boundaries: Tensor | None, batch: int, tokens: int) -> bool:
+    return boundaries is None or (batch == 1 and int(boundaries[-1]) == tokens)
+
+
+def _delta_rule(
+    step: _Step,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *others: Any,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    **_: Any,
+) -> tuple[Tensor, Tensor | None] | None:
+    inputs, boundaries = (query, key, value, g, beta), step.boundaries
+    if others or not _suit(*inputs, initial_state) or not _fits(boundaries, *query.shape[:2]):
+        return None
+    state = None if initial_state is None else initial_state.float()
+    if boundaries is not None and state is not None:
+        # A cache holds one state: the first document goes on from it, and the last leaves its own.
+        state = torch.cat([state, state.new_zeros(len(boundaries) - 2, *state.shape[1:])])
+    heads_first = [x.transpose(1, 2) for x in inputs]
+    out, state = _native.gated_delta_rule(heads_first, None, state, use_qk_l2norm_in_kernel, boundaries, None)
+    last = state if boundaries is None else state[-1:]
+    return out.transpose(1, 2).contiguous(), last if output_final_state else None
+
+
+def _convolve(
+    step: _Step,
+    hidden_states: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    dilation: int = 1,
+    **_: Any,
+) -> Tensor | None:
+    (batch, _, tokens), boundaries = hidden_states.shape, step.boundaries  # type: ignore[assignment]
+    if boundaries is not None and (cached := tokens - int(boundaries[-1])) > 0:
+        # The cache has put its inputs before the first document.
+        boundaries = boundaries + cached * (torch.arange(len(boundaries)) > 0)
+    if dilation != 1 or activation not in (None, *_SILU) or not _suit(hidden_states, weight, bias):
+        return None
+    if not _fits(boundaries, batch, tokens):
+        return None
+    out: Tensor
+    out, _ = _native.causal_conv1d(
+        (hidden_states.mT, weight), bias, (None, False), bool(activation), boundaries, None
+    )
+    return out.mT
+
+
+def _convolve_step(
+    step: _Step,
+    hidden_states: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor | None:
+    if activation not in (None, *_SILU) or not _suit(hidden_states, conv_state, weight, bias):
+        return None
+    out: Tensor
+    out, _ = _native.causal_conv1d(
+        (hidden_states.mT, weight), bias, (conv_state.mT, True), bool(activation), None, None
+    )
+    return out.mT
