@@ -42,10 +42,9 @@ def delta_rule(dtype: torch.dtype) -> Iterator[Job]:
 
 def both(model_type: str, dtype: torch.dtype, **sizes: int) -> list[Any]:
     config = transformers.AutoConfig.for_model(model_type, vocab_size=1000, hidden_size=1024, **sizes)
+    auto: Any = transformers.AutoModel
     stock, ours = (
-        transformers.AutoModel.from_config(
-            copy.deepcopy(config), attn_implementation=name, dtype=dtype
-        ).eval()
+        auto.from_config(copy.deepcopy(config), attn_implementation=name, dtype=dtype).eval()
         for name in ("sdpa", "eaves")
     )
     ours.load_state_dict(stock.state_dict())
@@ -54,7 +53,7 @@ def both(model_type: str, dtype: torch.dtype, **sizes: int) -> list[Any]:
 
 def model_jobs(name: str, stock: Any, ours: Any) -> Iterator[Job]:
     ids = torch.randint(1000, (1, TOKENS))
-    caches = {
+    caches: dict[Any, Any] = {
         stock: partial(transformers.DynamicCache, config=stock.config),
         ours: partial(eaves.transformers.Cache, ours.config),
     }
@@ -65,7 +64,7 @@ def model_jobs(name: str, stock: Any, ours: Any) -> Iterator[Job]:
         return model(ids, cache=filled[model])[0]
 
     def decode(model: Any) -> Any:
-        return [model(token, cache=filled[model])[0] for token in ids[:, :STEPS].split(1, 1)][-1]
+        return [model(token, cache=filled[model])[0] for token in ids[:, :STEPS].chunk(STEPS, 1)][-1]
 
     yield f"{name}, prefill of {TOKENS:,}", partial(prefill, stock), partial(prefill, ours)
     yield f"{name}, {STEPS} decode steps", partial(decode, stock), partial(decode, ours)

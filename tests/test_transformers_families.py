@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import itertools
 import pickle
 import warnings
 from pathlib import Path
@@ -30,7 +31,8 @@ _SMALL = {
     **dict.fromkeys(["linear_num_heads", "linear_num_value_heads", "index_topk", "zero_expert_num"], 4),
     **dict.fromkeys(["shared_expert_intermediate_size", "shared_experts_intermediate_size"], 16),
     **dict.fromkeys(["ffn_hidden_size", "expert_ffn_hidden_size"], 16),
-    **dict.fromkeys(["num_expert_group", "num_experts_per_token", "num_layers"], 1),
+    **dict.fromkeys(["num_expert_group", "num_experts_per_token", "num_layers", "indexer_kv_heads"], 1),
+    **dict.fromkeys(["indexer_budget", "indexer_compress_ratio"], 4),
 }
 _FULL, _INDEXED = ({"layer_types": ["linear_attention", f"{kind}_attention"]} for kind in ("full", "indexed"))
 LINEAR = {
@@ -38,19 +40,19 @@ LINEAR = {
     **dict.fromkeys(["qwen4_text", "qwen4_moe_text", "qwen4_exp_text"], _INDEXED),
 }
 BOTH = {"bailing_hybrid": _FULL, "kimi_linear": _FULL, "glm5_next_text": _INDEXED | {"qk_rope_head_dim": 0}}
-LATENT = {
-    name: {}
-    for name in """axk1 axk2 deepseek_v2 deepseek_v3 deepseek_v32 dots3_note_text glm4_moe_lite glm_moe_dsa hy_v4
-    hy_v4_vl_text longcat_flash minicpm3 mistral4 mistral_large4_text youtu""".split()
+_ONLY_LATENT = """axk1 axk2 deepseek_v2 deepseek_v3 deepseek_v32 dots3_note_text glm4_moe_lite glm_moe_dsa
+hy_v4 hy_v4_vl_text longcat_flash minicpm3 mistral4 mistral_large4_text youtu"""
+LATENT = {name: {} for name in _ONLY_LATENT.split()}
+LATENT["mistral4"] = {"head_dim": 16}
+LATENT["hy_v4_vl_text"] = {
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
 }
 FAMILIES = LINEAR | BOTH | LATENT
 
 
 def models(name, auto_class=transformers.AutoModelForCausalLM):
-    default = tiny_config(name)
-    sizes = {key: value for key, value in _SMALL.items() if getattr(default, key, None) is not None}
     heads = {} if name in LINEAR else {"num_key_value_heads": 4}
-    return eager_and_eaves(tiny_config(name, **sizes | heads | FAMILIES[name]), auto_class)
+    return eager_and_eaves(tiny_config(name, _SMALL, **heads | copy.deepcopy(FAMILIES[name])), auto_class)
 
 
 @pytest.fixture
@@ -72,7 +74,7 @@ def served(monkeypatch):
 def conversation(model, cache, cuts=(0, 20, 21, 23, 24, 25, 34), padding="left"):
     """The last states of the real tokens, over a prompt, single steps and follow-ups."""
     inputs, states = batch(padding, 34), []
-    for first, end in zip(cuts, cuts[1:], strict=False):
+    for first, end in itertools.pairwise(cuts):
         ids, mask = inputs["input_ids"][:, first:end], inputs["attention_mask"][:, :end]
         states.append(model(ids, attention_mask=mask, cache=cache, use_cache=True)[0][mask[:, first:] == 1])
     return torch.cat(states)
@@ -129,6 +131,20 @@ def test_a_cache_is_saved_copied_and_pickled(name, tmp_path):
     )
     for own in (*twins, cache):
         assert_same(conversation(ours, own, (23, 24, 25, 34)), expected[done:])
+
+
+def test_a_file_with_linear_layers_is_checked(tmp_path):
+    (_, ours), path = models("qwen3_5_text", AutoModel), tmp_path / "cache"
+    cache = Cache(ours.bfloat16().config)
+    cache.save(path)
+    assert torch.equal(*(conversation(ours, own, (0, 20)) for own in (Cache.load(path), cache)))
+    cache.save(path)
+    assert torch.equal(*(conversation(ours, own, (20, 21, 25)) for own in (Cache.load(path), cache)))
+    with pytest.raises(ValueError, match="layer 0 is linear, and the config's is full"):
+        Cache.load(path, tiny_config("llama"))
+    path.write_bytes(path.read_bytes().replace(b"layers.0.recurrent.0", b"layers.0.recurrent.7"))
+    with pytest.raises(ValueError, match=r"damaged: it has no tensor 'layers\.0\.recurrent\.0'"):
+        Cache.load(path)
 
 
 @pytest.mark.parametrize("name", SOME)

@@ -222,9 +222,9 @@ def test_another_models_file_or_a_damaged_one_is_refused(path):
             Cache.load(path)
 
 
-def test_a_recurrent_state_is_refused_by_name(path):
+def test_a_layer_of_another_kind_is_refused_by_name(path):
     skip_without_special_layers()
     before = path.read_bytes()
-    with pytest.raises(ValueError, match=r"layer 0 is a LinearAttentionLayer.*pickle"):
-        Cache(tiny_config("lfm2", layer_types=["conv", "full_attention"])).save(path)
+    with pytest.raises(ValueError, match=r"layer 0 is a LinearAttentionAndFullAttentionLayer.*pickle"):
+        Cache(tiny_config("falcon_h1")).save(path)
     assert path.read_bytes() == before

@@ -46,15 +46,15 @@ def skip_unless_served(config):
         )
 
 
-def tiny_config(model_type, **overrides):
+def tiny_config(model_type, more_settings=None, **overrides):
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
     default = transformers.AutoConfig.for_model(model_type)
     settings = {
         default.attribute_map.get(name, name): value
-        for name, value in _SETTINGS.items()
+        for name, value in (_SETTINGS | (more_settings or {})).items()
         if name not in overrides
-        and hasattr(default, name)
+        and (name in vars(default) or hasattr(default, name))
         and not isinstance(getattr(type(default), name, None), property)
     }
     return type(default)(**settings | {"decoder_start_token_id": 1} | overrides)

@@ -212,6 +212,48 @@ typedef struct eaves_outputs {
   const struct eaves_array *stats;
 } eaves_outputs;
 
+// The inputs of `eaves_gated_delta_rule`, each in f32, bf16 or f16.
+typedef struct eaves_delta_rule {
+  // `sizeof(eaves_delta_rule)`.
+  size_t struct_size;
+  // `[B, Hk, L, E]`.
+  const struct eaves_array *q;
+  // `[B, Hk, L, E]`. Value head `h` uses key head `h / (H / Hk)`.
+  const struct eaves_array *k;
+  // `[B, H, L, Ev]`.
+  const struct eaves_array *v;
+  // The log decay: `[B, H, L]`, or `[B, H, L, E]` for one per channel.
+  const struct eaves_array *g;
+  // `[B, H, L]`.
+  const struct eaves_array *beta;
+  // The state to start from; null means zeros. To change a state in place, pass the same pointer as for the new one.
+  const struct eaves_array *initial;
+  // The factor on the output. Null means `1 / sqrt(E)`.
+  const double *scale;
+  // Packed sequences, in a batch of one. Each has the tokens from its boundary to the next, and a state of its own.
+  struct eaves_integers cu_seqlens;
+  // Non-zero: each row of q and k is first divided by `sqrt(sum of squares + 1e-6)`.
+  size_t normalize_qk;
+} eaves_delta_rule;
+
+// The inputs of `eaves_causal_conv1d`, each in f32, bf16 or f16.
+typedef struct eaves_convolution {
+  // `sizeof(eaves_convolution)`.
+  size_t struct_size;
+  // `[B, L, C]`.
+  const struct eaves_array *x;
+  // `[C, K]`, with up to 64 taps. The last meets a token's own input.
+  const struct eaves_array *weight;
+  // Optional: `[C]`.
+  const struct eaves_array *bias;
+  // The inputs before the first, as in `eaves_delta_rule`.
+  const struct eaves_array *initial;
+  // As in `eaves_delta_rule`.
+  struct eaves_integers cu_seqlens;
+  // Non-zero: SiLU follows.
+  size_t silu;
+} eaves_convolution;
+
 // IEEE single precision.
 #define EAVES_F32 0
 
@@ -375,6 +417,24 @@ eaves_status eaves_merge(size_t parts,
                          const struct eaves_array *out,
                          const struct eaves_array *lse,
                          const struct eaves_options *options);
+
+// For each token: `S = exp(g) * S; S += outer(k, beta * (v - k S)); out = scale * q S`.
+//
+// `out` is `[B, H, L, Ev]`, and `state` gets S: `[sequences, H, E, Ev]` in f32. `options` may be null; only
+// `keep_denormals` and those from `backend` to `should_stop_context` apply.
+eaves_status eaves_gated_delta_rule(const struct eaves_delta_rule *inputs,
+                                    const struct eaves_array *out,
+                                    const struct eaves_array *state,
+                                    const struct eaves_options *options);
+
+// Convolves each channel with its own latest inputs.
+//
+// `out` is shaped like x. `state` may be null, or gets each sequence's last inputs: `[sequences, K - 1 to 64, C]`.
+// `options` are as for `eaves_gated_delta_rule`.
+eaves_status eaves_causal_conv1d(const struct eaves_convolution *inputs,
+                                 const struct eaves_array *out,
+                                 const struct eaves_array *state,
+                                 const struct eaves_options *options);
 
 // Checks and plans a call, for `eaves_prepared_attention` and `eaves_prepared_backward`. Of q, k and v, only the
 // shapes and types are used. The plan keeps no pointer, but the elements of the mask and the bias must not

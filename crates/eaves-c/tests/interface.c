@@ -371,10 +371,36 @@ static void block_masks(void) {
     FAILS(try_with(&o), EAVES_ERROR_VALUE, "block_mask");
 }
 
+static void linear_attention(void) {
+    const float key[] = {2, 2}, values[] = {4, 8}, g[] = {0, logf(0.5f)}, beta[] = {1, 0.5f}, taps[] = {10, 1};
+    float outs[2], state = 100;
+    eaves_delta_rule rule = {sizeof rule, F32(key, 1, 1, 2, 1), F32(key, 1, 1, 2, 1), F32(values, 1, 1, 2, 1),
+                             F32(g, 1, 1, 2), F32(beta, 1, 1, 2), .scale = &(double){3}, .normalize_qk = 1};
+    const eaves_array *to = F32(outs, 1, 1, 2, 1), *kept = F32(&state, 1, 1, 1, 1);
+    CHECK(eaves_gated_delta_rule(&rule, to, kept, NULL) == EAVES_OK);
+    NEAR(outs[0] / 12, 1);
+    NEAR(state / 5, 1);
+    rule.beta = F32(g, 1, 1, 2);  // which writes nothing at first
+    rule.initial = kept;
+    CHECK(eaves_gated_delta_rule(&rule, to, kept, NULL) == EAVES_OK);
+    NEAR(outs[0] / 15, 1);
+    rule.initial = F32(&state, 1, 1, 1, 1);
+    FAILS(eaves_gated_delta_rule(&rule, to, kept, NULL), EAVES_ERROR_VALUE, "overlaps");
+
+    eaves_convolution conv = {sizeof conv, F32(values, 1, 2, 1), F32(taps, 1, 2), F32(key, 1)};
+    CHECK(eaves_causal_conv1d(&conv, F32(outs, 1, 2, 1), NULL, NULL) == EAVES_OK && outs[0] == 6 && outs[1] == 50);
+    state = 3;
+    conv.initial = F32(&state, 1, 1, 1);
+    CHECK(eaves_causal_conv1d(&conv, F32(outs, 1, 2, 1), conv.initial, NULL) == EAVES_OK && outs[0] == 36 && state == 8);
+    conv.cu_seqlens = (eaves_integers){(int64_t[]){0, 3}, 2};
+    FAILS(eaves_causal_conv1d(&conv, F32(outs, 1, 2, 1), NULL, NULL), EAVES_ERROR_VALUE, "cu_seqlens");
+}
+
 int main(void) {
     alarm(60);
     each_option_has_its_effect();
     block_masks();
+    linear_attention();
     layouts();
     merge_joins_parts();
     backward_matches_the_formulas();

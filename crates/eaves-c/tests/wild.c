@@ -168,6 +168,12 @@ static void one_case(void) {
     o.backend = eaves_backend(below(3));
     o.compute = below(5) ? NULL : below(10) ? "int16" : "\xff";
     if (!below(5)) o.mask = array(EAVES_BOOL, plus(rows, PICK(1, keys)), INPUT).given;
+    if (!o.mask && !below(5)) {
+        size_t tall = o.block_size[0] = PICK(1, 4, 64), broad = o.block_size[1] = PICK(1, 7, 128);
+        Shape blocks = {2, {(queries + tall - 1) / tall, (keys + broad - 1) / broad}};
+        o.block_mask = array(PICK(EAVES_BOOL, EAVES_I32), blocks, INPUT).given;
+        if (!below(10)) o.block_size[below(2)] = PICK(0, 2, SIZE_MAX);
+    }
     if (!below(5)) o.bias = array(dtype, (Shape){2, {PICK(1, queries), keys}}, INPUT).given;
     if (!below(5)) o.window_left = PLACED(int64_t, MOSTLY(below(200), -1, INT64_MAX));
     if (!below(5)) o.window_right = PLACED(int64_t, MOSTLY(below(20), INT64_MIN, INT64_MAX));
@@ -200,6 +206,33 @@ static void one_case(void) {
     }
 }
 
+static void one_linear_case(void) {
+    size_t batch = MOSTLY(PICK(1, 2), 0), key_heads = MOSTLY(PICK(1, 2), 0), heads = key_heads * PICK(1, 3);
+    size_t tokens = MOSTLY(PICK(1, 5, 70), 0), width = MOSTLY(PICK(1, 8, 17), 0), columns = MOSTLY(PICK(1, 16, 35), 0);
+    eaves_dtype dtype = MOSTLY(PICK(EAVES_F32, EAVES_BF16, EAVES_F16), EAVES_F64);
+    Shape keys = {4, {batch, key_heads, tokens, width}}, gates = {3, {batch, heads, tokens}};
+    const eaves_options *options = PLACED(eaves_options, sizeof(eaves_options), .threads = below(4));
+    eaves_integers boundaries = below(8) ? (eaves_integers){0} : integers(2, tokens);
+
+    Array r[] = {array(dtype, plus(gates, columns), OUTPUT), array(EAVES_F32, (Shape){4, {batch, heads, width, columns}}, OUTPUT)};
+    eaves_delta_rule rule = {sizeof rule, .cu_seqlens = boundaries, .normalize_qk = below(2)};
+    rule.q = array(dtype, keys, INPUT).given;
+    rule.k = array(dtype, keys, INPUT).given;
+    rule.v = array(dtype, r[0].shape, INPUT).given;
+    rule.g = array(EAVES_F32, below(2) ? gates : plus(gates, width), INPUT).given;
+    rule.beta = array(dtype, gates, INPUT).given;
+    if (below(2)) rule.initial = below(2) ? r[1].given : array(EAVES_F32, r[1].shape, INPUT).given;
+    succeeds(eaves_gated_delta_rule(placed(&rule, sizeof rule), r[0].given, r[1].given, options), 2, r);
+
+    Array c[] = {array(dtype, (Shape){3, {batch, tokens, columns}}, OUTPUT), array(dtype, (Shape){3, {batch, width, columns}}, OUTPUT)};
+    eaves_convolution conv = {sizeof conv, .cu_seqlens = boundaries, .silu = below(2)};
+    conv.x = array(dtype, c[0].shape, INPUT).given;
+    conv.weight = array(dtype, (Shape){2, {columns, MOSTLY(PICK(1, 2, 4), 0, 65)}}, INPUT).given;
+    if (below(2)) conv.bias = array(dtype, (Shape){1, {columns}}, INPUT).given;
+    if (below(2)) conv.initial = below(2) ? c[1].given : array(dtype, c[1].shape, INPUT).given;
+    succeeds(eaves_causal_conv1d(placed(&conv, sizeof conv), c[0].given, c[1].given, options), 2, c);
+}
+
 static unsigned long setting(const char *name, unsigned long otherwise) {
     return getenv(name) ? strtoul(getenv(name), NULL, 10) : otherwise;
 }
@@ -208,7 +241,7 @@ int main(void) {
     unsigned long cases = setting("EAVES_TEST_CASES", 1000);
     state = setting("EAVES_TEST_SEED", 0) * 0x9e3779b97f4a7c15u;
     for (number = 0; number < cases; number++) {
-        one_case();
+        (below(8) ? one_case : one_linear_case)();
         while (mapped) mapped--, munmap(mappings[mapped].base, mappings[mapped].size);
     }
     printf("%lu calls accepted and %lu refused\n", accepted, refused);

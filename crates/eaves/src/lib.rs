@@ -28,7 +28,7 @@
 // A call goes: arrays -> spec -> plan -> run. Each layer imports only from those below it, which
 // `cargo xtask layers` checks. docs/architecture.md tells the whole way.
 
-// The entry points: attention, backward, merge, the cache and explain.
+// The entry points: attention, backward, merge, the cache, explain and linear attention.
 mod api;
 
 // The interpreter of traced score and mask functions. It is for eaves's own bindings, and may change in any release.

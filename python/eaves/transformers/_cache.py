@@ -191,7 +191,7 @@ def _with_room(parts: list[Tensor], more: int) -> Tensor:
     # An inference tensor could not be written to outside inference mode.
     with torch.inference_mode(False):
         buffer = parts[0].new_empty(*leading, (length + more) * 3 // 2, sum(widths))
-    for part, to in zip(parts, buffer[..., :length, :].split(widths, -1), strict=True):
+    for part, to in zip(parts, buffer[..., :length, :].split_with_sizes(widths, -1), strict=True):
         to.copy_(part)
     return buffer
 

@@ -1,8 +1,8 @@
 """Multi-head latent attention (DeepSeek-AI, 2024) on the latent itself.
 
-A layer's `expand_kv` projects the whole cached latent to keys and values at every step. Here it gives stand-ins
-instead. With few queries, the projection of the keys then moves to the queries, and that of the values to the
-output.
+A layer's `expand_kv` projects the whole cached latent to keys and values at every step. Here it gives
+stand-ins instead. With few queries, the projection of the keys then moves to the queries, and that of the
+values to the output.
 """
 
 import functools
@@ -47,7 +47,7 @@ class Latent:
 
     def absorb(self, query: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values in the latent's space, where all heads share one key."""
-        own, shared = query.split([self.widths[0], self.shared_width], -1)
+        own, shared = query.tensor_split([self.widths[0]], -1)
         absorbed = torch.einsum("bhle,her->bhlr", own, self._weight[:, : self.widths[0]])
         keys = _side_by_side(*self._states)
         return torch.cat([absorbed, shared], -1), keys, keys[..., : self.rank]
@@ -86,15 +86,15 @@ def is_latent(kind: type) -> bool:
     return hasattr(kind, "expand_kv")
 
 
-def attach(layer: nn.Module) -> None:
-    _wrap(type(layer))
+def attach(layer: Any) -> None:
+    _wrap(layer.__class__)
 
 
 def obstacle(layer: Any) -> str | None:
     """Why a layer always expands its latent, whatever its inputs."""
     if getattr(getattr(layer, "config", None), "_attn_implementation", None) != "eaves":
         return 'attn_implementation is not "eaves"'
-    if not _wrap(type(layer)):
+    if not _wrap(layer.__class__):
         return "it expands its latent in a way that eaves does not know"
     projection = layer.kv_b_proj
     is_hooked = projection._forward_hooks or projection._forward_pre_hooks or "forward" in vars(projection)
@@ -139,7 +139,7 @@ def _is_as_known(expand: Callable[..., Any]) -> bool:
     )
     sizes = {"qk_nope_head_dim": 2, "qk_rope_head_dim": 1, "v_head_dim": 3}
     layer = SimpleNamespace(kv_b_proj=lambda x: x @ weight.T, **sizes)
-    own, values = (latent @ weight.T).view(1, 3, 2, 5).transpose(1, 2).split([2, 3], -1)
+    own, values = (latent @ weight.T).view(1, 3, 2, 5).transpose(1, 2).tensor_split([2], -1)
     try:
         got = expand(layer, latent[None, None], shared[None, None])
         return torch.equal(got[0], torch.cat([own, shared.expand(1, 2, 3, 1)], -1)) and torch.equal(

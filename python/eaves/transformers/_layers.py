@@ -1,7 +1,6 @@
 """Finds the layers that need more than transformers' `AttentionInterface`, and tells what serves each."""
 
 import functools
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from eaves.transformers import _latent, _linear
+from eaves.transformers._models import names_used_by
 
 
 @functools.cache
@@ -23,7 +23,7 @@ def _then_attach(stock: Callable[..., Any]) -> Callable[..., Any]:
     def method(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
         result = stock(model, *args, **kwargs)
         for _, layer, config in _layers(model, "", None):
-            if _is_chosen(config) and _linear.is_linear(type(layer)):
+            if _is_chosen(config) and _linear.is_linear(layer):
                 _linear.attach(layer, config)
             elif _is_chosen(config) and _latent.is_latent(type(layer)):
                 _latent.attach(layer)
@@ -45,11 +45,10 @@ def _layers(module: nn.Module, name: str, config: object) -> Iterator[tuple[str,
 
 
 def _way(layer: nn.Module, config: object) -> str | None:
-    if _linear.is_linear(type(layer)):
+    if _linear.is_linear(layer):
         why = _linear.obstacle(layer)
         return f"linear attention on transformers, since {why}" if why else "linear attention on eaves"
-    code = getattr(inspect.unwrap(type(layer).forward), "__code__", None)
-    if code is None or "ALL_ATTENTION_FUNCTIONS" not in code.co_names:
+    if "ALL_ATTENTION_FUNCTIONS" not in names_used_by(layer):
         is_innermost = not any("Attention" in type(x).__name__ for x in layer.modules() if x is not layer)
         return "attention of its own" if "Attention" in type(layer).__name__ and is_innermost else None
     if not _is_chosen(config := getattr(layer, "config", config)):

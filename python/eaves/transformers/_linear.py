@@ -17,6 +17,7 @@ from torch import Tensor
 
 from eaves import _native
 from eaves.transformers._deferred import is_traced
+from eaves.transformers._models import names_used_by
 
 _RULES = (
     "torch_chunk_gated_delta_rule",
@@ -43,16 +44,13 @@ class _Step:
 _step: ContextVar[_Step | None] = ContextVar("step", default=None)
 
 
-@functools.cache
-def is_linear(kind: type) -> bool:
-    """Whether this kind of layer calls the delta rule by name."""
-    code = getattr(inspect.unwrap(getattr(kind, "forward", kind)), "__code__", None)
-    return code is not None and not set(_RULES).isdisjoint(code.co_names)
+def is_linear(layer: torch.nn.Module) -> bool:
+    return any(name in _RULES for name in names_used_by(layer))
 
 
-def attach(layer: torch.nn.Module, config: object) -> None:
+def attach(layer: Any, config: object) -> None:
     vars(layer)[_CONFIG] = config
-    _wrap(type(layer))
+    _wrap(layer.__class__)
 
 
 def obstacle(layer: torch.nn.Module) -> str | None:
@@ -160,7 +158,7 @@ def _convolve(
     dilation: int = 1,
     **_: Any,
 ) -> Tensor | None:
-    (batch, _, tokens), boundaries = hidden_states.shape, step.boundaries  # type: ignore[assignment]
+    batch, tokens, boundaries = len(hidden_states), hidden_states.shape[2], step.boundaries
     if boundaries is not None and (cached := tokens - int(boundaries[-1])) > 0:
         # The cache has put its inputs before the first document.
         boundaries = boundaries + cached * (torch.arange(len(boundaries)) > 0)
@@ -168,11 +166,10 @@ def _convolve(
         return None
     if not _fits(boundaries, batch, tokens):
         return None
-    out: Tensor
-    out, _ = _native.causal_conv1d(
+    out: Tensor = _native.causal_conv1d(
         (hidden_states.mT, weight), bias, (None, False), bool(activation), boundaries, None
-    )
-    return out.mT
+    )[0].mT
+    return out
 
 
 def _convolve_step(
@@ -185,8 +182,7 @@ def _convolve_step(
 ) -> Tensor | None:
     if activation not in (None, *_SILU) or not _suit(hidden_states, conv_state, weight, bias):
         return None
-    out: Tensor
-    out, _ = _native.causal_conv1d(
+    out: Tensor = _native.causal_conv1d(
         (hidden_states.mT, weight), bias, (conv_state.mT, True), bool(activation), None, None
-    )
-    return out.mT
+    )[0].mT
+    return out

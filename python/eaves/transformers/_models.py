@@ -1,6 +1,7 @@
 """What the source of an architecture tells about its attention, given only its configuration class."""
 
 import functools
+import inspect
 import sys
 import warnings
 from typing import Any
@@ -12,6 +13,12 @@ def _modeling_names(config_class: type) -> dict[str, Any]:
     """The globals of the `modeling_*` module beside the configuration's; empty if there is none."""
     name = config_class.__module__.replace("configuration_", "modeling_")
     return vars(sys.modules[name]) if name != config_class.__module__ and name in sys.modules else {}
+
+
+def names_used_by(layer: torch.nn.Module) -> tuple[str, ...]:
+    """The globals and attributes in the source of its `forward`."""
+    code = getattr(inspect.unwrap(type(layer).forward), "__code__", None)
+    return getattr(code, "co_names", ())
 
 
 @functools.cache

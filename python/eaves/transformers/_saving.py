@@ -12,6 +12,7 @@ from eaves import _cache_file
 from eaves._arrays import LONG_NAMES, dtype_name
 from eaves._cache import check_saved, put_together, taken_apart
 from eaves._cache_file import AnyPath, Damaged, Reader, fields
+from eaves.transformers import _recurrent
 from eaves.transformers._cache import PAGED_DTYPES, Cache, InPlaceLayer
 from eaves.transformers._pages import Pages
 from eaves.transformers._stored import StoredLayer, StoredWindowLayer
@@ -22,6 +23,7 @@ _LAYER_KINDS = {
     **dict.fromkeys((InPlaceLayer, StoredLayer), "full"),
     **dict.fromkeys((DynamicSlidingWindowLayer, StoredWindowLayer), "sliding"),
     **({} if _DUMMY is None else {_DUMMY: "none"}),
+    **({} if _recurrent.LAYER is None else {_recurrent.LAYER: "linear"}),
 }
 _MODEL_DTYPES = {name: getattr(torch, LONG_NAMES[name]) for name in ("f32", "f64", "bf16", "f16")}
 _STORAGE_FIELDS = {"dtype": str, "rotate_k": bool, "rotate_v": bool}
@@ -37,8 +39,8 @@ def save(cache: Cache, path: AnyPath) -> None:
     for index, layer in enumerate(cache.layers):
         if type(layer) not in _LAYER_KINDS:
             raise ValueError(
-                f"layer {index} is a {type(layer).__name__}, but a file holds only the keys and values of "
-                "full and sliding-window attention; pickle this cache instead"
+                f"layer {index} is a {type(layer).__name__}, but a file holds only the states of "
+                "full, sliding-window and linear attention; pickle this cache instead"
             )
     layers = []
     # Older releases of safetensors spoil a file that has no tensor, so even an empty cache has this one.
@@ -46,18 +48,26 @@ def save(cache: Cache, path: AnyPath) -> None:
     for index, layer in enumerate(cache.layers):
         entry = {**_kind_of(layer), "model_dtypes": None, "cache": None}
         try:
-            held = _held_by(layer)
+            parts, arrays["seen"][index] = _describe(layer, entry)
         except (TypeError, ValueError) as error:
             raise ValueError(f"the keys and values of layer {index} cannot be saved: {error}") from None
-        if held is not None:
-            pages, dtypes = held
-            entry["cache"], parts = taken_apart(pages.store)
-            arrays["seen"][index] = layer.get_seq_length()  # type: ignore[union-attr]
-            entry["model_dtypes"] = [dtype_name("dtype", dtype) for dtype in dtypes]
-            arrays |= {f"layers.{index}.{name}": array for name, array in parts.items()}
+        arrays |= {f"layers.{index}.{name}": array for name, array in parts.items()}
         layers.append(entry)
     grows = cache.layer_class_to_replicate is not None
     _cache_file.write(path, _KIND, {"storage": cache._storage, "grows": grows, "layers": layers}, arrays)
+
+
+def _describe(layer: Any, entry: dict[str, Any]) -> tuple[dict[str, Any], int]:
+    """Completes a layer's entry, and returns its arrays and the tokens that it has seen."""
+    if entry["kind"] == "linear":
+        entry["cache"], parts = _recurrent.taken_apart(layer)
+        return parts, int(layer.cumulative_length_linear)
+    if (held := _held_by(layer)) is None:
+        return {}, 0
+    pages, dtypes = held
+    entry["cache"], parts = taken_apart(pages.store)
+    entry["model_dtypes"] = [dtype_name("dtype", dtype) for dtype in dtypes]
+    return parts, layer.get_seq_length()
 
 
 def _kind_of(layer: Any) -> dict[str, Any]:
@@ -117,6 +127,10 @@ def _check(file: Reader, entry: Any, index: int, seen: int, storage: dict[str, A
         raise ValueError(f"{file.path} has a layer of the kind {kind!r:.40}, which this transformers lacks")
     if (window is not None) != (kind == "sliding") or not 0 <= (window or 0) < 1 << 63:
         raise Damaged(f"layer {index} is {kind}, with a window of {window}")
+    if kind == "linear":
+        if seen < 0:
+            raise Damaged(f"layer {index} has seen {seen} tokens")
+        return _recurrent.check(file, form, f"layers.{index}.", _MODEL_DTYPES)
     lengths = [] if form is None else check_saved(file, form, f"layers.{index}.")
     held = max(lengths, default=0)
     least = seen if window is None else min(seen, window - 1)
@@ -141,10 +155,10 @@ def _misfit(entries: list[dict[str, Any]], config: PreTrainedConfig) -> str | No
         return f"it has {len(entries)} layers, and the config {len(wanted)}"
     for index, (entry, layer) in enumerate(zip(entries, wanted, strict=False)):
         # A full layer can stand in for a sliding one, as it does in a cache without a configuration.
-        stands_in = entry["kind"] == "full" and layer["kind"] in _LAYER_KINDS.values()
+        stands_in = entry["kind"] == "full" and layer["kind"] in ("full", "sliding", "none")
         if not stands_in and any(entry[name] != layer[name] for name in layer):
             return f"layer {index} is {_in_words(entry)}, and the config's is {_in_words(layer)}"
-    forms = [entry["cache"] for entry in entries if entry["cache"]]
+    forms = [entry["cache"] for entry in entries if entry["cache"] and entry["kind"] != "linear"]
     shapes, shape = [(form["kv_heads"], form["head_dim"]) for form in forms], _key_shape(config)
     # Some models give a few of their layers another shape.
     if shapes and shape is not None and shape not in shapes:
@@ -176,6 +190,8 @@ def _key_shape(config: PreTrainedConfig) -> tuple[int, int] | None:
 def _layer(file: Reader, entry: dict[str, Any], index: int, storage: dict[str, Any]) -> Any:
     if entry["kind"] == "none":
         return _DUMMY()
+    if entry["kind"] == "linear":
+        return _recurrent.put_together(file, entry["cache"], f"layers.{index}.", _MODEL_DTYPES, entry["seen"])
     layer: Any
     if (window := entry["window"]) is None:
         layer = StoredLayer(storage) if storage else InPlaceLayer()

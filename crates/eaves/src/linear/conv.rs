@@ -7,10 +7,10 @@ use crate::exec::{Scratch, Team};
 use crate::isa::Isa;
 use crate::spec::ConvSpec;
 
-/// Of a task. Its weights are transposed once for all its tokens.
-const CHANNELS: usize = 256;
+/// Of a task. Memory is slow to give less of a row, and its weights are transposed once for all its tokens.
+const CHANNELS: usize = 1024;
 const TOKENS: usize = 1024;
-/// The tokens that are converted at once, to stay in L1.
+/// The tokens that are converted at once.
 const CHUNK: usize = 16;
 /// What an element costs, in a product's multiply-adds: one of the input, and one that is moved by itself.
 const ELEMENT_WORK: f64 = 32.0;

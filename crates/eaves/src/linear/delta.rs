@@ -14,7 +14,7 @@ use std::ops::Range;
 use crate::base::{MOST_ROWS, Plane, Result, Rows, Tensor, TensorMut, cut, overlap};
 use crate::exec::{Scratch, Team, workspace};
 use crate::isa::Isa;
-use crate::micro::linear::{Columns, Tokens, state_columns};
+use crate::micro::linear::{Tokens, state_columns};
 use crate::micro::{Lookahead, MAX_STRIP};
 use crate::spec::DeltaSpec;
 
@@ -25,8 +25,6 @@ const CHUNK_ELEMENTS: usize = 1 << 12;
 const STATE_ELEMENTS: usize = 1 << 16;
 /// Elements of the state times tokens, in one task: so that an interrupt is seen soon.
 const TASK_STEPS: usize = 1 << 28;
-/// With fewer tokens, it does not pay to lay the state out column by column.
-const FEW_TOKENS: usize = 4;
 
 workspace! {
     struct Workspace {
@@ -113,18 +111,18 @@ impl Delta<'_> {
         }
         .carve::<f32>(scratch)?;
 
-        let (together, list) = (if tokens.len() < FEW_TOKENS { columns } else { step }, &mut Rows::new());
+        let list = &mut Rows::new();
         // Each part of the state that is moved at once, and where it starts in the buffer.
-        let parts = cut(0..task.columns.len(), together).flat_map(|part| {
+        let parts = cut(0..task.columns.len(), step).flat_map(|part| {
             let columns = task.columns.start + part.start..task.columns.start + part.end;
             cut(0..width, MOST_ROWS)
-                .map(move |rows| (part.start * width + rows.start * together, rows, columns.clone()))
+                .map(move |rows| (part.start * width + rows.start * step, rows, columns.clone()))
         });
         match if task.tokens.start > 0 { Some(self.state.layout()) } else { self.initial.as_ref() } {
             Some(from) => parts.clone().for_each(|(at, rows, columns)| {
                 let rows =
                     list.clear().run(&from.item(task.sequence).slice_columns(columns), task.head, rows);
-                routines.widen(rows, 1.0, &mut buffers.state[at..], together);
+                routines.widen(rows, 1.0, &mut buffers.state[at..], step);
             }),
             None => buffers.state.fill(0.0),
         }
@@ -153,14 +151,8 @@ impl Delta<'_> {
             let decayed_k = if per_channel { &**decayed_k } else { &**k };
             let tokens = Tokens { q, k, decayed_k, decay, per_channel, width, stride, factors };
             for first in (0..columns).step_by(step) {
-                let at = first / together * together * width + first % together;
-                let state = &mut Columns { data: &mut state[at..], stride: together };
-                routines.delta_rule(
-                    &tokens,
-                    state,
-                    &mut Columns { data: &mut values[first..], stride: columns },
-                    ahead,
-                );
+                let state = &mut state[first * width..];
+                routines.delta_rule(&tokens, state, (&mut values[first..], columns), ahead);
             }
             // SAFETY: the caller's promise.
             let mut out = unsafe { self.out.claim(item) }.slice_columns(task.columns.clone());
@@ -176,7 +168,7 @@ impl Delta<'_> {
             // SAFETY: the caller's promise.
             let mut to = unsafe { self.state.claim(task.sequence) }.slice_columns(columns);
             let to = to.list(list, task.head..task.head + 1, rows);
-            routines.narrow(&buffers.state[at..], together, &[1.0; MOST_ROWS], &to);
+            routines.narrow(&buffers.state[at..], step, &[1.0; MOST_ROWS], &to);
         }
         Ok(())
     }

@@ -26,21 +26,15 @@ pub(crate) struct Tokens<'a, T> {
     pub factors: &'a [[T; 3]],
 }
 
-/// Rows of [`state_columns`], `stride` apart.
-pub(crate) struct Columns<'a, T> {
-    pub data: &'a mut [T],
-    pub stride: usize,
-}
-
-/// Takes some columns of a state through the tokens, and replaces their values by their outputs. One pass over the state
-/// decays it, writes a token, reads that token's output and reads for the next.
+/// Takes [`state_columns`] of a state through the tokens, and replaces their values by their outputs. One pass over them
+/// decays the state, writes a token, reads that token's output and reads for the next.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "indices unroll into registers")]
 pub(crate) fn delta_rule<S: Simd>(
     simd: S,
     tokens: &Tokens<'_, S::Real>,
-    state: &mut Columns<'_, S::Real>,
-    values: &mut Columns<'_, S::Real>,
+    state: &mut [S::Real],
+    (values, value_stride): (&mut [S::Real], usize),
     [early, late]: &mut [Lookahead<'_>; 2],
 ) {
     let &Tokens { width, stride, per_channel, .. } = tokens;
@@ -52,8 +46,8 @@ pub(crate) fn delta_rule<S: Simd>(
     let [decay_stride, decay_width] = if per_channel { [stride, width] } else { [1, 1] };
     let suits = holds(tokens.q.len().min(tokens.k.len()).min(tokens.decayed_k.len()), count, stride, width)
         && holds(tokens.decay.len(), count, decay_stride, decay_width)
-        && holds(state.data.len(), width, state.stride, columns)
-        && holds(values.data.len(), count, values.stride, columns);
+        && holds(state.len(), width, columns, columns)
+        && holds(values.len(), count, value_stride, columns);
     if !suits {
         fault();
     }
@@ -61,17 +55,15 @@ pub(crate) fn delta_rule<S: Simd>(
     let (early, late) = (&mut early.pace(), &mut late.pace());
     // SAFETY: the checks above cover `count` tokens of `width` channels, and these columns.
     unsafe {
-        let (origin, state_stride) = (state.data.as_mut_ptr(), state.stride);
+        let origin = state.as_mut_ptr();
         for channel in 0..width {
             let key = simd.splat_factor(*tokens.decayed_k.get_unchecked(channel));
             for v in 0..vectors {
-                read[v] =
-                    simd.mul_add(key, simd.load(origin.add(channel * state_stride + v * S::LANES)), read[v]);
+                read[v] = simd.mul_add(key, simd.load(origin.add(channel * columns + v * S::LANES)), read[v]);
             }
         }
         for (token, &[on_read, on_write, on_out]) in tokens.factors.iter().enumerate() {
-            let (value, mut written) =
-                (values.data.as_mut_ptr().add(token * values.stride), [simd.zero(); 4]);
+            let (value, mut written) = (values.as_mut_ptr().add(token * value_stride), [simd.zero(); 4]);
             for v in 0..vectors {
                 let error = simd.mul_add(read[v], simd.splat(-on_read), simd.load(value.add(v * S::LANES)));
                 written[v] = simd.mul(error, simd.splat(on_write));
@@ -91,7 +83,7 @@ pub(crate) fn delta_rule<S: Simd>(
                     out[v] = simd.mul_add(query, element, out[v]);
                     read[v] = simd.mul_add(next, element, read[v]);
                 }
-                (decay, row) = (decay.wrapping_add(usize::from(per_channel)), row.wrapping_add(state_stride));
+                (decay, row) = (decay.wrapping_add(usize::from(per_channel)), row.wrapping_add(columns));
             }
             for v in 0..vectors {
                 simd.store(value.add(v * S::LANES), simd.mul(out[v], simd.splat(on_out)));

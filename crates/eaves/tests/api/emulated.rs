@@ -33,6 +33,17 @@ mod quick {
     }
 
     #[test]
+    fn transposed_keys() {
+        crate::forward::check_transposed_keys([3, 97, 72]);
+    }
+
+    #[test]
+    fn linear_attention() {
+        crate::linear::check_delta_rule(4);
+        crate::linear::check_convolution(4);
+    }
+
+    #[test]
     fn backward() {
         for_all(12, cases(strategy::small()), check_backward);
     }

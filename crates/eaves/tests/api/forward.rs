@@ -277,16 +277,20 @@ fn dropout_has_one_pattern_on_every_path_and_the_stated_rate() {
 /// Backward recomputes the scores from a copy of the keys, and relies on this.
 #[test]
 fn decode_gives_the_same_bits_for_transposed_keys() {
-    for [heads, keys, width] in [[1, 200, 64], [2, 128, 40], [3, 97, 72], [7, 300, 128], [4, 70, 50]] {
-        for dtype in [DType::F32, DType::BF16, DType::F16] {
-            let case = Case { types: Types::all(dtype), ..Case::plain([1, heads, 1, 1, keys, width, 32]) };
-            let dense = case.inputs();
-            let k = Tensor::new(dtype, &dense.k.shape, Layout::Transposed, &dense.k.values());
-            let transposed = Inputs { k, ..dense.clone() };
-            for path in dense.case.paths() {
-                let [want, got] = [&dense, &transposed].map(|inputs| inputs.run(&path).stats.bits());
-                assert!(want == got, "{dtype} at width {width}");
-            }
+    [[1, 200, 64], [2, 128, 40], [3, 97, 72], [7, 300, 128], [4, 70, 50]]
+        .into_iter()
+        .for_each(check_transposed_keys);
+}
+
+pub fn check_transposed_keys([heads, keys, width]: [usize; 3]) {
+    for dtype in [DType::F32, DType::BF16, DType::F16] {
+        let case = Case { types: Types::all(dtype), ..Case::plain([1, heads, 1, 1, keys, width, 32]) };
+        let dense = case.inputs();
+        let k = Tensor::new(dtype, &dense.k.shape, Layout::Transposed, &dense.k.values());
+        let transposed = Inputs { k, ..dense.clone() };
+        for path in dense.case.paths() {
+            let [want, got] = [&dense, &transposed].map(|inputs| inputs.run(&path).stats.bits());
+            assert!(want == got, "{dtype} at width {width}");
         }
     }
 }

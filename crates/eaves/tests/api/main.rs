@@ -20,6 +20,7 @@ mod forward;
 mod known_answers;
 #[cfg(target_pointer_width = "64")]
 mod limits;
+mod linear;
 mod prepared;
 mod threads;
 mod wild;

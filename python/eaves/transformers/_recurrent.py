@@ -1,0 +1,60 @@
+"""The states of transformers' linear-attention layers, in a cache's file."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from transformers import DynamicCache, cache_utils
+
+from eaves._arrays import dtype_name
+from eaves._cache_file import Damaged, Reader, fields
+
+# Earlier releases lay such a layer out otherwise.
+LAYER: Any = cache_utils.LinearAttentionLayer if hasattr(DynamicCache, "get_recurrent_state") else None
+_KINDS = ("conv", "recurrent")
+
+
+def taken_apart(layer: Any) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+    """The type and rank of each state that it holds, and the states, widened to a type that NumPy has."""
+    if layer.record_past:
+        raise ValueError("it is recording its past, for speculative decoding")
+    conv = [state if layer.has_previous_state[index] else None for index, state in layer.conv_states.items()]
+    description, arrays = {}, {}
+    for kind, states in zip(_KINDS, (conv, list(layer.recurrent_states.values())), strict=True):
+        description[kind] = [
+            None if x is None else {"dtype": dtype_name("dtype", x.dtype), "rank": x.dim()} for x in states
+        ]
+        for index, x in enumerate(states):
+            if x is not None:
+                wide = x.detach().to(torch.promote_types(x.dtype, torch.float32))
+                arrays[f"{kind}.{index}"] = wide.contiguous().numpy()
+    return description, arrays
+
+
+def _held(description: Mapping[str, Any]) -> Iterator[tuple[str, int, Any]]:
+    return ((kind, index, x) for kind in _KINDS for index, x in enumerate(description[kind]) if x is not None)
+
+
+def check(file: Reader, description: Any, prefix: str, dtypes: Mapping[str, torch.dtype]) -> None:
+    fields(description, dict.fromkeys(_KINDS, list))
+    if not 0 < len(description["conv"]) == len(description["recurrent"]):
+        raise Damaged(f"{prefix}conv and {prefix}recurrent must list equally many states")
+    for kind, index, state in _held(description):
+        name = f"{prefix}{kind}.{index}"
+        if fields(state, {"dtype": str, "rank": int})["dtype"] not in dtypes or state["rank"] < 2:
+            raise Damaged(f"{name} is described as {state!r:.100}")
+        file.shape(name, "F64" if state["dtype"] == "f64" else "F32", state["rank"])
+
+
+def put_together(
+    file: Reader, description: Any, prefix: str, dtypes: Mapping[str, torch.dtype], seen: int
+) -> Any:
+    layer = LAYER(number_of_states=len(description["conv"]))
+    for kind, index, state in _held(description):
+        values = torch.tensor(
+            file.array(f"{prefix}{kind}.{index}"), dtype=dtypes[state["dtype"]], device="cpu"
+        )
+        getattr(layer, f"update_{kind}_state")(values, state_idx=index)
+    layer.cumulative_length_linear.fill_(seen)
+    return layer
