@@ -5,7 +5,7 @@ use super::masking::KeyBits;
 use super::tile::{ScoreLayout, TileIndex};
 use crate::base::Real;
 use crate::isa::KEY_TILE;
-use crate::mask::{BlockState, Queries, Tile};
+use crate::mask::{Queries, Tile};
 use crate::micro::{DECODE_TILE, MAX_STRIP};
 
 /// Room for which scores of a tile are visible. It stays empty without a block mask.
@@ -35,38 +35,22 @@ impl<T: Real> Context<'_, T> {
         visible: &'v mut [bool],
     ) -> &'v [bool] {
         let index = TileIndex { context: self, queries, tile, layout, visible: None };
+        let fill = |visible: &mut [bool]| {
+            let (blocks, function) = (self.mask.blocks(index.tile), self.spec.variant.mask_function);
+            index.with_indices(&|_| KeyBits::MAX, &mut |tile| {
+                blocks.iter().for_each(|blocks| blocks.fill(tile, function, visible))
+            });
+        };
         let ScoreLayout::QueriesInLanes(width) = layout else {
-            index.fill(&mut visible[..queries.len() * DECODE_TILE]);
+            fill(&mut visible[..queries.len() * DECODE_TILE]);
             return visible;
         };
         let visible = &mut visible[..tile.keys.len() * width];
-        index.fill(visible);
+        fill(visible);
         let is_hidden = |line: &&[bool]| line[..queries.len()] == [false; MAX_STRIP][..queries.len()];
         let leading = visible.chunks(width).take_while(is_hidden).count();
         let trailing = visible[leading * width..].rchunks(width).take_while(is_hidden).count();
         tile.keys = tile.keys.start + leading..tile.keys.end - trailing;
         &visible[leading * width..]
-    }
-}
-
-impl<T: Real> TileIndex<'_, T> {
-    fn fill(&self, visible: &mut [bool]) {
-        let Some(blocks) = self.context.mask.blocks(self.tile) else { return };
-        self.with_indices(&|_| KeyBits::MAX, &mut |tile| {
-            let mut has_partial = false;
-            blocks.visit(tile.rows, &tile.keys, &mut |_, state| has_partial |= state == BlockState::Partial);
-            if let Some(function) = self.context.spec.variant.mask_function.filter(|_| has_partial) {
-                function.fill(tile, visible);
-            }
-            blocks.visit(tile.rows, &tile.keys, &mut |[rows, keys], state| {
-                let (lines, lanes, stride) = match self.layout {
-                    ScoreLayout::QueriesInLanes(width) => (keys, rows, width),
-                    ScoreLayout::KeysInLanes => (rows, keys, DECODE_TILE),
-                };
-                for line in lines.filter(|_| state != BlockState::Partial) {
-                    visible[line * stride..][lanes.clone()].fill(state == BlockState::Full);
-                }
-            });
-        });
     }
 }

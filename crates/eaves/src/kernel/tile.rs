@@ -44,6 +44,7 @@ impl<T: Real> TileIndex<'_, T> {
     }
 
     /// Describes the tile for a caller's function. `seen` tells which keys a head's query sees.
+    #[inline(never)]
     pub fn with_indices(
         &self,
         seen: &dyn Fn((usize, usize)) -> u128,

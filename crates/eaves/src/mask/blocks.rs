@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::summary::Grid;
 use crate::base::{DType, Plane, Result, cut, ensure, error, hull};
 use crate::micro::RowSummary;
+use crate::spec::{MaskFunction, TileIndices};
 
 /// What the queries of a block see of its keys. An i32 [block mask](crate::Options::block_mask) holds these numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,8 +39,28 @@ impl Blocks<'_> {
         }
     }
 
+    /// Sets which of a tile's scores are visible.
+    #[inline(never)]
+    pub fn fill(&self, tile: &TileIndices<'_>, function: Option<&dyn MaskFunction>, visible: &mut [bool]) {
+        let mut has_partial = false;
+        self.visit(tile.rows, &tile.keys, &mut |_, state| has_partial |= state == BlockState::Partial);
+        if let Some(function) = function.filter(|_| has_partial) {
+            function.fill(tile, visible);
+        }
+        self.visit(tile.rows, &tile.keys, &mut |[rows, keys], state| {
+            let (lines, lanes, stride) = match tile.strides {
+                [1, stride] => (keys, rows, stride),
+                [stride, _] => (rows, keys, stride),
+            };
+            for line in lines.filter(|_| state != BlockState::Partial) {
+                visible[line * stride..][lanes.clone()].fill(state == BlockState::Full);
+            }
+        });
+    }
+
     /// Visits the parts of a tile that lie in one block each, as rows and columns of the tile.
-    pub fn visit(
+    #[inline(never)]
+    fn visit(
         &self,
         rows: &[(usize, usize)],
         keys: &Range<usize>,

@@ -250,10 +250,13 @@ impl Turn<'_> {
         }
         if grid.is_triangle {
             // Those that the edge cuts are light, and go last.
-            let group = self.rounds.mask.spec.group;
-            blocks[before..].sort_unstable_by_key(|block| {
-                self.first.band.span(block.rows.start / group).end < block.keys.end
-            });
+            let (group, mut light) = (self.rounds.mask.spec.group, before);
+            for index in before..blocks.len() {
+                if self.first.band.span(blocks[index].rows.start / group).end >= blocks[index].keys.end {
+                    blocks.swap(light, index);
+                    light += 1;
+                }
+            }
         }
         Ok(())
     }
