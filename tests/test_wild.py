@@ -15,7 +15,10 @@ import pytest
 import torch
 
 import eaves
+import flex_reference
+import linear_reference
 import reference
+from eaves.torch import flex_attention
 from support import assert_close
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
@@ -199,3 +202,89 @@ def test_nonsense_is_refused_with_nothing_written_or_else_harmless():
 
     for_all(check)
     assert len(refusals) > CASES / 2
+
+
+def linear_call(rng):
+    """One of the two kernels, its formula, and valid arguments."""
+    numbers, tensor = np.random.default_rng(rng.getrandbits(32)), rng.random() < 0.5
+    batch, length = rng.choice([1, 2]), rng.choice([0, 1, 1, 2, 17, 70])
+
+    def array(*shape, shaped=lambda x: x):
+        return scattered(shaped(numbers.standard_normal(shape)).astype(np.float32), rng, tensor=tensor)
+
+    def sometimes(**options):
+        return {name: value for name, value in options.items() if rng.random() < 0.5}
+
+    if rng.random() < 0.5:
+        channels, taps = rng.choice([1, 7, 16, 70]), rng.choice([1, 2, 4, 9])
+        state = array(batch, taps - rng.choice([0, 1]), channels)
+        arguments = {"x": array(batch, length, channels), "weight": array(channels, taps)}
+        options = sometimes(bias=array(channels), state=state, activation="silu")
+        return eaves.causal_conv1d, linear_reference.convolved, arguments | options
+    key_heads, (width, value_width) = rng.choice([1, 2]), rng.choices([1, 3, 16, 33, 72], k=2)
+    tokens = batch, key_heads * rng.choice([1, 3]), length
+    arguments = {
+        "q": array(batch, key_heads, length, width),
+        "k": array(batch, key_heads, length, width),
+        "v": array(*tokens, value_width),
+        "g": array(*tokens, *[width] * rng.choice([0, 1]), shaped=lambda x: -np.exp(3 * x)),
+        "beta": array(*tokens, shaped=lambda x: 1 / (1 + np.exp(x))),
+        "normalize_qk": True,
+    }
+    options = sometimes(state=array(*tokens[:2], width, value_width), scale=-0.3)
+    return eaves.gated_delta_rule, linear_reference.by_tokens, arguments | options
+
+
+def test_linear_attention():
+    def check(rng):
+        kernel, formula, arguments = linear_call(rng)
+        expected = formula(**{name: plain(x) if hasattr(x, "shape") else x for name, x in arguments.items()})
+        for got, want in zip(kernel(**arguments, threads=rng.choice([None, 3])), expected, strict=True):
+            assert_close(plain(got), want, 1e-5)
+
+    for_all(check)
+
+
+def test_linear_attention_refuses_nonsense_or_else_keeps_its_shapes():
+    refusals = []
+
+    def check(rng):
+        kernel, _, arguments = linear_call(rng)
+        name = rng.choice([*arguments, *kernel.__kwdefaults__])
+        arguments[name] = rng.choice([*NONSENSE, *linear_call(rng)[2].values()])
+        try:
+            out, _ = kernel(**arguments)
+        except (ValueError, TypeError, MemoryError) as error:
+            refusals.append(error)
+        else:
+            assert out.shape == arguments.get("v", arguments.get("x")).shape
+
+    for_all(check)
+    assert len(refusals) > CASES / 2
+
+
+@pytest.mark.filterwarnings("ignore:return_lse is deprecated")
+def test_flex_attention_reads_captured_tensors_where_they_lie():
+    def check(rng):
+        numbers = np.random.default_rng(rng.getrandbits(32))
+        batch, heads, queries, keys = 2, 2, rng.choice([1, 3, 17, 70]), rng.choice([1, 9, 65, 130])
+
+        def array(*shape, shaped=lambda x: x.astype(np.float32)):
+            return scattered(shaped(numbers.standard_normal(shape)), rng, tensor=True)
+
+        table, dense = array(heads, queries + keys - 1), array(batch, heads, queries, keys)
+        kinds = array(keys, shaped=lambda x: (x > 0).astype(rng.choice([np.int32, np.int64])))
+        shown = array(queries, keys, shaped=lambda x: x > -0.5)
+        score_mod = rng.choice(
+            [
+                lambda s, b, h, i, j: s + table[h, i - j + keys - 1],
+                lambda s, b, h, i, j: s + dense[b, h, i, j],
+                lambda s, b, h, i, j: s * dense[b, h, i, j] + table[kinds[j], -i],
+            ]
+        )
+        mask_mod = rng.choice([None, lambda b, h, i, j: shown[i, j], lambda b, h, i, j: kinds[j] == i % 2])
+        inputs = [array(batch, *last, 8) for last in [(heads, queries), (1, keys), (1, keys)]]
+        learned, size = [table.requires_grad_(), dense.requires_grad_()], rng.choice([1, 24, 128])
+        flex_reference.check(flex_attention, inputs, score_mod, mask_mod, learned, size)
+
+    for_all(check)
