@@ -9,12 +9,23 @@ from torch.nn.attention import flex_attention as stock
 from support import assert_close, leaves, randn
 
 
+class Gathering(torch.overrides.TorchFunctionMode):
+    """Older torches read a scalar index as a number, which vmap forbids."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function != torch.Tensor.__getitem__:
+            return function(*args, **kwargs or {})
+        indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+        return torch.ops.aten.index(args[0], [torch.as_tensor(index) for index in indices])
+
+
 def at_each_place(function, shape, *scores):
     for axis in reversed(range(4)):
         function = torch.vmap(
             function, (*[0] * len(scores), *(0 if own == axis else None for own in range(4)))
         )
-    return function(*scores, *map(torch.arange, shape))
+    with Gathering():
+        return function(*scores, *map(torch.arange, shape))
 
 
 def dense(q, k, v, score_mod=None, mask_mod=None, scale=None):

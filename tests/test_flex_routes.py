@@ -1,5 +1,6 @@
 """FlexAttention under `patch()`, `torch.compile` and `torch.export`."""
 
+import contextlib
 import inspect
 import io
 
@@ -25,6 +26,13 @@ def check_case(flex, name="table", mask="documents", queries=70, keys=131):
     check(flex, qkv(queries, keys), score_mod, mask and mask_mods(2, queries, keys)[mask], captured)
 
 
+def refused_by_torch():
+    """Gradients on a CPU, which torch 2.6 does not refuse."""
+    if torch.__version__ < "2.7":
+        return contextlib.nullcontext()
+    return pytest.raises(NotImplementedError, match="backward")
+
+
 def lacking(s, b, h, i, j):
     return s + torch.lgamma(j + 1.0) / 50
 
@@ -35,7 +43,7 @@ def test_the_patch_serves_torchs_function_and_ends():
         check_case(imported_earlier)
         assert inspect.signature(imported_earlier) == signature
     assert patch.calls == {Route("eaves"): 1}
-    with pytest.raises(NotImplementedError, match="backward"):
+    with refused_by_torch():
         check_case(imported_earlier)
 
 
@@ -80,7 +88,7 @@ def test_compiled_code_follows_the_patch():
     inputs = [x.requires_grad_() for x in qkv(kv_heads=4)]
     attend = torch.compile(lambda *qkv: imported_earlier(*qkv) * 2, backend="aot_eager")
     for _ in range(2):
-        with pytest.raises(NotImplementedError, match="backward"):
+        with refused_by_torch():
             attend(*inputs)
         with eaves.torch.patch():
             assert_close(attend(*inputs), dense(*inputs)[0] * 2)
@@ -118,6 +126,8 @@ class Layer(torch.nn.Module):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_is_saved_and_loaded(strict):
+    if strict and torch.__version__ < "2.7":
+        pytest.skip("torch 2.6 cannot export the vmap that builds its block masks")
     layer, inputs, file = Layer(), qkv(), io.BytesIO()
     torch.export.save(torch.export.export(layer, inputs, strict=strict), file)
     file.seek(0)

@@ -27,7 +27,7 @@ def attend(
     # q, k and v are never taken for captured tensors, whose gradients go another way.
     tensors = [x.view_as(x) for x in _dispatch.autocast(*inputs)]
     q, k = tensors[:2]
-    dtype = torch.promote_types(q.dtype, torch.float32) if q.element_size() > 1 else q.dtype
+    dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
     score_nodes, mask_nodes, bias = tuple[Node, ...](), tuple[Node, ...](), None
     if score_mod is not None:
         trace = Trace(tensors, dtype)
