@@ -206,6 +206,11 @@ static void one_case(void) {
     }
 }
 
+// A state that changes in place starts as marks, which may rightly stay in it or reach the output.
+static void advances(eaves_status status, const eaves_array *initial, const Array outputs[2]) {
+    succeeds(status, status == EAVES_OK && initial == outputs[1].given ? 0 : 2, outputs);
+}
+
 static void one_linear_case(void) {
     size_t batch = MOSTLY(PICK(1, 2), 0), key_heads = MOSTLY(PICK(1, 2), 0), heads = key_heads * PICK(1, 3);
     size_t tokens = MOSTLY(PICK(1, 5, 70), 0), width = MOSTLY(PICK(1, 8, 17), 0), columns = MOSTLY(PICK(1, 16, 35), 0);
@@ -215,14 +220,15 @@ static void one_linear_case(void) {
     eaves_integers boundaries = below(8) ? (eaves_integers){0} : integers(2, tokens);
 
     Array r[] = {array(dtype, plus(gates, columns), OUTPUT), array(EAVES_F32, (Shape){4, {batch, heads, width, columns}}, OUTPUT)};
-    eaves_delta_rule rule = {sizeof rule, .cu_seqlens = boundaries, .normalize_qk = below(2)};
+    // Long keys make the state grow without bound.
+    eaves_delta_rule rule = {sizeof rule, .cu_seqlens = boundaries, .normalize_qk = tokens > 5 || below(2)};
     rule.q = array(dtype, keys, INPUT).given;
     rule.k = array(dtype, keys, INPUT).given;
     rule.v = array(dtype, r[0].shape, INPUT).given;
     rule.g = array(EAVES_F32, below(2) ? gates : plus(gates, width), INPUT).given;
     rule.beta = array(dtype, gates, INPUT).given;
     if (below(2)) rule.initial = below(2) ? r[1].given : array(EAVES_F32, r[1].shape, INPUT).given;
-    succeeds(eaves_gated_delta_rule(placed(&rule, sizeof rule), r[0].given, r[1].given, options), 2, r);
+    advances(eaves_gated_delta_rule(placed(&rule, sizeof rule), r[0].given, r[1].given, options), rule.initial, r);
 
     Array c[] = {array(dtype, (Shape){3, {batch, tokens, columns}}, OUTPUT), array(dtype, (Shape){3, {batch, width, columns}}, OUTPUT)};
     eaves_convolution conv = {sizeof conv, .cu_seqlens = boundaries, .silu = below(2)};
@@ -230,7 +236,7 @@ static void one_linear_case(void) {
     conv.weight = array(dtype, (Shape){2, {columns, MOSTLY(PICK(1, 2, 4), 0, 65)}}, INPUT).given;
     if (below(2)) conv.bias = array(dtype, (Shape){1, {columns}}, INPUT).given;
     if (below(2)) conv.initial = below(2) ? c[1].given : array(dtype, c[1].shape, INPUT).given;
-    succeeds(eaves_causal_conv1d(placed(&conv, sizeof conv), c[0].given, c[1].given, options), 2, c);
+    advances(eaves_causal_conv1d(placed(&conv, sizeof conv), c[0].given, c[1].given, options), conv.initial, c);
 }
 
 static unsigned long setting(const char *name, unsigned long otherwise) {
