@@ -78,7 +78,9 @@ pub struct Options {
 }
 
 // SAFETY: the size comes first, and the rest are numbers and nullable pointers without padding.
-unsafe impl Descriptor for Options {}
+unsafe impl Descriptor for Options {
+    const FIRST_SIZE: usize = std::mem::offset_of!(Self, block_mask);
+}
 // SAFETY: the one field used through a shared reference, `should_stop`, is polled on the calling thread.
 unsafe impl Sync for Options {}
 

@@ -10,7 +10,10 @@ use crate::status::{EAVES_ERROR_OUT_OF_MEMORY, EAVES_ERROR_UNSUPPORTED, EAVES_ER
 ///
 /// # Safety
 /// It starts with its `struct_size`, ends without padding, and is valid for any bytes, zeros included.
-pub(crate) unsafe trait Descriptor: Sized {}
+pub(crate) unsafe trait Descriptor: Sized {
+    /// Its size when first released. The fields after that came together, and count only if all are there.
+    const FIRST_SIZE: usize = size_of::<Self>();
+}
 
 /// Copies a descriptor from a caller built against any version of the header.
 ///
@@ -23,7 +26,7 @@ pub(crate) unsafe fn optional<T: Descriptor>(name: &str, from: *const T) -> Resu
     let mut copy = MaybeUninit::<T>::zeroed();
     // SAFETY: the caller's promise; `copy` has room for a `T`, and any bytes are a valid `Descriptor`.
     unsafe {
-        copy_descriptor(name, from.cast(), copy.as_mut_ptr().cast(), size_of::<T>())?;
+        copy_descriptor(name, from.cast(), copy.as_mut_ptr().cast(), [T::FIRST_SIZE, size_of::<T>()])?;
         Ok(Some(copy.assume_init()))
     }
 }
@@ -39,9 +42,14 @@ pub(crate) unsafe fn required<T: Descriptor>(name: &str, from: *const T) -> Resu
 ///
 /// # Safety
 /// - `from` points to as many bytes as its `struct_size` says.
-/// - `to` has room for `known` bytes.
+/// - `to` has room for `whole` bytes, and `first` is no more.
 #[inline(never)]
-unsafe fn copy_descriptor(name: &str, from: *const u8, to: *mut u8, known: usize) -> Result<()> {
+unsafe fn copy_descriptor(
+    name: &str,
+    from: *const u8,
+    to: *mut u8,
+    [first, whole]: [usize; 2],
+) -> Result<()> {
     /// Anything longer is taken for an uninitialised `struct_size`.
     const LONGEST: usize = 4096;
     // SAFETY: every descriptor starts with its size.
@@ -50,6 +58,7 @@ unsafe fn copy_descriptor(name: &str, from: *const u8, to: *mut u8, known: usize
         let fault = format_args!("struct_size is {size}; set it to the sizeof of the struct");
         return Err(Failure::new(EAVES_ERROR_VALUE, name, &fault));
     }
+    let known = if size < whole { first } else { whole };
     // SAFETY: `from` has `size` bytes and `to` has `known`.
     let unknown = unsafe {
         ptr::copy_nonoverlapping(from, to, size.min(known));

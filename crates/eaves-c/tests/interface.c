@@ -193,6 +193,8 @@ static void descriptors_from_older_and_newer_headers(void) {
     CHECK(try_with(&newer.known) == EAVES_OK);
     newer.added = 1;
     FAILS(try_with(&newer.known), EAVES_ERROR_UNSUPPORTED, "options");
+    eaves_options of_no_header = {offsetof(eaves_options, block_size), .block_mask = (eaves_array *)1};
+    FAILS(try_with(&of_no_header), EAVES_ERROR_UNSUPPORTED, "options");
     FAILS(try_with(&(eaves_options){0}), EAVES_ERROR_VALUE, "struct_size");
 }
 
