@@ -62,6 +62,16 @@ def test_bits_do_not_depend_on_threads_batch_layout_or_cuts(per_channel):
     assert all(torch.equal(a[1:], b) for a, b in zip(whole, alone, strict=True))
 
 
+def test_a_step_takes_a_state_of_any_layout():
+    arrays, state = inputs(1, 40, 64), randn(2, 4, 40, 128)
+    for own in (state[..., :64], state[..., ::2], state[..., :64].mT.contiguous().mT, state[:1, :1, :1, :64]):
+        own = own.expand(2, 4, 40, 64)
+        for ours, expected in zip(
+            gated_delta_rule(*arrays, state=own), by_tokens(*arrays, state=own), strict=True
+        ):
+            assert_close(ours, expected, 2e-5)
+
+
 def test_a_sequence_that_outlasts_one_task():
     arrays = [x[:, :1] for x in inputs(4200, 256, 256, batch=1)]
     state = gated_delta_rule(*(x[:, :, :4000] for x in arrays), threads=1)[1]

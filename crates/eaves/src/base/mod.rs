@@ -25,5 +25,7 @@ pub(crate) use shape::{Form, Shape, broadcast, broadcasts_to};
 pub use shape::{MOST_AXES, row_major_strides};
 pub(crate) use sparse::OrderedSum;
 pub use sparse::SparseSum;
-pub(crate) use tensor::{Layout, MOST_ROWS, Matrix, Plane, PlaneMut, Rows, RowsMut, Tensor, TensorMut};
+pub(crate) use tensor::{
+    Layout, MOST_ROWS, Matrix, MatrixMut, Plane, PlaneMut, Rows, RowsMut, Tensor, TensorMut,
+};
 pub use view::{View, ViewMut};

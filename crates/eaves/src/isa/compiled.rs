@@ -2,7 +2,7 @@
 
 use super::table::*;
 use super::{Geometry, Product};
-use crate::base::{Rows, RowsMut};
+use crate::base::{Matrix, MatrixMut, Rows, RowsMut};
 use crate::micro::linear::Tokens;
 use crate::micro::{self, *};
 use crate::simd::{self, Floats, Multiply, Simd};

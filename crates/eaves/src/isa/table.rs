@@ -1,7 +1,7 @@
 //! The table through which kernels reach the microkernels of one instruction set.
 
 use super::Geometry;
-use crate::base::{Rows, RowsMut};
+use crate::base::{Matrix, MatrixMut, Rows, RowsMut};
 use crate::micro::linear::Tokens;
 use crate::micro::{
     Column, DropoutPattern, Gemm, Lanes, Lookahead, MapOp, OnlineSoftmax, PackedQueries, Pairing, Ramp,
@@ -22,7 +22,7 @@ macro_rules! with_routines {
             convert::axpby(sum: &mut [T], rescale: T, part: &[T], weight: T);
             convert::dot_rows(a: &[T], b: &[T], stride: usize, dots: &mut [T]);
             convert::all_finite(data: &[T]) -> bool;
-            linear::delta_rule(tokens: &Tokens<'_, T>, state: &mut [T], values: (&mut [T], usize), ahead: &mut [Lookahead<'_>; 2]);
+            linear::delta_rule(tokens: &Tokens<'_, T>, state: (Option<Matrix<'_, T>>, MatrixMut<'_, T>), values: (&mut [T], usize), ahead: &mut [Lookahead<'_>; 2]);
             linear::decay(g: &mut [T], k: &[T], decayed_k: &mut [T]);
             linear::convolve(inputs: &[T], weights: &[T], width: usize, silu: bool, out: &mut [T]);
             pairs::quantise_rows(rows: &mut [T], stride: usize, for_dot: bool, steps: &mut [T]);

@@ -11,7 +11,7 @@
 
 use std::ops::Range;
 
-use crate::base::{MOST_ROWS, Plane, Result, Rows, Tensor, TensorMut, cut, overlap};
+use crate::base::{DType, MOST_ROWS, MatrixMut, Plane, Result, Rows, Tensor, TensorMut, cut, overlap};
 use crate::exec::{Scratch, Team, workspace};
 use crate::isa::Isa;
 use crate::micro::linear::{Tokens, state_columns};
@@ -101,8 +101,20 @@ impl Delta<'_> {
         let (stride, columns) = (geometry.padded(width), task.columns.len().next_multiple_of(step));
         let chunk = (CHUNK_ELEMENTS / stride).clamp(1, MAX_STRIP);
         let rows = chunk * stride;
+        let initial = if task.tokens.start > 0 { Some(self.state.layout()) } else { self.initial.as_ref() };
+        let initial = initial.map(|initial| initial.item(task.sequence));
+        // A single step uses the state where it lies. For more, it pays to gather its columns in L1.
+        let is_step = tokens.len() == 1 && columns == task.columns.len();
+        let mut unmoved = initial.filter(|_| is_step).and_then(|from| {
+            let from = from.slice_columns(task.columns.clone()).matrix(task.head, 0..width, DType::F32)?;
+            // SAFETY: the caller's promise.
+            let to = unsafe { self.state.claim(task.sequence) };
+            let to = to.slice_columns(task.columns.clone()).matrix(task.head)?;
+            (from.strides() == to.matrix().strides()).then_some((from, to))
+        });
+        let moved = if unmoved.is_some() { 0 } else { task.columns.len() };
         let mut buffers = Workspace {
-            state: width * columns,
+            state: width * moved.next_multiple_of(step),
             q: rows,
             k: rows,
             decayed_k: if self.spec.per_channel { rows } else { 0 },
@@ -113,15 +125,14 @@ impl Delta<'_> {
 
         let list = &mut Rows::new();
         // Each part of the state that is moved at once, and where it starts in the buffer.
-        let parts = cut(0..task.columns.len(), step).flat_map(|part| {
+        let parts = cut(0..moved, step).flat_map(|part| {
             let columns = task.columns.start + part.start..task.columns.start + part.end;
             cut(0..width, MOST_ROWS)
                 .map(move |rows| (part.start * width + rows.start * step, rows, columns.clone()))
         });
-        match if task.tokens.start > 0 { Some(self.state.layout()) } else { self.initial.as_ref() } {
+        match initial {
             Some(from) => parts.clone().for_each(|(at, rows, columns)| {
-                let rows =
-                    list.clear().run(&from.item(task.sequence).slice_columns(columns), task.head, rows);
+                let rows = list.clear().run(&from.slice_columns(columns), task.head, rows);
                 routines.widen(rows, 1.0, &mut buffers.state[at..], step);
             }),
             None => buffers.state.fill(0.0),
@@ -151,7 +162,11 @@ impl Delta<'_> {
             let decayed_k = if per_channel { &**decayed_k } else { &**k };
             let tokens = Tokens { q, k, decayed_k, decay, per_channel, width, stride, factors };
             for first in (0..columns).step_by(step) {
-                let state = &mut state[first * width..];
+                let part = first..first + step;
+                let state = match &mut unmoved {
+                    Some((from, to)) => (Some(from.slice_columns(part.clone())), to.slice_columns(part)),
+                    None => (None, MatrixMut::new(&mut state[first * width..], width, step)),
+                };
                 routines.delta_rule(&tokens, state, (&mut values[first..], columns), ahead);
             }
             // SAFETY: the caller's promise.

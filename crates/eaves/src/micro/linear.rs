@@ -2,7 +2,7 @@
 
 use super::lookahead::Lookahead;
 use super::{across, down};
-use crate::base::{Real, fault};
+use crate::base::{Matrix, MatrixMut, Real, fault};
 use crate::simd::{Simd, math};
 
 /// The columns of a state that go through the tokens together: enough to hide the latency of their sums, and few
@@ -27,13 +27,14 @@ pub(crate) struct Tokens<'a, T> {
 }
 
 /// Takes [`state_columns`] of a state through the tokens, and replaces their values by their outputs. One pass over them
-/// decays the state, writes a token, reads that token's output and reads for the next.
+/// decays the state, writes a token, reads that token's output and reads for the next. The first token starts from
+/// `initial` if there is one, which is laid out as `state` is.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "indices unroll into registers")]
 pub(crate) fn delta_rule<S: Simd>(
     simd: S,
     tokens: &Tokens<'_, S::Real>,
-    state: &mut [S::Real],
+    (initial, state): (Option<Matrix<'_, S::Real>>, MatrixMut<'_, S::Real>),
     (values, value_stride): (&mut [S::Real], usize),
     [early, late]: &mut [Lookahead<'_>; 2],
 ) {
@@ -44,9 +45,12 @@ pub(crate) fn delta_rule<S: Simd>(
         last.is_some_and(|end| end <= length)
     };
     let [decay_stride, decay_width] = if per_channel { [stride, width] } else { [1, 1] };
+    let (state, initial) = (state.matrix(), initial.as_ref().unwrap_or(state.matrix()));
+    let [row_stride, step] = state.strides();
     let suits = holds(tokens.q.len().min(tokens.k.len()).min(tokens.decayed_k.len()), count, stride, width)
         && holds(tokens.decay.len(), count, decay_stride, decay_width)
-        && holds(state.len(), width, columns, columns)
+        && (state.shape(), step) == ([width, columns], 1)
+        && (initial.shape(), initial.strides()) == (state.shape(), state.strides())
         && holds(values.len(), count, value_stride, columns);
     if !suits {
         fault();
@@ -55,11 +59,12 @@ pub(crate) fn delta_rule<S: Simd>(
     let (early, late) = (&mut early.pace(), &mut late.pace());
     // SAFETY: the checks above cover `count` tokens of `width` channels, and these columns.
     unsafe {
-        let origin = state.as_mut_ptr();
+        let (mut from, to) = (initial.origin(), state.origin().cast_mut());
         for channel in 0..width {
             let key = simd.splat_factor(*tokens.decayed_k.get_unchecked(channel));
+            let row = from.offset(channel as isize * row_stride);
             for v in 0..vectors {
-                read[v] = simd.mul_add(key, simd.load(origin.add(channel * columns + v * S::LANES)), read[v]);
+                read[v] = simd.mul_add(key, simd.load(row.add(v * S::LANES)), read[v]);
             }
         }
         for (token, &[on_read, on_write, on_out]) in tokens.factors.iter().enumerate() {
@@ -70,21 +75,22 @@ pub(crate) fn delta_rule<S: Simd>(
             }
             let [q, k] = [tokens.q, tokens.k].map(|rows| rows.as_ptr().add(token * stride));
             let next = tokens.decayed_k.as_ptr().add((token + 1).min(count - 1) * stride);
-            let (mut decay, mut row) = (tokens.decay.as_ptr().add(token * decay_stride), origin);
+            let (mut decay, mut row) = (tokens.decay.as_ptr().add(token * decay_stride), 0);
             let mut out = [simd.zero(); 4];
             read = out;
             for channel in 0..width {
                 let (query, key) = (simd.splat_factor(*q.add(channel)), simd.splat_factor(*k.add(channel)));
                 let (kept, next) = (simd.splat_factor(*decay), simd.splat_factor(*next.add(channel)));
                 for v in 0..vectors {
-                    let element =
-                        simd.mul_add(key, written[v], simd.mul(kept, simd.load(row.add(v * S::LANES))));
-                    simd.store(row.add(v * S::LANES), element);
+                    let old = simd.load(from.offset(row).add(v * S::LANES));
+                    let element = simd.mul_add(key, written[v], simd.mul(kept, old));
+                    simd.store(to.offset(row).add(v * S::LANES), element);
                     out[v] = simd.mul_add(query, element, out[v]);
                     read[v] = simd.mul_add(next, element, read[v]);
                 }
-                (decay, row) = (decay.wrapping_add(usize::from(per_channel)), row.wrapping_add(columns));
+                (decay, row) = (decay.wrapping_add(usize::from(per_channel)), row.wrapping_add(row_stride));
             }
+            from = to;
             for v in 0..vectors {
                 simd.store(value.add(v * S::LANES), simd.mul(out[v], simd.splat(on_out)));
             }

@@ -154,7 +154,7 @@ impl<'a> Program<'a> {
         Ok(())
     }
 
-    fn cost(&self) -> usize {
+    fn cost_per_score(&self) -> usize {
         let Code { instructions, registers: [registers, ..] } = &self.function;
         let on_pairs = instructions.iter().zip(&registers.each).filter(|(_, own)| own.class == Class::Pair);
         on_pairs.map(|(instruction, _)| instruction.cost()).sum()
@@ -189,7 +189,7 @@ impl<T: Real> ScoreFunction<T> for Program<'_> {
     }
 
     fn cost(&self) -> usize {
-        self.cost()
+        self.cost_per_score()
     }
 }
 

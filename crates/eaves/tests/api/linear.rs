@@ -42,7 +42,9 @@ fn delta_rule(inputs: &[Tensor; 5], mut state: Vec<f64>) -> [Vec<f64>; 2] {
 }
 
 pub fn check_delta_rule(cases: u32) {
-    let sizes = (1..4_usize, 0..80_usize, 1..70_usize, 0..70_usize, any::<bool>());
+    // A single step over whole vectors uses the state where it lies.
+    let (tokens, columns) = (prop_oneof![Just(1), 0..80_usize], prop_oneof![Just(64), 0..70_usize]);
+    let sizes = (1..4_usize, tokens, 1..70_usize, columns, any::<bool>());
     for_all(
         cases,
         (sizes, forms()),

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use super::Plane;
+use super::{Plane, PlaneMut};
 use crate::base::{DType, Real};
 
 /// A two-dimensional array of `T` with any strides, all of whose elements are readable.
@@ -60,6 +60,34 @@ impl<'a, T> Matrix<'a, T> {
     #[inline(always)]
     pub fn strides(&self) -> [isize; 2] {
         self.strides
+    }
+}
+
+/// A [`Matrix`] whose elements may be written.
+pub(crate) struct MatrixMut<'a, T>(Matrix<'a, T>);
+
+impl<'a, T> MatrixMut<'a, T> {
+    /// Rows that follow each other.
+    pub fn new(data: &'a mut [T], rows: usize, columns: usize) -> Self {
+        let matrix = Matrix::new(data, rows, columns, columns);
+        let (shape, strides) = (matrix.shape, matrix.strides);
+        Self(Matrix { origin: data.as_mut_ptr(), shape, strides, borrow: PhantomData })
+    }
+
+    pub fn slice_columns(&mut self, columns: Range<usize>) -> MatrixMut<'_, T> {
+        MatrixMut(Matrix { ..self.0 }.slice_columns(columns))
+    }
+
+    #[inline(always)]
+    pub fn matrix(&self) -> &Matrix<'_, T> {
+        &self.0
+    }
+}
+
+impl<'a> PlaneMut<'a> {
+    /// A head's rows, as [`Plane::matrix`].
+    pub fn matrix(self, head: usize) -> Option<MatrixMut<'a, f32>> {
+        self.0.matrix(head, 0..self.0.rows(), DType::F32).map(MatrixMut)
     }
 }
 

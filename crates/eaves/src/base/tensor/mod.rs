@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-pub(crate) use matrix::Matrix;
+pub(crate) use matrix::{Matrix, MatrixMut};
 pub(crate) use rows::{MOST_ROWS, Rows, RowsMut};
 
 use super::{DType, Line, Real, View, ViewMut, scalar};
