@@ -108,6 +108,18 @@ def test_a_padded_conversation(name, served):
     assert ("latent attention on eaves:" in report(ours)) == (name not in LINEAR)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", LINEAR | BOTH)
+def test_the_gated_norm_in_blocks(name, dtype, monkeypatch):
+    ours, sizes = models(name, AutoModel)[1].to(dtype), []
+    whole, rsqrt = conversation(ours, Cache(ours.config), (0, 34)), torch.rsqrt
+    monkeypatch.setattr(torch, "rsqrt", lambda x: sizes.append(x.numel()) or rsqrt(x))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    monkeypatch.setattr(_linear, "_NORM_BLOCK", 7 * 16)
+    assert_same(conversation(ours, Cache(ours.config), (0, 34)), whole)
+    assert min(sizes) <= 14
+
+
 SOME = ["qwen3_5_text", "kimi_linear", "deepseek_v3"]
 
 

@@ -29,6 +29,8 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _SILU = ("silu", "swish")
 # The layers do not keep their model's configuration, which says whether eaves is chosen.
 _CONFIG = "_eaves_config"
+# The elements of a block for each thread, so that the norm's temporaries stay in L2.
+_NORM_BLOCK = 1 << 16
 
 _Function = Callable[..., Any]
 
@@ -51,6 +53,9 @@ def is_linear(layer: torch.nn.Module) -> bool:
 def attach(layer: Any, config: object) -> None:
     vars(layer)[_CONFIG] = config
     _wrap(layer.__class__)
+    for child in layer.children():
+        if type(child).__name__.endswith("RMSNormGated"):
+            _wrap_norm(child.__class__)
 
 
 def obstacle(layer: torch.nn.Module) -> str | None:
@@ -85,6 +90,11 @@ def _wrap_functions(module: str) -> None:
     for name, function in (ours | dict.fromkeys(_RULES, _delta_rule)).items():
         if name in names:
             names[name] = _preferring(function, names[name])
+
+
+@functools.cache
+def _wrap_norm(kind: Any) -> None:
+    kind.forward = _preferring(functools.partial(_norm_in_blocks, kind.forward), kind.forward)
 
 
 def _preferring(ours: _Function, stock: _Function) -> _Function:
@@ -185,4 +195,20 @@ def _convolve_step(
     out: Tensor = _native.causal_conv1d(
         (hidden_states.mT, weight), bias, (conv_state.mT, True), bool(activation), None, None
     )[0].mT
+    return out
+
+
+def _norm_in_blocks(
+    stock: _Function, step: _Step, norm: torch.nn.Module, *inputs: Tensor, **named: Any
+) -> Tensor | None:
+    """The gated norm after the rule. On a whole prompt, each of its operators would fault in fresh pages."""
+    block = _NORM_BLOCK * torch.get_num_threads()
+    if named or len(inputs) != 2 or inputs[0].numel() <= block or not _suit(*inputs, *norm.parameters()):
+        return None
+    if (shape := inputs[0].shape) != inputs[1].shape:
+        return None
+    out = inputs[0].new_empty(shape)
+    blocks = (torch.split(x.reshape(-1, shape[-1]), max(block // shape[-1], 1)) for x in (out, *inputs))
+    for to, states, gate in zip(*blocks, strict=True):
+        to.copy_(stock(norm, states, gate))
     return out
