@@ -16,10 +16,13 @@ import torch
 
 import eaves
 import flex_reference
+import gpu_reference
 import linear_reference
 import reference
+from eaves import flash_attn
 from eaves.torch import flex_attention
 from support import assert_close
+from test_quantized import FORMATS, ggml_bytes, ggml_values
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 
@@ -72,7 +75,7 @@ def plain(array):
 class Call:
     """A valid call, and its answer by the reference."""
 
-    def __init__(self, rng, *, axes=None, tensor=None):
+    def __init__(self, rng, *, axes=None, tensor=None, blocks=False):
         self.rng, numbers = rng, np.random.default_rng(rng.getrandbits(32))
         self.tensor = rng.random() < 0.5 if tensor is None else tensor
         self.batch = [rng.choice([1, 2]) for _ in range(rng.choice([0, 1, 1, 3]) if axes is None else axes)]
@@ -81,8 +84,11 @@ class Call:
             rng.choice([0, 1, 1, 3, 17, 70]),
             rng.choice([0, 1, 9, 65, 130]),
         )
-        heads, (width, value_width) = kv_heads * rng.choice([1, 3]), rng.choices([1, 3, 8, 17, 32], k=2)
-        self.dtype = rng.choice([np.float32, np.float32, np.float16, np.float64])
+        heads, (width, value_width) = (
+            kv_heads * rng.choice([1, 3]),
+            rng.choices([32, 64, 96] if blocks else [1, 3, 8, 17, 32], k=2),
+        )
+        self.dtype = rng.choice([np.float32, np.float32, np.float16, *[np.float64] * (not blocks)])
         self.tolerance = {np.float16: 2e-3, np.float32: 1e-5, np.float64: 1e-12}[self.dtype]
 
         def array(*shape, dtype=self.dtype):
@@ -181,6 +187,73 @@ def test_cache():
     for_all(check)
 
 
+def test_blocks():
+    def check(rng):
+        call = Call(rng, blocks=True)
+        (q, *kv), stored = call.arrays, []
+        for x in kv:
+            blocks = eaves.quantize(x, rng.choice(FORMATS))
+            data = guarded(blocks.nbytes, rng).reshape(blocks.data.shape)
+            data[...] = np.asarray(blocks.data)
+            assert not data.size or np.array_equal(data, ggml_bytes(plain(x).float(), blocks.format))
+            stored.append(eaves.Quantized(torch.from_numpy(data) if call.tensor else data, blocks.format))
+        compute = rng.choice(["f32", "auto"])
+        out = eaves.attention(q, *stored, **call.options, compute=compute, out=call.new_out())
+        expected = call.expected(
+            plain(q), *(ggml_values(x) if x.nbytes else torch.empty(x.shape) for x in stored)
+        )
+        # `auto` may round to 16 bits, beside the blocks' 8 or 4.
+        assert_close(plain(out), expected, call.tolerance + 2e-3 * (compute == "auto"))
+
+    for_all(check)
+
+
+def test_a_cache_file_keeps_the_bits_and_a_damaged_one_is_refused_or_harmless(tmp_path):
+    refusals, path = [], tmp_path / "cache"
+
+    def check(rng):
+        call = Call(rng, axes=1, blocks=True)
+        q, k, v = call.arrays
+        batch, kv_heads, keys, width = k.shape
+        form = {name: rng.random() < 0.3 for name in ("rotate_k", "rotate_v")}
+        dtype = rng.choice([*FORMATS, "f16", "float8_e4m3fn"])
+        cache = eaves.KVCache(batch, kv_heads, width, dtype=dtype, value_dim=v.shape[3], **form)
+        cache.append(k, v, [rng.randint(0, keys) for _ in range(batch)])
+        cache.save(path)
+        assert np.array_equal(eaves.KVCache.load(path).attend(q), cache.attend(q))
+        data = bytearray(path.read_bytes())
+        data[rng.randrange(min(len(data), 600))] = rng.choice(b'09-e"{] \xff')
+        path.write_bytes(data[: rng.choice([None, None, rng.randrange(len(data))])])
+        try:
+            loaded = eaves.KVCache.load(path)
+        except ValueError as error:
+            refusals.append(error)
+        else:
+            assert loaded.read("f32")[0].shape[2] == max(loaded.lengths)
+
+    for_all(check)
+    assert len(refusals) > CASES / 2
+
+
+def test_flash_attn_over_packed_sequences_and_pages():
+    def check(rng):
+        queries, keys = ([rng.choice([0, 1, 3, 17, 70]) for _ in range(2)] + [1] for _ in range(2))
+        q, k, v = (scattered(x.numpy(), rng, tensor=True) for x in gpu_reference.packed(queries, keys))
+        causal, window = rng.random() < 0.5, tuple(rng.choices([-1, -1, 0, 5], k=2))
+        expected, _ = gpu_reference.attend_packed(q, k, v, queries, keys, causal=causal, window=window)
+        table = None
+        if rng.random() < 0.5:
+            pages = gpu_reference.in_pages([k.split(keys), v.split(keys)], rng.choice([1, 7, 16]))
+            k, v, table = (scattered(x.numpy(), rng, repeats=False, tensor=True) for x in pages)
+        lengths = *map(gpu_reference.cumulative, (queries, keys)), max(queries), max(keys)
+        out = flash_attn.flash_attn_varlen_func(
+            q, k, v, *lengths, causal=causal, window_size=window, block_table=table
+        )
+        assert_close(out, expected, 1e-5)
+
+    for_all(check)
+
+
 def test_nonsense_is_refused_with_nothing_written_or_else_harmless():
     names = ["q", "k", "v", *eaves.attention.__kwdefaults__.keys() - {"out"}]
     refusals = []
@@ -221,7 +294,7 @@ def linear_call(rng):
         arguments = {"x": array(batch, length, channels), "weight": array(channels, taps)}
         options = sometimes(bias=array(channels), state=state, activation="silu")
         return eaves.causal_conv1d, linear_reference.convolved, arguments | options
-    key_heads, (width, value_width) = rng.choice([1, 2]), rng.choices([1, 3, 16, 33, 72], k=2)
+    key_heads, (width, value_width) = rng.choice([1, 2]), rng.choices([1, 3, 16, 33, 64, 72], k=2)
     tokens = batch, key_heads * rng.choice([1, 3]), length
     arguments = {
         "q": array(batch, key_heads, length, width),

@@ -47,6 +47,7 @@ static void *guarded(size_t bytes) {
 static void *placed(const void *from, size_t bytes) { return memcpy(guarded(bytes), from, bytes); }
 
 // For each dtype: its size, and the little-endian bits of 1, of NaN and of the mark of an unwritten output.
+// Those of a block are its scale's, and its codes all mean 1.
 static const struct { size_t size; uint64_t one, nan, mark; } TYPES[] = {
     [EAVES_F32] = {4, 0x3f800000, 0x7fc00000, 0x47000000},
     [EAVES_F64] = {8, 0x3ff0000000000000, 0x7ff8000000000000, 0x40e0000000000000},
@@ -57,7 +58,18 @@ static const struct { size_t size; uint64_t one, nan, mark; } TYPES[] = {
     [EAVES_BOOL] = {1, 1, 0, 7},
     [EAVES_I32] = {4, 1, 0x7fffffff, 7},
     [EAVES_I64] = {8, 1, 0x7fffffff, 7},
+    [EAVES_Q8_0] = {34, 0x3c00, 0x7e00, 0x7800},
+    [EAVES_Q4_0] = {18, 0x3c00, 0x7e00, 0x7800},
 };
+
+static int is_block(eaves_dtype dtype) { return dtype >= EAVES_Q8_0; }
+
+static size_t in_elements(eaves_dtype dtype, size_t numbers) { return is_block(dtype) ? numbers / 32 : numbers; }
+
+static void put(char *to, eaves_dtype dtype, uint64_t value) {
+    memset(to, dtype == EAVES_Q8_0 ? 1 : 0x99, TYPES[dtype].size);
+    memcpy(to, &value, is_block(dtype) ? 2 : TYPES[dtype].size);
+}
 
 typedef struct { size_t rank, sizes[MOST_RANK]; } Shape;
 typedef struct { const eaves_array *given; char *origin; eaves_dtype dtype; Shape shape; ptrdiff_t strides[MOST_RANK]; } Array;
@@ -83,13 +95,13 @@ static char *element(const Array *array, size_t index) {
 
 static uint64_t bits(const Array *array, size_t index) {
     uint64_t value = 0;
-    memcpy(&value, element(array, index), TYPES[array->dtype].size);
+    memcpy(&value, element(array, index), is_block(array->dtype) ? 2 : TYPES[array->dtype].size);
     return value;
 }
 
 // A mistake never claims more memory than there is, which no library could notice.
 static Array array(eaves_dtype dtype, Shape shape, Role role) {
-    Array made = {NULL, NULL, MOSTLY(dtype, EAVES_F64, EAVES_BF16, EAVES_BOOL), shape, {0}};
+    Array made = {NULL, NULL, MOSTLY(dtype, EAVES_F64, EAVES_BF16, EAVES_BOOL, EAVES_Q4_0), shape, {0}};
     if (shape.rank && !below(100)) made.shape.sizes[below(shape.rank)]++;
     size_t span = 1, offset = 0, size = TYPES[made.dtype].size, dense = !below(3), turn = below(3) ? 0 : below(3);
     for (size_t i = 0; i < shape.rank; i++) {
@@ -101,16 +113,16 @@ static Array array(eaves_dtype dtype, Shape shape, Role role) {
     }
     char *memory = guarded(span * size);
     made.origin = memory + offset * size;
-    for (size_t i = 0; i < span; i++) memcpy(memory + i * size, &TYPES[made.dtype].nan, size);
-    const uint64_t *value = role == INPUT ? &TYPES[made.dtype].one : &TYPES[made.dtype].mark;
-    for (size_t i = 0, count = elements(&made); i < count; i++) memcpy(element(&made, i), value, size);
+    for (size_t i = 0; i < span; i++) put(memory + i * size, made.dtype, TYPES[made.dtype].nan);
+    uint64_t value = role == INPUT ? TYPES[made.dtype].one : TYPES[made.dtype].mark;
+    for (size_t i = 0, count = elements(&made); i < count; i++) put(element(&made, i), made.dtype, value);
 
     eaves_array given = {sizeof given, made.origin, made.dtype, (uint32_t)shape.rank,
                          placed(made.shape.sizes, shape.rank * sizeof(size_t)),
                          dense ? NULL : placed(made.strides, shape.rank * sizeof(ptrdiff_t))};
     switch (below(500)) {
     case 0: given.data = NULL; break;
-    case 1: given.data = made.origin + (size > 1); break;
+    case 1: given.data = made.origin + (size > 1 && !is_block(made.dtype)); break;
     case 2: given.dtype = (eaves_dtype)PICK(-1, 11, INT32_MAX); break;
     case 3: given.rank = (uint32_t)PICK(65, UINT32_MAX); break;
     case 4: given.shape = NULL; break;
@@ -158,11 +170,16 @@ static void one_case(void) {
     eaves_dtype dtype = PICK(EAVES_F32, EAVES_F32, EAVES_F64, EAVES_BF16, EAVES_F16);
     eaves_dtype wide = dtype == EAVES_F64 ? dtype : EAVES_F32;
     eaves_dtype stored = below(4) || dtype == EAVES_F64 ? dtype : PICK(EAVES_F16, EAVES_F8_E4M3, EAVES_F8_E5M2);
+    if (!below(5)) {
+        stored = PICK(EAVES_Q8_0, EAVES_Q4_0);
+        width = MOSTLY(PICK(32, 64, 96), 17), value_width = MOSTLY(PICK(32, 64), 0);
+    }
     Shape rows = plus(plus(batch, heads), queries), result = plus(rows, value_width);
     Shape held = form == PAGED ? (Shape){3, {2, kv_heads, page}} : plus(plus(batch, kv_heads), keys);
     Array q = array(dtype, plus(rows, width), INPUT);
-    Array k = array(form == CACHED ? dtype : stored, plus(held, width), INPUT);
-    Array v = array(form == CACHED ? dtype : stored, plus(held, value_width), INPUT);
+    eaves_dtype given = form == CACHED ? dtype : stored;
+    Array k = array(given, plus(held, in_elements(given, width)), INPUT);
+    Array v = array(given, plus(held, in_elements(given, value_width)), INPUT);
 
     eaves_options o = {sizeof o, .causal = !below(3), .keep_denormals = !below(5), .threads = below(4)};
     o.backend = eaves_backend(below(3));
@@ -189,21 +206,52 @@ static void one_case(void) {
         eaves_cache *cache;
         eaves_reals none = {0};
         if (!succeeds(eaves_cache_new(items, kv_heads, width, value_width, stored, none, none, &cache), 0, r)) return;
+        int rotates = !below(3) && succeeds(eaves_cache_set_rotation(cache, below(2), below(2)), 0, r);
         succeeds(eaves_cache_append(cache, k.given, v.given, integers(items, keys)), 0, r);
         succeeds(eaves_cache_reorder(cache, integers(items, items ? items - 1 : 0)), 0, r);
         succeeds(eaves_cache_append(cache, k.given, v.given, (eaves_integers){0}), 0, r);
         succeeds(eaves_cache_crop(cache, integers(items, keys)), 0, r);
-        succeeds(eaves_cache_lengths(cache, guarded(items * sizeof(size_t)), items), 0, r);
-        if (succeeds(eaves_cache_attend(cache, q.given, outputs, options), 3, r)) check_ones_or_zeros(r);
+        size_t *lengths = guarded(items * sizeof(size_t)), longest = 0;
+        if (succeeds(eaves_cache_lengths(cache, lengths, items), 0, r) && below(2)) {
+            for (size_t item = 0; item < items; item++) longest = lengths[item] > longest ? lengths[item] : longest;
+            Shape all = {3, {items, kv_heads, longest}};
+            Array s[] = {array(stored, plus(all, in_elements(stored, width)), OUTPUT),
+                         array(stored, plus(all, in_elements(stored, value_width)), OUTPUT)};
+            if (succeeds(eaves_cache_read_stored(cache, s[0].given, s[1].given), 2, s)) {
+                int64_t *counts = guarded(items * sizeof *counts);
+                for (size_t item = 0; item < items; item++) counts[item] = (int64_t)below(lengths[item] + 1);
+                succeeds(eaves_cache_append_stored(cache, s[0].given, s[1].given, (eaves_integers){counts, items}), 0, r);
+            }
+        }
+        // Rotated ones are rounded.
+        if (succeeds(eaves_cache_attend(cache, q.given, outputs, options), 3, r) && !rotates) check_ones_or_zeros(r);
         eaves_cache_free(cache);
-    } else if (succeeds(eaves_attention(q.given, k.given, v.given, outputs, options), 3, r)) {
+        Array to = array(stored, plus(held, in_elements(stored, width)), OUTPUT);
+        succeeds(eaves_convert(k.given, to.given, below(2) ? options : NULL), 1, &to);
+        return;
+    }
+
+    size_t capacity = PICK(0, 1, 40, 4000);
+    succeeds(eaves_explain(q.given, k.given, v.given, dtype, options, guarded(capacity), capacity, NULL), 0, r);
+    eaves_prepared *plan = NULL;
+    if (!below(3)) succeeds(eaves_prepare(q.given, k.given, v.given, options, &plan), 0, r);
+    if (plan && !below(10)) options = NULL;
+    eaves_status status = plan ? eaves_prepared_attention(plan, q.given, k.given, v.given, outputs, options)
+                               : eaves_attention(q.given, k.given, v.given, outputs, options);
+    if (succeeds(status, 3, r)) {
         check_ones_or_zeros(r);
         Array g[] = {array(dtype, q.shape, OUTPUT), array(wide, k.shape, OUTPUT), array(dtype, v.shape, OUTPUT)};
         const eaves_array *d_out = array(dtype, result, INPUT).given;
-        eaves_saved saved = {sizeof saved, q.given, k.given, v.given, r[0].given, r[2].given, d_out};
-        eaves_gradients gradients = {sizeof gradients, g[0].given, g[1].given, g[2].given};
-        succeeds(eaves_backward(placed(&saved, sizeof saved), placed(&gradients, sizeof gradients), options), 3, g);
+        const eaves_saved *saved =
+            PLACED(eaves_saved, sizeof(eaves_saved), q.given, k.given, v.given, r[0].given, r[2].given, d_out);
+        const eaves_gradients *wanted = PLACED(eaves_gradients, sizeof(eaves_gradients), g[0].given, g[1].given, g[2].given);
+        succeeds(plan ? eaves_prepared_backward(plan, saved, wanted, options) : eaves_backward(saved, wanted, options), 3, g);
+
+        Array m[] = {array(dtype, result, OUTPUT), array(wide, rows, OUTPUT)};
+        const eaves_array *outs[] = {r[0].given, d_out}, *lses[] = {r[1].given, array(wide, rows, INPUT).given};
+        succeeds(eaves_merge(2, placed(outs, sizeof outs), placed(lses, sizeof lses), m[0].given, m[1].given, NULL), 2, m);
     }
+    eaves_prepared_free(plan);
 }
 
 // A state that changes in place starts as marks, which may rightly stay in it or reach the output.
@@ -213,7 +261,7 @@ static void advances(eaves_status status, const eaves_array *initial, const Arra
 
 static void one_linear_case(void) {
     size_t batch = MOSTLY(PICK(1, 2), 0), key_heads = MOSTLY(PICK(1, 2), 0), heads = key_heads * PICK(1, 3);
-    size_t tokens = MOSTLY(PICK(1, 5, 70), 0), width = MOSTLY(PICK(1, 8, 17), 0), columns = MOSTLY(PICK(1, 16, 35), 0);
+    size_t tokens = MOSTLY(PICK(1, 5, 70), 0), width = MOSTLY(PICK(1, 8, 17), 0), columns = MOSTLY(PICK(1, 16, 32, 35), 0);
     eaves_dtype dtype = MOSTLY(PICK(EAVES_F32, EAVES_BF16, EAVES_F16), EAVES_F64);
     Shape keys = {4, {batch, key_heads, tokens, width}}, gates = {3, {batch, heads, tokens}};
     const eaves_options *options = PLACED(eaves_options, sizeof(eaves_options), .threads = below(4));
