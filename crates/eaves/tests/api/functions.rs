@@ -5,6 +5,7 @@ use eaves::{
 };
 use proptest::prelude::*;
 
+use crate::backward::upstream;
 use crate::case::{Case, Inputs};
 use crate::reference;
 use crate::strategy::{self, for_all};
@@ -26,7 +27,7 @@ fn score_shape(case: &Case) -> [usize; 4] {
     [case.sizes.batch, case.sizes.heads, case.sizes.queries, case.sizes.keys]
 }
 
-/// Out, and the gradients of q, k, v and of this many parameters, where the gradient of out is out itself.
+/// Out, and the gradients of q, k, v and of this many parameters.
 fn train(inputs: &Inputs, options: &Options<'_>, parameters: usize) -> eaves::Result<[Tensor; 5]> {
     let (mut answer, mut sums) = (inputs.case.empty_outputs(), vec![f64::NAN; parameters]);
     let [q, k, v] = [&inputs.q, &inputs.k, &inputs.v].map(Tensor::view);
@@ -41,18 +42,21 @@ fn train(inputs: &Inputs, options: &Options<'_>, parameters: usize) -> eaves::Re
         [&inputs.q, &inputs.k, &inputs.v].map(|like| Tensor::nan(like.dtype, &like.shape, Layout::RowMajor));
     let wanted = Gradients::new().q(d_q.view_mut()).k(d_k.view_mut()).v(d_v.view_mut());
     let wanted = if parameters > 0 { wanted.parameters(&mut sums) } else { wanted };
-    let (out, stats) = (answer.out.view(), answer.stats.view());
-    eaves::backward(&Saved::new(&q, &k, &v, &out, &stats, &out), wanted, options)?;
+    let ([d_out, _], out, stats) = (upstream(&inputs.case), answer.out.view(), answer.stats.view());
+    eaves::backward(&Saved::new(&q, &k, &v, &out, &stats, &d_out.view()), wanted, options)?;
     Ok([answer.out.clone(), d_q, d_k, d_v, Tensor::dense(DType::F64, &[parameters], &sums)])
 }
 
 /// Judges all but the parameters' gradient, and returns that of the bias with the size of its terms.
 fn assert_like_reference(results: &[Tensor; 5], dense: &Inputs) -> [Vec<f64>; 2] {
     let d_lse = vec![0.0; score_shape(&dense.case)[..3].iter().product()];
-    let want = reference::attention(dense, Some((&results[0].values(), &d_lse)));
-    for (got, want) in results.iter().zip([&want.out, &want.d_q, &want.d_k, &want.d_v]) {
-        let largest = want.iter().fold(1.0, |largest, value| value.abs().max(largest));
-        got.assert_close("a result", want, |_| 5e-5 * largest);
+    let want = reference::attention(dense, Some((&upstream(&dense.case)[0].values(), &d_lse)));
+    results[0].assert_close("out", &want.out, |_| 1e-5);
+    // By the size of their terms, since over a single key those cancel to zero.
+    for ((got, want), sizes) in
+        results[1..].iter().zip([&want.d_q, &want.d_k, &want.d_v]).zip(&want.term_sizes)
+    {
+        got.assert_rms_close("a gradient", want, sizes, 2e-6);
     }
     [want.d_bias, want.term_sizes[3].clone()]
 }
