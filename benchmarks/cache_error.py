@@ -18,7 +18,7 @@ ROTATIONS = {"not rotated": (False, False), "keys rotated": (True, False), "both
 
 def predictions(model: Any, tokens: torch.Tensor, cache: eaves.transformers.Cache) -> torch.Tensor:
     """Each query reads the stored keys, its own included, so one pass stands for decoding every token."""
-    logits: torch.Tensor = model(tokens, past_key_values=cache).logits[0]
+    logits: torch.Tensor = model(tokens, cache=cache).logits[0]
     return logits.log_softmax(-1)
 
 

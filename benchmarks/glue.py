@@ -38,7 +38,7 @@ class Decoder:
         self.step()
 
     def step(self) -> None:
-        self.model(torch.tensor([[100]]), past_key_values=self.cache)
+        self.model(torch.tensor([[100]]), cache=self.cache)
 
     def step_with_hooks(self, wrap: Wrapper) -> None:
         """Wraps the three functions through which transformers reaches eaves."""
