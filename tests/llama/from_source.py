@@ -27,7 +27,12 @@ def log_probabilities(folder, cache, launcher):
     assert bool(served(done.stderr)) == bool(launcher)
     with np.load(file) as saved:
         logits = {job: rows.astype(np.float64) for job, rows in saved.items()}
-    return {job: rows - np.log(np.exp(rows).sum(axis=1, keepdims=True)) for job, rows in logits.items()}
+    return {job: rows - np.log(np.exp(rows).sum(axis=2, keepdims=True)) for job, rows in logits.items()}
+
+
+def standard_error(by_token):
+    """Over the passages: within one, a rounded key moves all later tokens together."""
+    return by_token.mean(axis=1).std(ddof=1) / len(by_token) ** 0.5
 
 
 @pytest.fixture(scope="module")
@@ -39,8 +44,11 @@ def reference(tmp_path_factory):
 def test_divergence(reference, tmp_path, cache):
     def divergence(name, launcher):
         logs = log_probabilities(tmp_path, cache, launcher)
-        by_token = {job: (np.exp(want) * (want - logs[job])).sum(axis=1) for job, want in reference.items()}
-        print(f"\n{cache}, {name}:", *(f"{job} {tokens.mean():.2e}" for job, tokens in by_token.items()))
-        return np.concatenate(list(by_token.values())).mean()
+        jobs = {job: (np.exp(want) * (want - logs[job])).sum(axis=2) for job, want in reference.items()}
+        means = (f"{job} {x.mean():.2e} +-{standard_error(x) / x.mean():.0%}" for job, x in jobs.items())
+        print(f"\n{cache}, {name}:", *means)
+        return np.concatenate(list(jobs.values()), axis=1)
 
-    assert divergence("eaves", [*EAVES, "--"]) <= divergence("stock", [])
+    excess = divergence("eaves", [*EAVES, "--"]) - divergence("stock", [])
+    # With these, both have little but the cache's error, and each layer's last bits decide how that rounds.
+    assert excess.mean() <= (3 * standard_error(excess) if cache in ("f16", "q4_0") else 0)

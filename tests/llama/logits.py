@@ -1,4 +1,4 @@
-"""Saves the logits of SmolLM2 for a text, by llama-cpp-python: logits.py FILE CACHE_TYPE.
+"""Saves the logits of SmolLM2 for some passages, by llama-cpp-python: logits.py FILE CACHE_TYPE.
 
 llama-perplexity keeps its reference in 16 bits, too few to tell apart the kernels for an f16 cache.
 """
@@ -10,7 +10,7 @@ import llama_cpp
 import numpy as np
 from programs import HOME, MODEL
 
-PROMPT, STEPS = 1024, 32
+PASSAGES, PROMPT, STEPS = 8, 1024, 32
 
 file, cache = sys.argv[1:]
 if "GGML_BACKEND_PATH" in os.environ:
@@ -27,8 +27,13 @@ model = llama_cpp.Llama(
     type_v=kind,
     verbose=False,
 )
-tokens = model.tokenize((HOME / "source" / "vendor" / "llama.cpp" / "CONTRIBUTING.md").read_bytes())
-model.eval(tokens[:PROMPT])
-for token in tokens[PROMPT : PROMPT + STEPS]:
-    model.eval([token])
-np.savez(file, prompt=model.scores[1:PROMPT:2], generation=model.scores[PROMPT : PROMPT + STEPS])
+text = model.tokenize((HOME / "source" / "vendor" / "llama.cpp" / "docs" / "build.md").read_bytes())
+prompt, generation = [], []
+for passage in np.reshape(text[: PASSAGES * (PROMPT + STEPS)], (PASSAGES, -1)).tolist():
+    model.reset()
+    model.eval(passage[:PROMPT])
+    for token in passage[PROMPT:]:
+        model.eval([token])
+    prompt.append(model.scores[7:PROMPT:8].copy())
+    generation.append(model.scores[PROMPT : PROMPT + STEPS].copy())
+np.savez(file, prompt=prompt, generation=generation)
