@@ -156,7 +156,9 @@ def test_backward():
     def check(rng):
         call = Call(rng, tensor=True)
         exact = [plain(x).double().requires_grad_() for x in call.arrays]
-        ours, d_out = [x.requires_grad_() for x in call.arrays], call.new_out().div_(7)
+        ours, d_out = [x.requires_grad_() for x in call.arrays], call.new_out()
+        # Equal rows would round alike, and their errors add up.
+        d_out.copy_(torch.randn(d_out.shape, generator=torch.Generator().manual_seed(rng.getrandbits(32))))
         gradients = torch.autograd.grad(eaves.attention(*ours, **call.options), ours, d_out)
         for got, want in zip(
             gradients, torch.autograd.grad(call.expected(*exact), exact, d_out), strict=True
