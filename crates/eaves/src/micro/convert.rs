@@ -339,10 +339,15 @@ pub(crate) fn all_finite<S: Simd>(simd: S, data: &[S::Real]) -> bool {
             (*residue, at) = (simd.add(*residue, simd.sub(vector, vector)), at + S::LANES);
         }
     }
-    let [a, b, c, d] = residues;
-    let mut all = simd.sum(simd.add(simd.add(a, b), simd.add(c, d))) == S::Real::ZERO;
-    for value in data.get(at..).unwrap_or_default() {
-        all &= value.is_finite();
+    let [mut a, b, c, d] = residues;
+    while S::fits(data, at) {
+        let vector = simd.get(data, at);
+        (a, at) = (simd.add(a, simd.sub(vector, vector)), at + S::LANES);
     }
-    all
+    let mut residue = simd.sum(simd.add(simd.add(a, b), simd.add(c, d)));
+    // Not `is_finite`, which compiles to a comparison that valgrind gets wrong for NaN.
+    for &value in data.get(at..).unwrap_or_default() {
+        residue += value * S::Real::ZERO;
+    }
+    residue == S::Real::ZERO
 }
