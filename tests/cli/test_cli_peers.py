@@ -133,6 +133,7 @@ def test_no_compile_is_reported_only_where_flex_would_have_run(flex_form, run_js
         ("--shape 2,4,1,600,32 --kv-heads 2 --kv-dtype f16", 2),
         ("--shape 1,4,1,300,64 --kv-heads 2 --kv-dtype q8_0", 2),
         ("--shape 1,4,70,64 --kv-heads 2 --kv-dtype Q4_0 --pattern causal", 1),
+        ("strided", 1),
         ("--shape 1,4,1,70,32 --kv-heads 2 --kv-dtype fp8", 0),
     ],
 )

@@ -46,7 +46,7 @@ def _flash(path: str, w: Workload, inputs: Inputs, threads: int) -> Call:
     for index, (array, dtype) in enumerate(operands):
         shape = Quantized(array, dtype).shape if dtype == w.blocks else array.shape
         tensors[index] = library.ggml_new_tensor_4d(context, ggml.TYPES[dtype], *shape[::-1])
-        ctypes.memmove(library.ggml_get_data(tensors[index]), array.ctypes.data, array.nbytes)
+        ctypes.memmove(library.ggml_get_data(tensors[index]), array.tobytes(), array.nbytes)
     node = library.ggml_flash_attn_ext(context, *tensors, w.width**-0.5, 0.0, w.softcap or 0.0)
     graph = library.ggml_new_graph(context)
     library.ggml_build_forward_expand(graph, node)
