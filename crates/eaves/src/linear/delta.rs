@@ -14,7 +14,7 @@ use std::ops::Range;
 use crate::base::{DType, MOST_ROWS, MatrixMut, Plane, Result, Rows, Tensor, TensorMut, cut, overlap};
 use crate::exec::{Scratch, Team, workspace};
 use crate::isa::Isa;
-use crate::micro::linear::{Tokens, state_columns};
+use crate::micro::linear::{Tokens, state_columns, step_columns};
 use crate::micro::{Lookahead, MAX_STRIP};
 use crate::spec::DeltaSpec;
 
@@ -161,8 +161,9 @@ impl Delta<'_> {
             let (per_channel, factors) = (self.spec.per_channel, &factors[..now.len()]);
             let decayed_k = if per_channel { &**decayed_k } else { &**k };
             let tokens = Tokens { q, k, decayed_k, decay, per_channel, width, stride, factors };
-            for first in (0..columns).step_by(step) {
-                let part = first..first + step;
+            let span = if unmoved.is_some() { step_columns(geometry.lanes) } else { step };
+            for part in cut(0..columns, span) {
+                let first = part.start;
                 let state = match &mut unmoved {
                     Some((from, to)) => (Some(from.slice_columns(part.clone())), to.slice_columns(part)),
                     None => (None, MatrixMut::new(&mut state[first * width..], width, step)),

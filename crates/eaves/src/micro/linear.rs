@@ -11,6 +11,11 @@ pub(crate) const fn state_columns(lanes: usize) -> usize {
     if lanes < 8 { 4 * lanes } else { 2 * lanes }
 }
 
+/// The same for a single token. It reads for no next one, which frees the registers for longer rows. Those load faster.
+pub(crate) const fn step_columns(lanes: usize) -> usize {
+    4 * lanes
+}
+
 /// Some tokens of one head. The arrays have a row of `stride` for each.
 pub(crate) struct Tokens<'a, T> {
     pub q: &'a [T],
@@ -26,12 +31,28 @@ pub(crate) struct Tokens<'a, T> {
     pub factors: &'a [[T; 3]],
 }
 
-/// Takes [`state_columns`] of a state through the tokens, and replaces their values by their outputs. One pass over them
-/// decays the state, writes a token, reads that token's output and reads for the next. The first token starts from
-/// `initial` if there is one, which is laid out as `state` is.
+/// Takes [`state_columns`] of a state through the tokens, or [`step_columns`] through one, and replaces their values by
+/// their outputs. The first token starts from `initial` if there is one, which is laid out as `state` is.
+#[inline(always)]
+pub(crate) fn delta_rule<S: Simd>(
+    simd: S,
+    tokens: &Tokens<'_, S::Real>,
+    (initial, state): (Option<Matrix<'_, S::Real>>, MatrixMut<'_, S::Real>),
+    values: (&mut [S::Real], usize),
+    ahead: &mut [Lookahead<'_>; 2],
+) {
+    let columns = state.matrix().shape()[1];
+    if columns > state_columns(S::LANES) && columns == step_columns(S::LANES) && tokens.factors.len() == 1 {
+        recur::<S, true>(simd, tokens, (initial, state), values, ahead);
+    } else {
+        recur::<S, false>(simd, tokens, (initial, state), values, ahead);
+    }
+}
+
+/// One pass over the columns decays the state, writes a token, reads that token's output and reads for the next.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "indices unroll into registers")]
-pub(crate) fn delta_rule<S: Simd>(
+fn recur<S: Simd, const IS_STEP: bool>(
     simd: S,
     tokens: &Tokens<'_, S::Real>,
     (initial, state): (Option<Matrix<'_, S::Real>>, MatrixMut<'_, S::Real>),
@@ -39,7 +60,8 @@ pub(crate) fn delta_rule<S: Simd>(
     [early, late]: &mut [Lookahead<'_>; 2],
 ) {
     let &Tokens { width, stride, per_channel, .. } = tokens;
-    let (count, columns) = (tokens.factors.len(), state_columns(S::LANES));
+    let count = tokens.factors.len();
+    let columns = if IS_STEP { step_columns(S::LANES) } else { state_columns(S::LANES) };
     let holds = |length: usize, rows: usize, stride: usize, width: usize| {
         let last = rows.checked_sub(1).and_then(|last| last.checked_mul(stride)?.checked_add(width));
         last.is_some_and(|end| end <= length)
@@ -93,6 +115,10 @@ pub(crate) fn delta_rule<S: Simd>(
             from = to;
             for v in 0..vectors {
                 simd.store(value.add(v * S::LANES), simd.mul(out[v], simd.splat(on_out)));
+            }
+            // Said outright, so that the compiler drops the read for the next token.
+            if IS_STEP {
+                break;
             }
             early.advance(simd, width * columns);
             late.advance(simd, width * columns);

@@ -42,8 +42,9 @@ fn delta_rule(inputs: &[Tensor; 5], mut state: Vec<f64>) -> [Vec<f64>; 2] {
 }
 
 pub fn check_delta_rule(cases: u32) {
-    // A single step over whole vectors uses the state where it lies.
-    let (tokens, columns) = (prop_oneof![Just(1), 0..80_usize], prop_oneof![Just(64), 0..70_usize]);
+    // A single step over whole vectors uses the state where it lies, four vectors at a time and then two.
+    let whole = (1..8_usize).prop_map(|sixteens| 16 * sixteens);
+    let (tokens, columns) = (prop_oneof![Just(1), 0..80_usize], prop_oneof![whole, 0..70_usize]);
     let sizes = (1..4_usize, tokens, 1..70_usize, columns, any::<bool>());
     for_all(
         cases,
