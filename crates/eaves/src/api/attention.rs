@@ -30,7 +30,8 @@ impl<'a> Outputs<'a> {
     }
 
     /// Also writes what [`backward`](crate::backward) needs: like [`lse`](Self::lse), with a last axis of 2. Each row's
-    /// maximum and sum are kept apart, because a very low bias would swallow the sum in an lse.
+    /// maximum and sum are kept apart, because a very low bias would swallow the sum in an lse. A score of NaN or
+    /// +inf makes both NaN.
     pub fn stats(self, stats: ViewMut<'a>) -> Self {
         Self { stats: Some(stats), ..self }
     }

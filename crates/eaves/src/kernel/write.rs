@@ -62,8 +62,10 @@ impl Targets<'_> {
             }
             if let Some(stats) = &mut stats {
                 for (row, (head, query)) in rows() {
-                    stats.set(head, query, 0, state.get(row).max);
-                    stats.set(head, query, 1, state.get(row).sum);
+                    // A maximum over NaN depends on the order of the comparisons, and so on the threads.
+                    let RowState { max, sum } = state.get(row);
+                    stats.set(head, query, 0, if sum.to_f64().is_nan() { sum } else { max });
+                    stats.set(head, query, 1, sum);
                 }
             }
         }

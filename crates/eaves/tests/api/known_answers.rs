@@ -1,6 +1,6 @@
 //! Small inputs that attention kernels tend to get wrong, through both decode and prefill.
 
-use eaves::{Compute, DType, Options};
+use eaves::{Compute, DType, Options, Outputs};
 
 use crate::case::{Case, Inputs};
 use crate::tensor::{Layout, Random, Tensor};
@@ -41,6 +41,19 @@ fn a_nan_query_gives_nan_unless_it_sees_no_key() {
         |i| i.mask = Some(Tensor::full(DType::Bool, &[], 0.0)),
         0.0,
     );
+}
+
+#[test]
+fn a_row_of_nan_has_nan_for_its_maximum_too() {
+    for (backend, queries) in eaves::backends().into_iter().flat_map(|backend| [(backend, 1), (backend, 40)])
+    {
+        let q = Tensor::full(DType::F32, &[1, queries, 1], 1.0);
+        let k = Tensor::dense(DType::F32, &[1, 3, 1], &[1.0, f64::NAN, 2.0]);
+        let [mut out, mut stats] = [1, 2].map(|width| Tensor::full(DType::F32, &[1, queries, width], 0.0));
+        let outputs = Outputs::new(out.view_mut()).stats(stats.view_mut());
+        eaves::attention(&q.view(), &k.view(), &k.view(), outputs, &Options::new().backend(backend)).unwrap();
+        assert!(stats.values().iter().all(|x| x.is_nan()), "{backend}: {:?}", stats.values());
+    }
 }
 
 #[test]
