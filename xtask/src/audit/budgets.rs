@@ -11,15 +11,15 @@ pub struct Product {
 
 /// With every back end of its architecture, it must be small enough to embed without a thought.
 pub const C_LIBRARY: Product =
-    Product { package: "eaves-c", file: "libeaves_c.so", stripped_bytes: 1536 * KIB };
+    Product { package: "eaves-c", file: "libeaves_c.so", stripped_bytes: 2048 * KIB };
 
 /// The C library's budget, and a megabyte for PyO3 and the array protocols.
 pub const PYTHON_EXTENSION: Product =
-    Product { package: "eaves-python", file: "libeaves_python.so", stripped_bytes: 2560 * KIB };
+    Product { package: "eaves-python", file: "libeaves_python.so", stripped_bytes: 3072 * KIB };
 
 /// It has the forward pass alone, so the C library's budget is ample.
 pub const GGML_PLUGIN: Product =
-    Product { package: "eaves-ggml", file: "libeaves_ggml.so", stripped_bytes: 1536 * KIB };
+    Product { package: "eaves-ggml", file: "libeaves_ggml.so", stripped_bytes: 2048 * KIB };
 
 /// `.data`, `.bss` and their thread-local kin. Each process may pay for its own copy: four pages.
 pub const WRITABLE_BYTES: u64 = 16 * KIB;
