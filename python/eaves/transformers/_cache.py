@@ -78,6 +78,12 @@ class Cache(DynamicCache):
             return StoredWindowLayer.of(stock, self._storage)
         return StoredLayer.of(stock, self._storage) if type(stock) is DynamicLayer else stock
 
+    def _begin_pass(self, model: torch.nn.Module) -> None:
+        """Called before the outermost forward pass of a model that runs on eaves."""
+
+    def _end_pass(self) -> None:
+        """Called once that pass has returned normally."""
+
     @property
     def nbytes(self) -> int:
         """The memory that the layers' states take, with spare room. A shared page counts for each holder."""
