@@ -7,14 +7,14 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from eaves.transformers import _latent, _linear
-from eaves.transformers._models import names_used_by
+from eaves.transformers import _latent, _linear, _passes
+from eaves.transformers._models import is_chosen, names_used_by
 
 
 @functools.cache
 def watch_models() -> None:
-    """Wraps, once, the two methods after which a model may have chosen eaves."""
-    for name in ("post_init", "set_attn_implementation"):
+    """Wraps, once, the methods after which a model may have chosen eaves."""
+    for name in ("post_init", "set_attn_implementation", "__setstate__"):
         setattr(PreTrainedModel, name, _then_attach(getattr(PreTrainedModel, name)))
 
 
@@ -23,17 +23,15 @@ def _then_attach(stock: Callable[..., Any]) -> Callable[..., Any]:
     def method(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
         result = stock(model, *args, **kwargs)
         for _, layer, config in _layers(model, "", None):
-            if _is_chosen(config) and _linear.is_linear(layer):
+            if is_chosen(config) and isinstance(layer, PreTrainedModel):
+                _passes.attach(type(layer))
+            elif is_chosen(config) and _linear.is_linear(layer):
                 _linear.attach(layer, config)
-            elif _is_chosen(config) and _latent.is_latent(type(layer)):
+            elif is_chosen(config) and _latent.is_latent(type(layer)):
                 _latent.attach(layer)
         return result
 
     return method
-
-
-def _is_chosen(config: object) -> bool:
-    return getattr(config, "_attn_implementation", None) == "eaves"
 
 
 def _layers(module: nn.Module, name: str, config: object) -> Iterator[tuple[str, nn.Module, object]]:
@@ -51,7 +49,7 @@ def _way(layer: nn.Module, config: object) -> str | None:
     if "ALL_ATTENTION_FUNCTIONS" not in names_used_by(layer):
         is_innermost = not any("Attention" in type(x).__name__ for x in layer.modules() if x is not layer)
         return "attention of its own" if "Attention" in type(layer).__name__ and is_innermost else None
-    if not _is_chosen(config := getattr(layer, "config", config)):
+    if not is_chosen(config := getattr(layer, "config", config)):
         return f'attention on "{getattr(config, "_attn_implementation", None)}"'
     if not _latent.is_latent(type(layer)):
         return "attention on eaves"

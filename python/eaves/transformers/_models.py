@@ -9,6 +9,10 @@ from typing import Any
 import torch
 
 
+def is_chosen(config: object) -> bool:
+    return getattr(config, "_attn_implementation", None) == "eaves"
+
+
 def _modeling_names(config_class: type) -> dict[str, Any]:
     """The globals of the `modeling_*` module beside the configuration's; empty if there is none."""
     name = config_class.__module__.replace("configuration_", "modeling_")
