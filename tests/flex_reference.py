@@ -16,6 +16,8 @@ class Gathering(torch.overrides.TorchFunctionMode):
         if function != torch.Tensor.__getitem__:
             return function(*args, **kwargs or {})
         indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+        if not all(isinstance(index, (torch.Tensor, int)) for index in indices):
+            return function(*args)
         return torch.ops.aten.index(args[0], [torch.as_tensor(index) for index in indices])
 
 

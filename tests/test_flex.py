@@ -284,8 +284,15 @@ def test_an_index_may_not_spill_into_the_next_row():
         (lambda s, b, h, i, j: s if i > j else -s, "cannot branch"),
         (lambda s, *_: math.exp(s), "not a Python number"),
         (lambda s, b, h, i, j: s + torch.ones(4, 3)[h], "down to one element"),
-        (lambda s, b, h, i, j: s + torch.ones(4, 3)[h].sum(), "for sum"),
-        (lambda s, b, h, i, j: s + (i * 2**40 * 2**20) % 3, "below 2"),
+        (lambda s, b, h, i, j: s + torch.ones(4, 2000)[h].sum(), "a row of at most 1024"),
+        (lambda s, b, h, i, j: s + torch.ones(4, 3)[h].cumsum(0)[1], "no cumsum"),
+        (lambda s, b, h, i, j: s + s.view(torch.int32), "no view as another type"),
+        (lambda s, b, h, i, j: s.to(torch.float8_e4m3fn).float(), "no arithmetic in torch.float8_e4m3fn"),
+        (lambda s, b, h, i, j: s.round(decimals=1), "no round with decimals"),
+        (lambda s, b, h, i, j: s + torch.ones(30)[i : j + 1].sum(), "no slice that follows a tensor"),
+        (lambda s, b, h, i, j: s + (torch.ones(4, 30)[h] * 2)[j], "a row that it has computed"),
+        (lambda s, b, h, i, j: s + [1.0, 2.0, 3.0, 4.0][h], "not a Python number"),
+        (lambda s, b, h, i, j: s + torch.tensor(h), "no tensor"),
     ],
 )
 def test_what_eaves_lacks_is_named(score_mod, message):

@@ -7,6 +7,7 @@ import io
 import pytest
 import torch
 from torch.nn.attention.flex_attention import flex_attention as imported_earlier
+from torch.utils import checkpoint
 
 import eaves.torch
 from eaves.torch import Route, flex_attention
@@ -112,6 +113,17 @@ def test_a_compiled_function_follows_lengths_and_captured_values(dynamic):
         assert_close(attend(q, k, v, blocks(mods(keys)[1], q, k)), dense(q * 2, k, v, *mods(keys))[0] + 1)
 
 
+def test_a_compiled_function_follows_the_length_of_a_row():
+    compiled = torch.compile(flex_attention, backend="aot_eager", fullgraph=True, dynamic=True)
+
+    def product_of(rows):
+        return lambda s, b, h, i, j: s + (rows[i] * rows[j]).sum(-1) / rows[j].shape[0]
+
+    for width in (3, 5):
+        score_mod, inputs = product_of(randn(21, width)), qkv(kv_heads=4)
+        assert_close(compiled(*inputs, score_mod), dense(*inputs, score_mod)[0])
+
+
 class Layer(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -138,7 +150,7 @@ def test_checkpointing_and_autocast():
     layer, (q, k, v) = Layer(), qkv()
     plain, again = (
         torch.autograd.grad(out.sum(), layer.slopes)[0]
-        for out in (layer(q, k, v), torch.utils.checkpoint.checkpoint(layer, q, k, v, use_reentrant=False))
+        for out in (layer(q, k, v), checkpoint.checkpoint(layer, q, k, v, use_reentrant=False))
     )
     assert torch.equal(plain, again)
     with torch.autocast("cpu"):
@@ -165,3 +177,43 @@ def test_a_transformers_model_trains_with_flex_attention():
         gradients.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
     assert list(patch.calls) == [Route("eaves")]
     assert_close(*gradients)
+
+
+@pytest.mark.parametrize("policy", ["MUST_SAVE", "PREFER_RECOMPUTE"])
+def test_selective_checkpointing_under_the_patch(policy):
+    def context():
+        return checkpoint.create_selective_checkpoint_contexts(
+            lambda *_, **__: checkpoint.CheckpointPolicy[policy]
+        )
+
+    def flex(*arguments, **options):
+        return checkpoint.checkpoint(
+            imported_earlier, *arguments, use_reentrant=False, context_fn=context, **options
+        )
+
+    with eaves.torch.patch() as patch:
+        check_case(flex, "t5")
+    assert list(patch.calls) == [Route("eaves")]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 takes gradients on a CPU")
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_where_torch_cannot_take_over_the_reason_is_ours(backend):
+    inputs = [x.requires_grad_() for x in qkv(kv_heads=4)]
+    flex = torch.compile(imported_earlier, backend=backend, fullgraph=True) if backend else imported_earlier
+    with eaves.torch.patch(), pytest.raises(Exception, match="eaves has no lgamma"):
+        flex(*inputs, lacking)
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_large_and_narrow_numbers_mean_what_they_do_to_torchs_own_function(backend):
+    times, ids = 1.7e9 + torch.arange(21).double(), torch.arange(21).int() * 104_729
+    rows, bits = randn(21, 5).bfloat16(), (torch.arange(27).view(9, 3) * 37).to(torch.uint8)
+
+    def score_mod(s, b, h, i, j):
+        return s + times[j] / 8 + (ids[i] * ids[j]) % 5 + (rows[i] * rows[j] > 0.3).sum(-1)
+
+    inputs = qkv(kv_heads=4)
+    block_mask = blocks(lambda b, h, i, j: (bits[i, j >> 3] & (1 << (j & 7))) != 0, *inputs[:2])
+    flex = torch.compile(flex_attention, backend=backend, fullgraph=True) if backend else flex_attention
+    assert_close(flex(*inputs, score_mod, block_mask), imported_earlier(*inputs, score_mod, block_mask))

@@ -1,8 +1,8 @@
 //! What FlexAttention adds to a call: a block mask, and traced functions with the tensors that they read.
 
-use eaves::program::{Program, Source, Stray};
+use eaves::program::{Precision, Program, Source, Stray};
 use eaves::{DType, Options};
-use pyo3::exceptions::PyIndexError;
+use pyo3::exceptions::{PyIndexError, PyRuntimeError};
 use pyo3::prelude::*;
 
 use crate::Object;
@@ -11,7 +11,7 @@ use crate::error::to_python;
 
 /// `eaves.torch._flex.lowering.Function`, whose fields these are.
 #[derive(FromPyObject)]
-struct Function<'py>(Vec<Source>, Vec<Source>, Vec<(Object<'py>, usize, String)>, bool);
+struct Function<'py>(Vec<Source>, Vec<Source>, Vec<(Object<'py>, usize, String)>, (bool, bool));
 
 /// The states and size of the blocks, `score_mod` and `mask_mod`.
 #[derive(FromPyObject)]
@@ -53,9 +53,12 @@ fn borrow<'py>(function: &Option<Function<'py>>) -> PyResult<Vec<Array<'py>>> {
 }
 
 fn bind<'a>(function: &Option<Function<'_>>, arrays: &'a [Array<'_>]) -> PyResult<Option<Program<'a>>> {
-    let Some(Function(code, derivative, tables, double)) = function else { return Ok(None) };
+    let Some(Function(code, derivative, tables, (double, keeps_denormals))) = function else {
+        return Ok(None);
+    };
+    let precision = Precision { double: *double, keeps_denormals: *keeps_denormals };
     let views = arrays.iter().zip(tables).map(|(array, (_, first, _))| Ok((array.view()?, *first)));
-    Program::new([code, derivative], &views.collect::<PyResult<Vec<_>>>()?, *double)
+    Program::new([code, derivative], &views.collect::<PyResult<Vec<_>>>()?, precision)
         .map(Some)
         .map_err(to_python)
 }
@@ -65,8 +68,11 @@ fn check(name: &str, function: &Option<Function<'_>>, program: Option<Program<'_
     let Some(Stray { table, place: [b, h, q, kv] }) = program.outcome().map_err(to_python)? else {
         return Ok(());
     };
-    Err(PyIndexError::new_err(format!(
-        "{name} indexes a tensor of shape {} out of range, at b={b}, h={h}, q_idx={q}, kv_idx={kv}",
-        tables[table].2
-    )))
+    let place = format!("at b={b}, h={h}, q_idx={q}, kv_idx={kv}");
+    Err(match table.map(|table| &tables[table].2) {
+        Some(shape) => {
+            PyIndexError::new_err(format!("{name} indexes a tensor of shape {shape} out of range, {place}"))
+        }
+        None => PyRuntimeError::new_err(format!("{name} divides an integer by zero, {place}")),
+    })
 }

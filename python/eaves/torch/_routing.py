@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._guards import CompileContext
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from eaves import _torch_hooks
 from eaves._operators import depends_on_data
@@ -38,14 +39,20 @@ class Call(NamedTuple):
     enable_gqa: bool = False
 
 
-def reason_in_context(tensors: Sequence[Any]) -> str | None:
-    """Why torch must serve any attention on these tensors, the query first, at this moment."""
+def reason_in_context(tensors: Sequence[Any], *, in_checkpoints: bool = False) -> str | None:
+    """Why torch must serve any attention on these tensors, the query first, at this moment.
+
+    With `in_checkpoints`, selective checkpointing is no reason, though its policy will not know our operator.
+    """
     query = tensors[0]
     if query.is_nested:
         return "nested tensor"
     if not query.is_cpu:
         return f"device {query.device.type}"
     traced = _torch_hooks.has_dispatch_mode()
+    if traced and in_checkpoints:
+        modes = _get_current_dispatch_mode_stack()
+        traced = any(type(mode).__module__ != "torch.utils.checkpoint" for mode in modes)
     # Every other tracer or mode expects torch's operators, and so may whatever runs its graph later.
     if traced and CompileContext.current_compile_id() is None:
         return "dispatch mode, as in torch.export or FlopCounterMode"

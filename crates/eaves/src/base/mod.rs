@@ -26,6 +26,6 @@ pub use shape::{MOST_AXES, row_major_strides};
 pub(crate) use sparse::OrderedSum;
 pub use sparse::SparseSum;
 pub(crate) use tensor::{
-    Layout, MOST_ROWS, Matrix, MatrixMut, Plane, PlaneMut, Rows, RowsMut, Tensor, TensorMut,
+    Layout, MOST_ROWS, Matrix, MatrixMut, Plane, PlaneMut, Reading, Rows, RowsMut, Tensor, TensorMut,
 };
 pub use view::{View, ViewMut};

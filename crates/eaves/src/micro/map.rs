@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 
+use crate::base::dtype::{f16_to_f32, f32_to_bf16, f32_to_f16};
 use crate::base::{Real, fault};
 use crate::simd::{Simd, math};
 
@@ -13,7 +14,7 @@ pub(crate) enum MapOp {
     Sub,
     Mul,
     Div,
-    /// With the sign of `b`.
+    /// Of integers, with the sign of `b`.
     Remainder,
     /// NaN where either is.
     Min,
@@ -22,6 +23,12 @@ pub(crate) enum MapOp {
     Floor,
     /// To nearest even.
     Round,
+    /// The whole part. Where an i64 cannot hold that, its lowest value, as x86-64 has it.
+    ToInteger,
+    /// The nearest number of that type.
+    ToSingle,
+    ToBf16,
+    ToHalf,
     Sqrt,
     Exp,
     Tanh,
@@ -91,6 +98,17 @@ pub(crate) fn map<S: Simd>(
             }
         };
     }
+    macro_rules! each_lane {
+        (|$lane:ident| $result:expr) => {
+            each!(|a, _, _| {
+                let mut lanes = simd.to_array(a);
+                for $lane in &mut lanes[..S::LANES] {
+                    *$lane = $result;
+                }
+                simd.get(&lanes, 0)
+            })
+        };
+    }
     match op {
         MapOp::Copy => each!(|a, _, _| a),
         MapOp::Add => each!(|a, b, _| simd.add(a, b)),
@@ -103,13 +121,17 @@ pub(crate) fn map<S: Simd>(
         MapOp::Abs => each!(|a, _, _| simd.abs(a)),
         MapOp::Floor => each!(|a, _, _| floor(simd, a)),
         MapOp::Round => each!(|a, _, _| round(simd, a)),
-        MapOp::Sqrt => each!(|a, _, _| {
-            let mut lanes = simd.to_array(a);
-            for lane in &mut lanes[..S::LANES] {
-                *lane = lane.sqrt();
-            }
-            simd.get(&lanes, 0)
+        MapOp::ToInteger => each!(|a, _, _| {
+            let (whole, lowest) = (floor(simd, simd.abs(a)), S::Real::of(i64::MIN as f64));
+            let signed = simd.select(simd.less(a, zero), simd.sub(zero, whole), whole);
+            simd.select(simd.less(whole, simd.splat(-lowest)), signed, simd.splat(lowest))
         }),
+        MapOp::ToSingle => each_lane!(|lane| S::Real::of_f32(lane.to_f32())),
+        MapOp::ToBf16 => {
+            each_lane!(|lane| S::Real::of_f32(f32::from_bits(u32::from(f32_to_bf16(to_odd(*lane))) << 16)));
+        }
+        MapOp::ToHalf => each_lane!(|lane| S::Real::of_f32(f16_to_f32(f32_to_f16(to_odd(*lane))))),
+        MapOp::Sqrt => each_lane!(|lane| lane.sqrt()),
         MapOp::Exp => each!(|a, _, _| math::exp_of_any(simd, a)),
         MapOp::Tanh => each!(|a, _, _| math::tanh(simd, a, S::Real::ONE)),
         MapOp::Less => each!(|a, b, _| simd.select(simd.less(a, b), one, zero)),
@@ -127,12 +149,23 @@ pub(crate) fn map<S: Simd>(
     }
 }
 
+/// The f32 on either side whose last bit is set, unless one is exact. Rounding that further is as good as rounding once.
+#[inline(always)]
+fn to_odd<T: Real>(x: T) -> f32 {
+    let near = x.to_f32();
+    let (is_past, is_short) = (T::of_f32(near).abs() > x.abs(), T::of_f32(near).abs() < x.abs());
+    f32::from_bits(near.to_bits().wrapping_sub(is_past.into()) | u32::from(is_past | is_short))
+}
+
 #[inline(always)]
 fn round<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     // From this magnitude on, every number is whole.
     let whole = S::Real::ROUNDER / S::Real::of(1.5);
-    let shift = simd.select(simd.less(x, simd.zero()), simd.splat(-whole), simd.splat(whole));
-    simd.select(simd.less(simd.abs(x), simd.splat(whole)), simd.sub(simd.add(x, shift), shift), x)
+    let (size, whole) = (simd.abs(x), simd.splat(whole));
+    let rounded = simd.select(simd.less(size, whole), simd.sub(simd.add(size, whole), whole), size);
+    // A product keeps the sign of a zero, and so does a zero that is passed on.
+    let positive = simd.select(simd.less(simd.zero(), x), rounded, x);
+    simd.select(simd.less(x, simd.zero()), simd.mul(rounded, simd.splat(-S::Real::ONE)), positive)
 }
 
 #[inline(always)]

@@ -2,9 +2,10 @@
 //! and `mask_mod`.
 //!
 //! Each instruction runs over many scores, so interpreting it costs little. A value that is the same along a tile's rows,
-//! keys or diagonals is computed once for each. Integers and truth values are held as floats.
+//! keys or diagonals is computed once for each. Truth values are held as floats, and so are integers that fit.
 
 mod code;
+mod integer;
 mod registers;
 mod run;
 
@@ -17,7 +18,7 @@ use registers::{Class, Heads, Registers};
 use run::Run;
 
 use crate::base::{Error, Plane, Real, Reals, Result, SparseSum, Tensor, View, ensure};
-use crate::exec::Scratch;
+use crate::exec::{Scratch, with_float_state};
 use crate::isa::{DOUBLE_MAPS, Maps, default_backend, maps};
 use crate::spec::{MaskFunction, ScoreFunction, TileIndices};
 
@@ -25,6 +26,7 @@ use crate::spec::{MaskFunction, ScoreFunction, TileIndices};
 pub struct Program<'a> {
     /// Without them, it computes in f64.
     single: Option<&'static Maps<f32>>,
+    keeps_denormals: bool,
     function: Code,
     derivative: Code,
     tables: Vec<Table<'a>>,
@@ -32,11 +34,20 @@ pub struct Program<'a> {
     failure: OnceLock<Error>,
 }
 
-/// An index that was out of range for a visible key.
+/// How exactly a function must compute.
+#[derive(Clone, Copy)]
+pub struct Precision {
+    /// In f64, as floats of that type and integers from 2^23 on need.
+    pub double: bool,
+    /// A function that compares or rounds floats must tell a denormal number from zero.
+    pub keeps_denormals: bool,
+}
+
+/// An index that was out of range for a visible key, or an integer that was divided by zero.
 #[derive(Clone, Copy, Debug)]
 pub struct Stray {
-    /// The table's number.
-    pub table: usize,
+    /// The number of the table that was indexed.
+    pub table: Option<usize>,
     /// The item, head, query and key.
     pub place: [usize; 4],
 }
@@ -69,12 +80,12 @@ enum Job<'j> {
 }
 
 impl<'a> Program<'a> {
-    /// Each table is a matrix, with the index of its first element among the parameters. With `double`, it computes in
-    /// f64, as f64 scores and integers from 2^23 on need. It must run on the default back end.
+    /// Each table is a matrix, with the index of its first element among the parameters. It must run on the default
+    /// back end.
     pub fn new(
         [function, derivative]: [&[Source]; 2],
         tables: &[(View<'a>, usize)],
-        double: bool,
+        Precision { double, keeps_denormals }: Precision,
     ) -> Result<Self> {
         let table = |(view, first_parameter): &(View<'a>, usize)| {
             let (shape, dtype) = (view.shape(), view.dtype());
@@ -87,6 +98,7 @@ impl<'a> Program<'a> {
         };
         Ok(Self {
             single: Some(maps(default_backend()?)?).filter(|_| !double),
+            keeps_denormals,
             function: Code::new(function, tables.len())?,
             derivative: Code::new(derivative, tables.len())?,
             tables: tables.iter().map(table).collect::<Result<_>>()?,
@@ -101,14 +113,17 @@ impl<'a> Program<'a> {
     }
 
     fn run(&self, code: &Code, tile: &TileIndices<'_>, job: Job<'_>) {
-        if !code.instructions.is_empty()
-            && let Err(failure) = match self.single {
+        let mut job = Some(job).filter(|_| !code.instructions.is_empty());
+        let mut work = || {
+            let outcome = job.take().map(|job| match self.single {
                 Some(maps) => self.run_in(maps, code, tile, job),
                 None => self.run_in(DOUBLE_MAPS, code, tile, job),
+            });
+            if let Some(Err(failure)) = outcome {
+                self.failure.get_or_init(|| failure);
             }
-        {
-            self.failure.get_or_init(|| failure);
-        }
+        };
+        if self.keeps_denormals { with_float_state(false, &mut work) } else { work() }
     }
 
     fn run_in<T: Real>(

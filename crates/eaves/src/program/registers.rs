@@ -89,7 +89,7 @@ impl Registers {
                 }
             };
             // A load keeps its indices, to find the one that was out of range.
-            let in_place = !matches!(instruction.op, Op::Load(_));
+            let in_place = !matches!(instruction.op, Op::Load(..));
             if in_place {
                 release(&mut free, &each);
             }
@@ -128,7 +128,9 @@ fn classes(code: &[Instruction], heads: Heads) -> Vec<Register> {
             Op::Input(Input::Key) => KEY,
             Op::Input(Input::Distance) => DISTANCE,
             Op::Scatter(_) => of(&instruction.operands()[..2]),
-            Op::Vector(_) | Op::Scalar(_) | Op::Load(_) => of(instruction.operands()),
+            Op::Vector(_) | Op::Scalar(_) | Op::Integer(_) | Op::CheckDivisor | Op::Load(..) => {
+                of(instruction.operands())
+            }
         });
     }
     // A value of the head alone repeats along the diagonals, so its register serves the rows too.

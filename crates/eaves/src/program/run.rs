@@ -148,10 +148,18 @@ impl<'r, T: Real> Run<'r, T> {
                     }
                 }
             }
-            Op::Load(table) => {
+            Op::Integer(op) => vectors().for_each(|vectors| op.run(vectors)),
+            Op::CheckDivisor => {
+                let has_zero =
+                    |lanes: &[Cell<T>]| lanes.iter().fold(false, |any, x| any | (x.get() == T::ZERO));
+                if vectors().any(|[divisors, ..]| has_zero(divisors)) {
+                    self.find_stray(None, index, part);
+                }
+            }
+            Op::Load(table, reading) => {
                 let plane = &self.program.tables[table].plane;
-                if !vectors().fold(true, |are_inside, vectors| plane.look_up(vectors) & are_inside) {
-                    self.find_stray(table, index, part);
+                if !vectors().fold(true, |are_inside, vectors| plane.look_up(reading, vectors) & are_inside) {
+                    self.find_stray(Some(table), index, part);
                 }
             }
         }
@@ -191,10 +199,10 @@ impl<'r, T: Real> Run<'r, T> {
         }
     }
 
-    /// Records an index that is out of range, unless only hidden keys and spare lanes have it.
+    /// Records an index that is out of the table's range, or else a divisor of zero, unless only hidden keys and spare lanes have it.
     #[cold]
-    fn find_stray(&self, table: usize, index: usize, part: Part) {
-        let (tile, lanes, plane) = (self.tile, self.lanes(), &self.program.tables[table].plane);
+    fn find_stray(&self, table: Option<usize>, index: usize, part: Part) {
+        let (tile, lanes) = (self.tile, self.lanes());
         let part_of = |row: usize| if self.decodes() { row } else { row / lanes };
         let value = |operand: usize, row: usize, key: usize| {
             let Register { class, start, .. } = self.registers.each[operand];
@@ -212,7 +220,10 @@ impl<'r, T: Real> Run<'r, T> {
             if self.program.stray.get().is_some() {
                 return;
             }
-            let is_stray = |&key: &usize| plane.position(value(a, row, key), value(b, row, key)).is_none();
+            let is_stray = |&key: &usize| {
+                let (a, b) = (value(a, row, key), value(b, row, key));
+                table.map_or(a == T::ZERO, |table| self.program.tables[table].plane.position(a, b).is_none())
+            };
             let stray = (0..tile.keys.len()).filter(is_stray).fold(0_u128, |keys, key| keys | 1 << key);
             if let seen @ 1.. = if stray == 0 { 0 } else { stray & (tile.seen)(row) } {
                 let ((head, query), key) = (tile.rows[row], tile.keys.start + seen.trailing_zeros() as usize);

@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor
 from torch._higher_order_ops.flex_attention import flex_attention as _operator
 from torch.nn.attention import flex_attention as _stock
+from torch.utils.checkpoint import _StopRecomputationError
 
 from eaves.torch._flex import tracing
 from eaves.torch._flex.tracing import Mod
@@ -66,6 +67,7 @@ def _call(self: Any, *args: Any, **kwargs: Any) -> Any:
         )
 
     def decline() -> Any:
+        _stock._validate_device(*inputs)  # It refuses gradients, on which a compiler would fail only later.
         factor = 1 / math.sqrt(inputs[0].shape[-1]) if scale is None else scale
         out, *rows = _stock_call(
             self, *inputs, score_mod, blocks, factor, options, score_captures, mask_captures
@@ -76,17 +78,28 @@ def _call(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def route(inputs: Sequence[Tensor], serve: Mod, decline: Mod) -> Any:
-    """Serves a call under a patch if eaves can, and counts it."""
-    if why := reason_in_context(inputs):
+    """Serves a call under a patch if eaves can, and counts it. If neither can, the error is ours."""
+    # torch has no backward pass on a CPU, so it could not take over in a checkpoint.
+    if why := reason_in_context(inputs, in_checkpoints=True):
         count(Route("torch", why))
-        return decline()
+        try:
+            return decline()
+        except NotImplementedError as error:
+            if not inputs[0].is_cpu:
+                raise
+            raise NotImplementedError(
+                f"eaves leaves this call to torch ({why}), and then: {error}"
+            ) from error
     try:
         results = serve()
-    except (IndexError, MemoryError):
+    except (IndexError, MemoryError, _StopRecomputationError):  # The last is how a checkpoint ends early.
         raise
-    except Exception as error:  # A user's function may fail in any way on what is not a tensor.
-        count(Route("torch", f"eaves refuses it: {error}"))
-        return decline()
+    except Exception as ours:  # A user's function may fail in any way on a stand-in.
+        count(Route("torch", f"eaves refuses it: {ours}"))
+        try:
+            return decline()
+        except Exception as theirs:
+            raise ours from theirs
     count(Route("eaves"))
     return results
 

@@ -9,32 +9,34 @@ import torch
 from torch import Tensor
 
 from eaves.torch._flex.derivative import differentiate
-from eaves.torch._flex.graph import Graph, Node, UnsupportedError
+from eaves.torch._flex.graph import Node
+from eaves.torch._flex.instructions import Code, instructions, needs_double
+from eaves.torch._flex.ranges import ANY, TRUTH, BoundedGraph, Range
+from eaves.torch._flex.simplify import Simplifier, before_steps
+from eaves.torch._flex.terms import TYPES
 
-_Code = list[tuple[str, tuple[int, ...], float]]
-_READABLE = (
-    torch.bool,
-    torch.int32,
-    torch.int64,
-    torch.float32,
-    torch.float64,
-    torch.bfloat16,
-    torch.float16,
-)
-# The last instruction writes the result, which only one on vectors can do.
-_MAY_BE_LAST = frozenset({"add", "sub", "mul", "div", "min", "max", "select", "lt", "le", "eq", "tanh"})
-# Below these, integers and the floors of their quotients are exact in f32 and in f64.
-_SINGLE_LIMIT, _DOUBLE_LIMIT = 2**23, 2**52
+# The core has no such types, but reads them from another of their size.
+_CARRIERS = {torch.uint8: torch.bool, torch.int8: torch.bool, torch.int16: torch.float16}
+# It cannot read these, and torch cannot find their extremes.
+_WIDENED = {torch.uint16: torch.int32, torch.uint32: torch.int64}
 
 
 class Function(NamedTuple):
     """`Function` in the native `flex.rs`."""
 
-    code: _Code
-    derivative: _Code
+    code: Code
+    derivative: Code
     # Each as a matrix, with its first index among the parameters, and its shape for messages.
     tables: list[tuple[Tensor, int, str]]
-    double: bool
+    # Whether it needs f64 registers, and whether denormals.
+    precision: tuple[bool, bool]
+
+
+class _Table(NamedTuple):
+    number: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    range: Range
 
 
 def bind(
@@ -44,94 +46,66 @@ def bind(
     parameters: Mapping[int, int] | None,
 ) -> Function:
     """For scores of shape `sizes`. With `parameters`, it gets a derivative for the tensors there."""
-    numbers = sorted({int(node.number) for node in nodes if node.op == "load"})
-    shapes = tuple((number, tuple(tensors[number].shape)) for number in numbers)
-    lowered, code, derivative = _lower(nodes, shapes, None if parameters is None else frozenset(parameters))
-    matrices = [_as_matrix(tensors[number]) for number in numbers]
-    largest = _largest_integer(lowered, matrices, sizes)
-    if not largest < _DOUBLE_LIMIT:
-        raise UnsupportedError(
-            f"integers in a score_mod or mask_mod may reach {largest:.3g}, but must stay below 2**52"
-        )
-    tables = [
-        (matrix, (parameters or {}).get(number, 0), str(list(shape)))
-        for matrix, (number, shape) in zip(matrices, shapes, strict=True)
-    ]
-    return Function(code, derivative, tables, largest >= _SINGLE_LIMIT or tensors[0].dtype is torch.float64)
+    tables, matrices = list[_Table](), list[tuple[Tensor, int, str]]()
+    for number, becomes_integer in _reads(nodes).items():
+        matrix, shape = _as_matrix(tensors[number]), tuple(tensors[number].shape)
+        bounds = _range_of(matrix) if becomes_integer or not matrix.is_floating_point() else ANY
+        tables.append(_Table(number, shape, matrix.dtype, bounds))
+        matrix = matrix.view(_CARRIERS[matrix.dtype]) if matrix.dtype in _CARRIERS else matrix
+        matrices.append((matrix, (parameters or {}).get(number, 0), str(list(shape))))
+    # Lengths change at each step of a generation, and a power of two seldom does.
+    lengths = [1 << max(length - 1, 0).bit_length() for length in sizes[2:]]
+    wanted = None if parameters is None else frozenset(parameters)
+    is_double = tensors[0].dtype is torch.float64
+    code, derivative, precision = _lower(nodes, tuple(tables), (*sizes[:2], *lengths), wanted, is_double)
+    return Function(code, derivative, matrices, precision)
+
+
+@lru_cache(maxsize=256)
+def _reads(nodes: tuple[Node, ...]) -> dict[int, bool]:
+    """The tensors that it reads, and whether floats of theirs lead to an integer."""
+    cut, found = before_steps(nodes, frozenset({"to_int"})), dict[int, bool]()
+    for index, node in enumerate(nodes):
+        if node.op == "load":
+            found[int(node.number)] = found.get(int(node.number), False) or index in cut
+    return found
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
-    if tensor.dtype not in _READABLE:
-        tensor = tensor.float() if tensor.is_floating_point() else tensor.long()
+    tensor = tensor.to(_WIDENED.get(tensor.dtype, tensor.dtype)) if tensor.dtype in TYPES else tensor.float()
     return tensor.reshape(math.prod(tensor.shape[:-1]), math.prod(tensor.shape[-1:]))
+
+
+def _range_of(matrix: Tensor) -> Range:
+    if matrix.dtype is torch.bool or not matrix.numel():
+        return TRUTH
+    if matrix.dtype in _CARRIERS:
+        return Range(torch.iinfo(matrix.dtype).min, torch.iinfo(matrix.dtype).max)
+    return Range(*(end.item() for end in matrix.aminmax())).coarse()
 
 
 @lru_cache(maxsize=256)
 def _lower(
-    nodes: tuple[Node, ...], shapes: tuple[tuple[int, tuple[int, ...]], ...], wanted: frozenset[int] | None
-) -> tuple[list[Node], _Code, _Code]:
-    """Gives each load a checked row and column, and numbers its tensor among `shapes`."""
-    graph, new = Graph(), list[int]()
-    tables = {number: table for table, (number, _) in enumerate(shapes)}
-    for op, old, number, whole in nodes:
-        operands = [new[operand] for operand in old]
-        if op == "load":
-            number = tables[int(number)]
-            operands = _row_and_column(graph, operands, shapes[number][1])
-        new.append(graph.add(op, *operands, number=number, whole=whole))
-    function, derivative = graph.extract([new[-1]]), []
+    nodes: tuple[Node, ...],
+    tables: tuple[_Table, ...],
+    sizes: tuple[int, ...],
+    wanted: frozenset[int] | None,
+    is_double: bool,
+) -> tuple[Code, Code, tuple[bool, bool]]:
+    given: dict[str | float, Range] = {place: table.range for place, table in enumerate(tables)}
+    given |= {
+        name: Range(0, max(size - 1, 0))
+        for name, size in zip(("item", "head", "query", "key"), sizes, strict=True)
+    }
+    graph = BoundedGraph({**given, "distance": Range(1 - sizes[3], sizes[2] - 1)})
+    places = {table.number: place for place, table in enumerate(tables)}
+    numbered = [x._replace(number=places[int(x.number)]) if x.op == "load" else x for x in nodes]
+    simple = Simplifier(graph, numbered, {place: table.shape for place, table in enumerate(tables)})
+
+    dtypes: dict[float, torch.dtype] = {place: table.dtype for place, table in enumerate(tables)}
+    double, derivative = is_double or needs_double(graph, simple.root), Code()
     if wanted is not None:
-        scatters, result = differentiate(graph, new[-1], {tables[n] for n in wanted if n in tables})
-        if scatters and result < scatters[-1]:
-            result = graph.add("copy", result)
-        derivative = _instructions(graph.extract([*scatters, result]))
-    return function, _instructions(function), derivative
-
-
-def _row_and_column(graph: Graph, indices: Sequence[int], shape: Sequence[int]) -> list[int]:
-    checked = [
-        graph.add("wrap", index, graph.constant(size), whole=True)
-        for index, size in zip(indices, shape, strict=True)
-    ]
-    row = graph.constant(0)
-    for axis, index in enumerate(checked[:-1]):
-        step = graph.constant(math.prod(shape[axis + 1 : -1]))
-        row = graph.add("add", row, graph.add("mul", index, step), whole=True)
-    return [row, checked[-1] if checked else row]
-
-
-def _instructions(nodes: Sequence[Node]) -> _Code:
-    if len(nodes) == 1 and nodes[0].op in ("score", "gradient"):
-        return []
-    code = [("copy" if op == "detach" else op, operands, number) for op, operands, number, _ in nodes]
-    return code if code[-1][0] in {*_MAY_BE_LAST, "copy"} else [*code, ("copy", (len(code) - 1,), 0)]
-
-
-def _largest_integer(nodes: Sequence[Node], matrices: Sequence[Tensor], sizes: Sequence[int]) -> float:
-    """A bound on the magnitudes of all integers. One that is cut from a float is no more exact than that."""
-    inputs = dict(zip(("item", "head", "query", "key", "distance"), (*sizes, max(sizes[2:])), strict=True))
-    bounds, largest = list[float](), 0.0
-    for op, operands, number, whole in nodes:
-        of = [bounds[operand] for operand in operands]
-        bound: float = inputs.get(op, 1)
-        if op == "constant":
-            bound = abs(number) if math.isfinite(number) else 1
-        elif op == "load" and whole and (matrix := matrices[int(number)]).numel():
-            bound = max(abs(int(end)) for end in matrix.aminmax())
-        elif op in ("add", "sub", "or", "xor", "and"):
-            bound = of[0] + of[1]
-        elif op == "mul":
-            bound = of[0] * of[1]
-        elif op == "pow" and whole:
-            bound = 2 ** min(math.log2(max(of[0], 1)) * of[1], 1000)
-        elif op in ("div", "abs", "floor", "round", "detach"):
-            bound = of[0]
-        elif op in ("remainder", "wrap"):
-            bound = of[1]
-        elif op in ("min", "max", "select"):
-            bound = max(of[-2:])
-        bounds.append(bound)
-        # A constant that is only compared with, or added to a score, need not be exact.
-        largest = max(largest, bound) if whole and op != "constant" else largest
-    return largest
+        scatters, result = differentiate(graph, simple.root, {places[n] for n in wanted if n in places})
+        derivative = instructions(graph, [*scatters, result], dtypes, double)
+    return instructions(graph, [simple.root], dtypes, double), derivative, (double, simple.compares_floats)

@@ -1,52 +1,23 @@
 """FlexAttention as torch operators, and its derivative.
 
-They take a list of tensors, which starts with q, k and v, and a `Call` as text, which refers to the others
-by index.
+They take a list of tensors, and a `Call` as text.
 """
 
-import json
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from eaves import _native, _operators
 from eaves.torch._flex import blocks
-from eaves.torch._flex.graph import Node
+from eaves.torch._flex.call import Call, parse
+from eaves.torch._flex.graph import F64
 from eaves.torch._flex.lowering import bind
 
-# Exported programs hold the text.
-_VERSION = 1
-
-
-class Call(NamedTuple):
-    scale: float | None
-    # Empty where they change nothing.
-    score_mod: tuple[Node, ...]
-    mask_mod: tuple[Node, ...]
-    # A tensor that is added after score_mod.
-    bias: int | None
-    # The size of a block, and the tensors that `blocks.states` takes.
-    block_size: Sequence[int]
-    block_lists: Sequence[int]
-
-    def text(self) -> str:
-        return json.dumps({"version": _VERSION, **self._asdict()}, separators=(",", ":"))
-
-
-@lru_cache(maxsize=256)
-def _parse(text: str) -> Call:
-    fields = json.loads(text)
-    if (version := fields.pop("version")) != _VERSION:
-        raise ValueError(
-            f"this program's FlexAttention has format {version}; a later eaves is needed to run it"
-        )
-    for name in ("score_mod", "mask_mod"):
-        fields[name] = tuple(Node(op, tuple(operands), *rest) for op, operands, *rest in fields[name])
-    return Call(**fields)
+# Up to this size, rounding a score to f32 changes its weight by less than 1e-5.
+_LARGEST_ROUNDED_SCORE = 128
 
 
 def _native_arguments(
@@ -68,7 +39,25 @@ def _native_arguments(
 
 def _forward(tensors: Sequence[Tensor], text: str) -> Any:
     """Returns out, lse, and each row's maximum and sum."""
-    return _native.flex_forward(tensors[:3], *_native_arguments(tensors, _parse(text), None))
+    call = parse(text)
+    results = _native.flex_forward(tensors[:3], *_native_arguments(tensors, call, None))
+    if not _needs_double(tensors, call, results[2]):
+        return results
+    return tuple(own.copy_(x) for own, x in zip(results, _forward(_doubled(tensors), text), strict=True))
+
+
+def _needs_double(tensors: Sequence[Tensor], call: Call, stats: Tensor) -> bool:
+    """Whether scores in f64 are so large that the softmax must be in f64 too, as with times of day."""
+    has_double_bias = call.bias is not None and tensors[call.bias].dtype is torch.float64
+    if stats.dtype is torch.float64 or not (
+        has_double_bias or (call.score_mod and call.score_mod[-1].type == F64)
+    ):
+        return False
+    return not (stats[..., 0].abs() <= _LARGEST_ROUNDED_SCORE).all()
+
+
+def _doubled(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [*(x.double() for x in tensors[:3]), *tensors[3:]]
 
 
 def _fake_forward(tensors: Sequence[Tensor], text: str) -> tuple[Tensor, Tensor, Tensor]:
@@ -91,7 +80,12 @@ def _backward(
     wanted: list[int],
 ) -> list[Tensor]:
     """The gradients of the tensors with the indices in `wanted`."""
-    call, gradients = _parse(text), dict(zip(wanted, _new_gradients(tensors, text, wanted), strict=True))
+    call, gradients = parse(text), dict(zip(wanted, _new_gradients(tensors, text, wanted), strict=True))
+    if _needs_double(tensors, call, stats):
+        tensors, d_lse = _doubled(tensors), None if d_lse is None else d_lse.double()
+        out, _, stats = _forward(tensors, text)
+        exact = _backward(d_out.double(), d_lse, out, stats, tensors, text, wanted)
+        return [own.copy_(x) for own, x in zip(gradients.values(), exact, strict=True)]
     built_in = (0, 1, 2, call.bias)
     captured = [index for index in wanted if index not in built_in]
     *starts, count = accumulate((tensors[index].numel() for index in captured), initial=0)

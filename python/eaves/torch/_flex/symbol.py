@@ -1,230 +1,197 @@
-"""Stand-ins for a score and its indices, which record what a function does with them."""
+"""Stand-ins for a score and its indices, and the mode that records what a function does with them."""
 
 from __future__ import annotations
 
-import copy
-import enum
-import numbers
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial, partialmethod
-from typing import Any, ClassVar, NamedTuple, NoReturn
+import functools
+from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from eaves.torch._flex.graph import HEAD, Graph, UnsupportedError
+from eaves.torch._flex import formulas, functions
+from eaves.torch._flex.graph import UnsupportedError, lacks
+from eaves.torch._flex.terms import NARROW_FLOATS
+from eaves.torch._flex.values import Trace, Value, leaves, mapped
 
-# Python's operators, by the names of torch's functions.
-_BINARY = {
-    **{name: name for name in ("add", "sub", "mul", "pow")},
-    "truediv": "div",
-    "div": "div",
-    "floordiv": "floor_divide",
-    "mod": "remainder",
-    **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
-    "lshift": "bitwise_left_shift",
-    "rshift": "bitwise_right_shift",
-}
-_ONE_SIDED = {
-    **{name: name for name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "getitem")},
-    "pos": "clone",
-    "invert": "bitwise_not",
-}
-# Each method's function, and whether it swaps the operands.
-_METHODS = {
-    **{f"__{name}__": (function, False) for name, function in (_BINARY | _ONE_SIDED).items()},
-    **{f"__r{name}__": (function, True) for name, function in _BINARY.items()},
+_MOST_NODES = 8192
+_wrapper: Any = Tensor._make_wrapper_subclass
+_is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# A stand-in answers these by itself.
+_QUESTIONS = frozenset(
+    {"shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "element_size", "result_type", "layout"}
+    | {"device", "is_cpu", "is_cuda", "is_floating_point", "is_complex", "is_nested", "requires_grad"}
+)
+_NUMBER = "a score or an index is not a Python number; use torch's functions, not math's"
+_REFUSALS = {
+    "__bool__": "a score_mod or mask_mod cannot branch on a score or an index with if, and, or, not, min or "
+    "max; use torch.where, &, |, ~, torch.minimum or torch.maximum",
+    **dict.fromkeys(("__float__", "__int__", "__index__", "__array__", "item", "tolist", "numpy"), _NUMBER),
 }
 
 
-class Kind(enum.IntEnum):
-    """A result has the greatest kind of its operands. Widths are not told apart."""
+class Symbol(Tensor):
+    """One value for each score. It has no data, so whatever gets past the `Recorder` is refused."""
 
-    BOOL = 0
-    INTEGER = 1
-    FLOAT = 2
+    value: Value
+    # Symbols that share memory share this list, which gets an entry for each change in place.
+    changes: list[None]
+    # How many of those its value has had.
+    changes_seen: int
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def of(cls, dtype: Any) -> Kind:
-        if dtype in (torch.bool, bool):
-            return cls.BOOL
-        if dtype is not int and getattr(dtype, "is_complex", False):
-            raise UnsupportedError(f"eaves has no {dtype} in a score_mod or mask_mod")
-        return cls.INTEGER if dtype is int or not (dtype is float or dtype.is_floating_point) else cls.FLOAT
-
-
-class Linear(NamedTuple):
-    """An integer as `query * q_idx + key * kv_idx + rest`, where the node `rest` has neither index."""
-
-    query: int
-    key: int
-    rest: int
-
-
-class Trace:
-    """What one function has done so far. `tensors` gets those that it reads, and may be shared."""
-
-    def __init__(self, tensors: list[Tensor], dtype: torch.dtype) -> None:
-        self.graph = Graph()
-        self.tensors = tensors
-        self.dtypes = (torch.bool, torch.int64, dtype)
-
-    def indices(self) -> list[Symbol]:
-        item, head, query, key = (
-            self.apply(name, kind=Kind.INTEGER) for name in ("item", "head", "query", "key")
+    def of(cls, value: Value, base: Symbol | None = None, dtype: torch.dtype | None = None) -> Symbol:
+        symbol: Symbol = _wrapper(
+            cls, value.shape, [0] * len(value.shape), dtype=dtype or value.dtype, device="cpu"
         )
-        zero = self.lift(0).node
-        query.linear, key.linear = Linear(1, 0, zero), Linear(0, 1, zero)
-        return [item, head, query, key]
-
-    def apply(self, op: str, *operands: Any, kind: Kind | None = None, number: float = 0) -> Symbol:
-        symbols = [self.lift(x) for x in operands]
-        kind = max(x.kind for x in symbols) if kind is None else kind
-        node = self.graph.add(op, *(x.node for x in symbols), number=number, whole=kind is Kind.INTEGER)
-        return Symbol(self, node, kind)
-
-    def lift(self, x: Any) -> Symbol:
-        if isinstance(x, Symbol):
-            if x.trace is not self:
-                raise UnsupportedError("a score_mod or mask_mod uses an index that it kept from another call")
-            return x
-        if isinstance(x, (torch.SymInt, torch.SymFloat)):
-            x = torch.full((), x, dtype=torch.int64 if isinstance(x, torch.SymInt) else torch.float64)
-        if isinstance(x, (Tensor, Rest)):
-            rest = x if isinstance(x, Rest) else Rest(self, x, [None] * x.dim())
-            rest.check_single()
-            return self.load(
-                rest.tensor, [self.lift(0) if index is None else index for index in rest.indices]
-            )
-        if not isinstance(x, (numbers.Real, np.bool_)):
-            raise UnsupportedError(
-                f"eaves cannot compute with a {type(x).__name__} in a score_mod or mask_mod"
-            )
-        is_bool, is_whole = isinstance(x, (bool, np.bool_)), isinstance(x, numbers.Integral)
-        kind = Kind.BOOL if is_bool else Kind.INTEGER if is_whole else Kind.FLOAT
-        return self.apply("constant", kind=kind, number=float(x))
-
-    def load(self, tensor: Tensor, indices: Sequence[Symbol]) -> Symbol:
-        if not tensor.is_cpu:
-            raise ValueError(f"a captured tensor is on {tensor.device}; it must be on the CPU")
-        number = next(
-            (index for index, known in enumerate(self.tensors) if known is tensor), len(self.tensors)
-        )
-        self.tensors[number : number + 1] = [tensor]
-        return self.apply("load", *indices, kind=Kind.of(tensor.dtype), number=number)
-
-
-class _Traced:
-    """Sends operators, methods and torch's functions to `functions`."""
-
-    trace: Trace
-    functions: ClassVar[dict[str, Callable[..., Any]]] = {}
-    device = torch.device("cpu")
-    # A NumPy scalar then leaves its operators to ours.
-    __array_ufunc__ = None
+        symbol.value, symbol.changes = value, [] if base is None else base.changes
+        symbol.changes_seen = len(symbol.changes)
+        return symbol
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        arguments = [*args, *(kwargs or {}).values()]
-        inner = (x for argument in arguments if isinstance(argument, (tuple, list)) for x in argument)
-        first = next(x for x in (*arguments, *inner) if isinstance(x, _Traced))
-        name = func.__name__.split(".")[0].removeprefix("special_")
-        if func is Tensor.where:
-            args = (args[1], args[0], *args[2:])
-        return first._call(name, *args, **(kwargs or {}))
-
-    def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        name, swaps = _METHODS.get(name, (name, False))
-        function = self._function(name)
-        args = args[::-1] if swaps else args
-        if "input" in kwargs and name != "where":
-            args = (kwargs.pop("input"), *args)
-        if name in ("getitem", "index"):
-            return copy.copy(function(self.trace, *args))
-        if isinstance(args[0], Rest):
-            args[0].check_single(f" for {name}")
-        result = function(self.trace.lift(args[0]), *args[1:], **kwargs)
-        if not name.endswith("_"):
-            return copy.copy(result)  # It may be an operand, which a later change in place must not reach.
-        if not isinstance(args[0], Symbol):
-            raise UnsupportedError(f"a score_mod or mask_mod cannot change a captured tensor with {name}")
-        vars(args[0]).update(vars(result))
-        return args[0]
-
-    def _function(self, name: str) -> Callable[..., Any]:
-        if (function := self.functions.get(name.removesuffix("_"))) is None:
-            raise UnsupportedError(f"eaves has no {name} in a score_mod or mask_mod")
-        return function
-
-    def _method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call(name, self, *args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        self._function(name)
-        if name == "where":  # The method has the condition second.
-            return lambda condition, other: self._call(name, condition, self, other)
-        return partial(self._method, name)
-
-    def __bool__(self) -> NoReturn:
+    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
         raise UnsupportedError(
-            "a score_mod or mask_mod cannot branch on a score or an index with if, and, or, not, min or max; "
-            "use torch.where, &, |, ~, torch.minimum or torch.maximum"
+            f"eaves cannot follow {func} on a score or an index outside Python's own calls"
         )
 
-    def __float__(self) -> NoReturn:
-        raise UnsupportedError(
-            "a score or an index is not a Python number; use torch's functions, not math's"
-        )
-
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
-        return self._method("floor_divide", other), self._method("remainder", other)
-
-    __hash__ = object.__hash__
+    def __repr__(self, **_: Any) -> str:
+        return f"<a traced {self.value.dtype} of shape {list(self.value.shape)}>"
 
 
-for _name in _METHODS:
-    setattr(_Traced, _name, partialmethod(_Traced._method, _name))
+class Recorder(TorchFunctionMode):
+    """Sees each of torch's functions that a score_mod or mask_mod calls, on symbols or not."""
 
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self.trace, self.had_gradients = trace, torch.is_grad_enabled()
+        # Whether a symbol went through an `autograd.Function`, whose backward is then not seen.
+        self.hides_a_backward = False
+        self._captured: list[Tensor] = []
 
-class Symbol(_Traced):
-    """One number for each score."""
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = _name_of(func), dict(kwargs or {})
+        given = leaves((args, kwargs))
+        if not any(type(x) is Symbol for x in given):
+            self._check_plain(name, args, kwargs)
+            return func(*args, **kwargs)
+        if name in _QUESTIONS:
+            return func(*args, **kwargs)
+        if name in _REFUSALS:
+            raise UnsupportedError(_REFUSALS[name])
+        if name == "dropout" and not _draws(name, args, kwargs):
+            return args[0]
 
-    shape = torch.Size()
-    ndim = 0
+        in_place = kwargs.pop("inplace", False) or (name.endswith("_") and not name.endswith("__"))
+        if in_place:
+            name, func = name.removesuffix("_"), _out_of_place(name, func)
+        serve = functions.SERVED.get(name) or functions.REFLECTED.get(name)
+        if serve is None or kwargs.pop("out", None) is not None:
+            raise lacks(name if serve is None else f"{name} with out")
+        use = functions.Use(self.trace, name, func, *mapped(self.lift, (tuple(args), kwargs)))
+        result = self._changed(use, args[0]) if in_place else serve(use)
+        if len(self.trace.graph.nodes) > _MOST_NODES:
+            raise UnsupportedError(f"a score_mod or mask_mod has more than {_MOST_NODES} operations")
+        return self._symbols(name, result, given[0], in_place)
 
-    def __init__(self, trace: Trace, node: int, kind: Kind) -> None:
-        self.trace, self.node, self.kind = trace, node, kind
-        is_plain = kind is Kind.INTEGER and trace.graph.varies[node] & ~HEAD == 0
-        self.linear = Linear(0, 0, node) if is_plain else None
+    def lift(self, x: Any) -> Any:
+        """The value of a tensor, or of a number that a compiler has left open."""
+        if type(x) is not Symbol:
+            if isinstance(x, Tensor):
+                self._captured.append(x)
+            return Value.captured(self.trace, x) if isinstance(x, (Tensor, *_SYMBOLIC)) else x
+        if x.value.trace is not self.trace:
+            raise UnsupportedError("a score_mod or mask_mod uses an index that it kept from another call")
+        if x.changes_seen != len(x.changes):
+            raise lacks("use of a tensor after a change in place through another view of it")
+        return x.value
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.trace.dtypes[self.kind]
+    def _symbols(self, name: str, result: Any, first: Any, in_place: bool) -> Any:
+        is_symbol = type(first) is Symbol
+        if self.had_gradients and not torch.is_grad_enabled():
+            # An `autograd.Function` turns this off too, and `torch.no_grad()` does not.
+            self.hides_a_backward |= not torch._C._is_fwd_grad_enabled()
+            if in_place:
+                raise lacks(f"{name} in place while gradients are off")
+            if not (is_symbol and result is first.value):
+                result = mapped(functions.detached, result)
+        if in_place:
+            first.changes.append(None)
+            first.value, first.changes_seen = result, len(first.changes)
+        if is_symbol and result is first.value:
+            return first
+        base = first if is_symbol and name in functions.VIEWS else None
+        return mapped(lambda value: Symbol.of(value, base), result)
 
-    def __iter__(self) -> NoReturn:
-        raise TypeError("a score or an index is a single number, which cannot be iterated")
-
-
-class Rest(_Traced):
-    """A captured tensor that has yet to get the indices that are None."""
-
-    def __init__(self, trace: Trace, tensor: Tensor, indices: list[Symbol | None]) -> None:
-        self.trace, self.tensor, self.indices = trace, tensor, indices
-        self.shape = [size for size, index in zip(tensor.shape, indices, strict=True) if index is None]
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.tensor.dtype
-
-    def __iter__(self) -> Iterator[Any]:
-        return (self._method("getitem", index) for index in range(self.shape[0]))
-
-    def check_single(self, purpose: str = "") -> None:
-        if any(size != 1 for size in self.shape):
+    def _changed(self, use: functions.Use, target: Any) -> Value:
+        """What a function leaves in `target`, which keeps its type and shape."""
+        if type(target) is not Symbol:
             raise UnsupportedError(
-                f"a score_mod or mask_mod uses a tensor of shape {list(self.shape)}{purpose}; "
-                "it must index a captured tensor down to one element"
+                f"a score_mod or mask_mod cannot change a captured tensor with {use.name}_"
             )
+        if use.name not in formulas.FORMULAS:
+            raise lacks(f"{use.name}_")
+        own = target.value
+        # vmap has no rule of its own for these in place, and may then round otherwise or lose the change.
+        is_mixed = any(not x.axes and x.dtype is not own.dtype for x in use.values())
+        if use.name.startswith(("bitwise", "floor_divide", "remainder")) and (
+            is_mixed or own.dtype in NARROW_FLOATS
+        ):
+            raise lacks(f"{use.name}_ of a narrow float, or with a captured number of another type,")
+        args, kwargs = mapped(lambda x: x.as_mapped() if type(x) is Value else x, (use.args, use.kwargs))
+        result = functions.SERVED[use.name](use._replace(args=args, kwargs=kwargs))
+        if result.shape not in (own.shape, own.shape or (1,)) or not torch.can_cast(result.dtype, own.dtype):
+            raise RuntimeError(
+                f"{use.name}_ cannot put a {result.dtype} of shape {list(result.shape)} "
+                f"into a {own.dtype} of shape {list(own.shape)}"
+            )
+        return Value(self.trace, own.dtype, own.shape, result.axes, [x.node for x in result.terms(own.dtype)])
+
+    def _check_plain(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+        """A call without symbols runs just once, and now. Captured tensors are read only afterwards."""
+        if _draws(name, args, kwargs):
+            raise UnsupportedError(
+                f"eaves has no random numbers in a score_mod or mask_mod, and {name} draws them; "
+                "draw a tensor beforehand, and index it"
+            )
+        in_place = name.endswith("_") and not name.endswith("__")
+        changed = args[:1] if in_place or name in ("__setitem__", "__set__") or kwargs.get("inplace") else ()
+        for target in leaves((changed, kwargs.get("out"))):
+            if isinstance(target, Tensor) and any(_is_alias_of(target, x) for x in self._captured):
+                raise UnsupportedError(
+                    f"a score_mod or mask_mod changes a captured tensor with {name} after it has used it"
+                )
+
+
+def _name_of(func: Any) -> str:
+    name: str = func.__name__
+    if name == "__get__":  # A property's.
+        name = getattr(func.__self__, "__name__", None) or func.__self__.fget.__name__
+    name = name.split(".")[0].removeprefix("special_")
+    plain = name.removesuffix("_")
+    return functions.ALIASES.get(name) or (functions.ALIASES.get(plain, plain) + name[len(plain) :])
+
+
+def _out_of_place(name: str, func: Any) -> Any:
+    if not name.endswith("_"):  # It had `inplace=True`.
+        return func
+    plain = name.removesuffix("_")
+    return getattr(Tensor, plain, None) or getattr(torch.nn.functional, plain, func)
+
+
+def _draws(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    if "dropout" in name and (kwargs.get("training") is False or kwargs.get("p") == 0):
+        return False
+    return _is_random(name)
+
+
+@functools.cache
+def _is_random(name: str) -> bool:
+    # The functions that torch writes in Python have no tags.
+    if "dropout" in name or name in ("gumbel_softmax", "kaiming_uniform_"):
+        return True
+    operator: Any = None if name.startswith("__") else getattr(torch.ops.aten, name, None)
+    overloads = operator.overloads() if hasattr(operator, "overloads") else ()
+    return any(torch.Tag.nondeterministic_seeded in getattr(operator, own).tags for own in overloads)

@@ -1,15 +1,22 @@
 """Traces a call's functions, and runs it."""
 
+import math
+import numbers
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from eaves import _dispatch
-from eaves.torch._flex import functions, operators  # noqa: F401  The first gives symbols their functions.
-from eaves.torch._flex.graph import Graph, Node
-from eaves.torch._flex.symbol import Kind, Symbol, Trace
+from eaves.torch._flex import operators
+from eaves.torch._flex.call import Call
+from eaves.torch._flex.graph import F32, F64, INT, Graph, Node, UnsupportedError, lacks
+from eaves.torch._flex.symbol import Recorder, Symbol
+from eaves.torch._flex.terms import Term
+from eaves.torch._flex.values import Trace, Value
 
 Mod = Callable[..., Any]
 _AXES = ("item", "head", "query", "key")
@@ -27,27 +34,30 @@ def attend(
     # q, k and v are never taken for captured tensors, whose gradients go another way.
     tensors = [x.view_as(x) for x in _dispatch.autocast(*inputs)]
     q, k = tensors[:2]
-    dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
     score_nodes, mask_nodes, bias = tuple[Node, ...](), tuple[Node, ...](), None
+    hides_a_backward = False
     if score_mod is not None:
-        trace = Trace(tensors, dtype)
-        root = _run(trace, "score_mod", score_mod, trace.apply("score", kind=Kind.FLOAT))
+        root = _run(recorder := Recorder(trace := Trace(tensors)), score_mod, q)
+        hides_a_backward = recorder.hides_a_backward
         root, dense = _split_bias(trace.graph, root, tensors, (*q.shape[:3], k.shape[2]))
         if dense is not None:
             bias = len(tensors)
             tensors.append(dense)
-        score_nodes = () if trace.graph.nodes[root].op == "score" else tuple(trace.graph.extract([root]))
+        score_nodes = () if trace.graph.nodes[root].op == "score" else trace.graph.extract(root)
     if mask_mod is not None:
-        trace = Trace(tensors, dtype)
-        root = _run(trace, "mask_mod", mask_mod)
-        mask_nodes = () if trace.graph.value(root) else tuple(trace.graph.extract([root]))
+        root = _run(Recorder(trace := Trace(tensors)), mask_mod, None)
+        mask_nodes = () if trace.graph.value(root) else trace.graph.extract(root)
 
     # A tensor that nothing reads would cost a gradient of zeros.
     differentiable = {0, 1, 2, bias, *(node.number for node in score_nodes if node.op == "load")}
     tensors = [x if index in differentiable else x.detach() for index, x in enumerate(tensors)]
-    _dispatch.differentiated({f"tensor {index}": x for index, x in enumerate(tensors)})
+    if (
+        _dispatch.differentiated({f"tensor {index}": x for index, x in enumerate(tensors)})
+        and hides_a_backward
+    ):
+        raise lacks("backward pass through an autograd.Function")
     lists = [x for x in block_lists if x is not None]
-    call = operators.Call(
+    call = Call(
         None if scale is None else float(scale),
         score_nodes,
         mask_nodes,
@@ -59,19 +69,47 @@ def attend(
     return out, lse, stats[..., 0]
 
 
-def _run(trace: Trace, name: str, function: Mod, *score: Symbol) -> int:
-    result = function(*score, *trace.indices())
-    if result is None or isinstance(result, (tuple, list)):
+def _run(recorder: Recorder, function: Mod, q: Tensor | None) -> int:
+    """The node of a score_mod's result, or without `q` of a mask_mod's."""
+    trace, name = recorder.trace, "mask_mod" if q is None else "score_mod"
+    graph, dtype = trace.graph, torch.bool
+    arguments = [
+        Symbol.of(Value(trace, torch.int64, (), 1 << axis, [graph.add(own, INT)]))
+        for axis, own in enumerate(_AXES)
+    ]
+    if q is not None:
+        dtype, type = (torch.float64, F64) if q.dtype is torch.float64 else (torch.float32, F32)
+        # As in torch, the score gives q's type as its own, and yet has that of the sums.
+        arguments.insert(
+            0, Symbol.of(Value(trace, dtype, (), 0b1111, [graph.add("score", type)]), dtype=q.dtype)
+        )
+    without_autocast = (
+        torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext()
+    )
+    with without_autocast, recorder:
+        result = function(*arguments)
+    result = recorder.lift(result)
+    if isinstance(result, (numbers.Real, np.bool_)):
+        return Term.of_number(graph, float(result), dtype).node
+    if not isinstance(result, Value):
         raise TypeError(f"{name} must return one value, but returned {result!r}")
-    return trace.lift(result).node
+    if math.prod(result.shape) != 1:
+        raise UnsupportedError(
+            f"{name} returns a tensor of shape {list(result.shape)}; "
+            "it must index a captured tensor, or reduce it, down to one element"
+        )
+    return result.terms(torch.float64 if result.dtype is torch.float64 and q is not None else dtype)[0].node
 
 
 def _split_bias(
     graph: Graph, root: int, tensors: Sequence[Tensor], sizes: Sequence[int]
 ) -> tuple[int, Tensor | None]:
     """Splits off a last `+ tensor[b, h, q_idx, kv_idx]`, in any order. A bias is read by rows."""
-    op, operands, *_ = graph.nodes[root]
+    op, operands, _, type = graph.nodes[root]
     for rest, term in (operands, operands[::-1]) if op == "add" else ():
+        # The core adds in the scores' type, where two large terms in f64 could not cancel.
+        if type == F64 and graph.nodes[rest].op != "score" and tensors[0].dtype is not torch.float64:
+            continue
         load = graph.nodes[term]
         names = [graph.nodes[index].op for index in load.operands]
         if (

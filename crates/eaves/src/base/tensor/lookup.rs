@@ -5,6 +5,18 @@ use std::cell::Cell;
 use super::Plane;
 use crate::base::{DType, Real, scalar};
 
+/// How a table's elements are read. Integers that no [`DType`] names come as another type of their size.
+#[derive(Clone, Copy)]
+pub(crate) enum Reading {
+    /// As the table's type says, with a bool as 0 or 1.
+    Plain,
+    U8,
+    I8,
+    I16,
+    /// An i64's bits, as those of an f64.
+    Bits,
+}
+
 impl Plane<'_> {
     /// The row-major index of an element of the first head, if there is such an element.
     #[inline]
@@ -13,20 +25,20 @@ impl Plane<'_> {
         (row < self.rows.size && column < self.columns.size).then(|| row * self.columns.size + column)
     }
 
-    /// Reads the first head at each row and column, with a bool as 0 or 1. Returns whether all are in range; the others
-    /// give zero.
+    /// Reads the first head at each row and column. Returns whether all are in range; the others give zero.
     #[inline(never)]
-    pub fn look_up<T: Real>(&self, [rows, columns, to]: [&[Cell<T>]; 3]) -> bool {
+    pub fn look_up<T: Real>(&self, reading: Reading, [rows, columns, to]: [&[Cell<T>]; 3]) -> bool {
         let mut are_inside = true;
         macro_rules! each {
-            ($dtype:expr, |$value:ident| $number:expr) => {
+            (|$at:ident| $read:expr) => {
                 for ((row, column), to) in rows.iter().zip(columns).zip(to) {
                     let (row, column) = (row.get().to_index(), column.get().to_index());
                     if row < self.rows.size && column < self.columns.size {
                         let offset = self.rows.offset(row) + self.columns.offset(column);
-                        // SAFETY: both indices are in range, and there is a first head.
-                        let $value: T = unsafe { scalar::read($dtype, self.origin.offset(offset)) };
-                        to.set($number);
+                        let $at = self.origin.wrapping_offset(offset);
+                        // SAFETY: both indices are in range, there is a first head, and the match below reads no more
+                        // than an element's size.
+                        to.set(unsafe { $read });
                     } else {
                         to.set(T::ZERO);
                         are_inside = false;
@@ -35,10 +47,14 @@ impl Plane<'_> {
             };
         }
         assert!(self.heads.size > 0);
-        match self.dtype {
-            DType::F32 => each!(DType::F32, |value| value),
-            DType::Bool => each!(DType::Bool, |bias| if bias == T::ZERO { T::ONE } else { T::ZERO }),
-            other => each!(other, |value| value),
+        match (reading, self.dtype) {
+            (Reading::U8, _) => each!(|at| T::of_f32(at.read().into())),
+            (Reading::I8, _) => each!(|at| T::of_f32(at.cast::<i8>().read().into())),
+            (Reading::I16, DType::F16) => each!(|at| T::of_f32(at.cast::<i16>().read().into())),
+            (Reading::Bits, DType::I64) => each!(|at| scalar::read(DType::F64, at)),
+            (_, DType::F32) => each!(|at| scalar::read(DType::F32, at)),
+            (_, DType::Bool) => each!(|at| if at.read() == 0 { T::ZERO } else { T::ONE }),
+            (_, other) => each!(|at| scalar::read(other, at)),
         }
         are_inside
     }

@@ -9,6 +9,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
+pub(crate) use lookup::Reading;
 pub(crate) use matrix::{Matrix, MatrixMut};
 pub(crate) use rows::{MOST_ROWS, Rows, RowsMut};
 
