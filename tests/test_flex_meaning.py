@@ -229,7 +229,7 @@ def agrees(function, shape, is_exact, scale=None):
     try:
         (got, want), dtype = observe(function, expected), expected.dtype
     except NotImplementedError as error:
-        if "cannot hold" not in str(error) and "a captured number of another type" not in str(error):
+        if "cannot hold" not in str(error) and "a tensor of another type" not in str(error):
             raise
         return False
     # Attention flushes denormal scores.
@@ -352,11 +352,17 @@ def random_function(draw, depth):
         return lambda *place: table[index(*place) % len(table)], f"edges({dtype}, {large})[{place}]"
     (x, first), is_unary = random_function(draw, depth - 1), draw.random() < 0.3
     name = draw.choice(list(EXACT_UNARY if is_unary else EXACT_BINARY))
-    if is_unary:
-        return lambda *place: EXACT_UNARY[name](x(*place)), f"{name}({first})"
     number = draw.choice(NUMBERS)
-    y, second = (lambda *_: number, number) if draw.random() < 0.3 else random_function(draw, depth - 1)
-    return lambda *place: EXACT_BINARY[name](x(*place), y(*place)), f"{name}({first}, {second})"
+    is_fixed = is_unary or draw.random() < 0.3
+    y, second = (lambda *_: number, number) if is_fixed else random_function(draw, depth - 1)
+
+    def function(*place):
+        result = EXACT_UNARY[name](x(*place)) if is_unary else EXACT_BINARY[name](x(*place), y(*place))
+        # Whether the greater of 0 and -0 has a sign differs between torch's own loops.
+        picks = any(word in name for word in ("min", "max", "clamp", "clip", "relu", "hardtanh"))
+        return result + 0 if picks and result.is_floating_point() else result
+
+    return function, f"{name}({first})" if is_unary else f"{name}({first}, {second})"
 
 
 def test_random_functions():

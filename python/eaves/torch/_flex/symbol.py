@@ -57,7 +57,7 @@ class Symbol(Tensor):
             f"eaves cannot follow {func} on a score or an index outside Python's own calls"
         )
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"<a traced {self.value.dtype} of shape {list(self.value.shape)}>"
 
 
@@ -135,11 +135,11 @@ class Recorder(TorchFunctionMode):
             raise lacks(f"{use.name}_")
         own = target.value
         # vmap has no rule of its own for these in place, and may then round otherwise or lose the change.
-        is_mixed = any(not x.axes and x.dtype is not own.dtype for x in use.values())
+        is_mixed = any(x.dtype is not own.dtype for x in use.values())
         if use.name.startswith(("bitwise", "floor_divide", "remainder")) and (
             is_mixed or own.dtype in NARROW_FLOATS
         ):
-            raise lacks(f"{use.name}_ of a narrow float, or with a captured number of another type,")
+            raise lacks(f"{use.name}_ of a narrow float, or with a tensor of another type,")
         args, kwargs = mapped(lambda x: x.as_mapped() if type(x) is Value else x, (use.args, use.kwargs))
         result = functions.SERVED[use.name](use._replace(args=args, kwargs=kwargs))
         if result.shape not in (own.shape, own.shape or (1,)) or not torch.can_cast(result.dtype, own.dtype):
