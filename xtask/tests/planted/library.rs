@@ -101,7 +101,7 @@ pub extern "C" fn entry(x: f64) {
         black_box(check_scales(x as f32));
     }
     if cfg!(large) {
-        static TABLE: [u8; 3 << 19] = [1; _];
+        static TABLE: [u8; 2 << 20] = [1; _];
         black_box(&TABLE);
     }
     if cfg!(writable_table) {

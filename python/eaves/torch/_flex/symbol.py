@@ -57,7 +57,7 @@ class Symbol(Tensor):
             f"eaves cannot follow {func} on a score or an index outside Python's own calls"
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<a traced {self.value.dtype} of shape {list(self.value.shape)}>"
 
 
