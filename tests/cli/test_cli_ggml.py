@@ -12,6 +12,7 @@ from eaves.cli import main
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the plug-in is for Linux")
 
+LAUNCHER = [sys.executable, "-B", "-m", "eaves", "ggml", "--"]
 ECHO = "print(json.dumps([sys.argv[1:], dict(os.environ)])); sys.exit(7)"
 BENCH = """
 option = lambda name: sys.argv[sys.argv.index(name) + 1]
@@ -46,62 +47,43 @@ def plugin(capfd):
     return path
 
 
-def test_the_program_gets_the_plugin_and_its_own_words(script, plugin, capfd):
+def launch(*command, before=()):
+    return subprocess.run([*before, *LAUNCHER, *command], capture_output=True, text=True)
+
+
+def test_the_program_gets_the_plugin_and_its_own_words(script, plugin):
     words = ["--shape", "1", "2", "--json", "--", "$(a b); *", "", "-h"]
-    assert main(["ggml", "--", script("llama server", ECHO), *words]) == 7
-    out, errors = capfd.readouterr()
-    arguments, variables = json.loads(out)
-    assert arguments == words
+    done = launch(script("llama server", ECHO), *words)
+    arguments, variables = json.loads(done.stdout)
+    assert (done.returncode, arguments, done.stderr) == (7, words, "")
     assert (variables["GGML_BACKEND_PATH"], variables["LLAMA_ARG_FLASH_ATTN"]) == (plugin, "on")
-    assert "never loaded the plug-in" in errors
-    assert not os.path.exists(variables["EAVES_GGML_RECEIPT"])
 
 
 @pytest.mark.parametrize(("given", "added"), [([], ["-fa", "1"]), (["--flash_attn", "0"], [])])
-def test_llama_bench_is_told_by_an_option(script, capfd, given, added):
-    main(["ggml", "--", script("llama-bench", ECHO), *given])
-    assert json.loads(capfd.readouterr().out)[0] == given + added
+def test_llama_bench_is_told_by_an_option(script, given, added):
+    assert json.loads(launch(script("llama-bench", ECHO), *given).stdout)[0] == given + added
 
 
-@pytest.mark.parametrize(
-    ("version", "cause"), [("1.1.0", "this is ggml 1.1.0"), ("1.0.0", "exports no ggml_backend_get_device")]
-)
-def test_the_plugin_declines_a_ggml_that_it_does_not_know(script, tmp_path, capfd, version, cause):
-    library = tmp_path / "libggml-base.so"
-    source = f'const char *ggml_version(void) {{ return "{version}"; }}'
-    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source.encode(), check=True)
-    host = f"""
-import ctypes
-ctypes.CDLL({str(library)!r})
-plugin = ctypes.CDLL(os.environ["GGML_BACKEND_PATH"])
-print(plugin.ggml_backend_score(), plugin.ggml_backend_init())
-"""
-    assert main(["ggml", "--", script("host", host)]) == 0
-    out, errors = capfd.readouterr()
-    (line,) = errors.splitlines()
-    assert out == "0 0\n" and cause in line
+def test_statuses_are_a_shells(script, tmp_path):
+    shell = ["sh", "-c", '"$@"; exit $?', "sh"]
+    assert launch(script("killed", "os.kill(os.getpid(), 9)"), before=shell).returncode == 137
+    assert launch(tmp_path).returncode == 126
+    absent = launch(tmp_path / "absent")
+    assert absent.returncode == 127 and "absent': No such file" in absent.stderr
 
 
-def test_statuses_are_a_shells(script, tmp_path, capfd):
-    assert main(["ggml", "--", script("killed", "os.kill(os.getpid(), 9)")]) == 137
-    assert main(["ggml", "--", str(tmp_path)]) == 126
-    assert main(["ggml", "--", str(tmp_path / "absent")]) == 127
-    assert "absent': No such file" in capfd.readouterr().err
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_signals_reach_the_program(script, number):
-    waits = f"import signal\nsignal.pthread_sigmask(signal.SIG_BLOCK, [{int(number)}])\nprint(flush=True)\n"
-    server = script("server", f"{waits}sys.exit(signal.sigtimedwait([{int(number)}], 60).si_signo)")
-    # A test runner in the background ignores interrupts, and would pass that on.
-    start = (
-        "import signal, sys; signal.signal(2, signal.SIG_DFL); from eaves.cli import main; sys.exit(main())"
-    )
-    command = [sys.executable, "-c", start, "ggml", "--", server]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as launcher:
-        launcher.stdout.readline()
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGPIPE, signal.SIGXFSZ])
+def test_the_launcher_is_the_program_and_a_signal_ends_it(number):
+    command = [*LAUNCHER, "sh", "-c", "ulimit -c 0; echo $$; read line"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as launcher:
+        assert int(launcher.stdout.readline()) == launcher.pid
         launcher.send_signal(number)
-    assert launcher.returncode == number
+    assert launcher.returncode == -number
+
+
+def test_it_starts_where_no_file_can_be_written():
+    done = launch("echo", "started", before=["sh", "-c", 'ulimit -f 0; exec "$@"', "sh"])
+    assert (done.returncode, done.stdout, done.stderr) == (0, "started\n", "")
 
 
 @pytest.mark.parametrize(("options", "gain"), [([], 3), (["-ctv", "f16,q8_0"], 4.5)])

@@ -1,6 +1,5 @@
 """Each peer gets its fastest forms."""
 
-import os
 from dataclasses import replace
 
 import pytest
@@ -93,14 +92,6 @@ def test_flex_gets_groups_a_softcap_a_bias_and_a_mask_at_once(compile_as):
     assert checked_error(answer, exact_answer(w, inputs), w, is_ours=False) < 1e-5
 
 
-@pytest.mark.skipif("EAVES_TEST_FLEX" not in os.environ, reason="compiles for a minute: set EAVES_TEST_FLEX")
-def test_compiled_flex_is_a_form_of_torch(flex_form, run_json):
-    flex_form()
-    command = "bench --shape 2,4,300,16 --kv-heads 2 --pattern window --bias --softcap 2 --rounds 1"
-    (result,) = run_json(command)["results"]
-    assert (forms_of(result, "torch"), result["left_out"]) == ({"unfused", "flex", "flex, small blocks"}, [])
-
-
 def test_flex_that_torch_cannot_compile_is_left_out_with_the_cause(compile_as):
     def fails(*_, **__):
         error = RuntimeError("backend='inductor' raised")
@@ -122,26 +113,6 @@ def test_no_compile_is_reported_only_where_flex_would_have_run(flex_form, run_js
         ("torch", "flex", "skipped")
     ]
     assert "--no-compile" in causal["left_out"][0]
-
-
-@pytest.mark.skipif("EAVES_TEST_GGML" not in os.environ, reason="EAVES_TEST_GGML names no ggml library")
-@pytest.mark.parametrize(
-    ("options", "forms"),
-    [
-        ("--shape 2,4,70,32 --kv-heads 2 --pattern causal --softcap 2", 1),
-        ("--shape 3,2,70,32 --pattern padded --dtype bf16 --bias", 1),
-        ("--shape 2,4,1,600,32 --kv-heads 2 --kv-dtype f16", 2),
-        ("--shape 1,4,1,300,64 --kv-heads 2 --kv-dtype q8_0", 2),
-        ("--shape 1,4,70,64 --kv-heads 2 --kv-dtype Q4_0 --pattern causal", 1),
-        ("strided", 1),
-        ("--shape 1,4,1,70,32 --kv-heads 2 --kv-dtype fp8", 0),
-    ],
-)
-def test_llama_cpp_is_a_peer_when_its_library_is_named(options, forms, monkeypatch, run_json):
-    monkeypatch.setattr(contenders, "PEERS", ())
-    (result,) = run_json(f"bench --rounds 1 {options} --ggml", os.environ["EAVES_TEST_GGML"])["results"]
-    assert len(forms_of(result, "llama.cpp")) == forms
-    assert [failure["kind"] for failure in result["failures"]] == ([] if forms else ["unsupported"])
 
 
 @pytest.mark.usefixtures("numpy_workers")

@@ -2,15 +2,11 @@
 
 import json
 import re
-import signal
-import socket
-import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
-from http.client import HTTPConnection
 
 import pytest
 from programs import EAVES, HOME, LAYERS, MODEL, TEXT, run, served
+from servers import ask, free_port, serving
 
 BIN = HOME / "conda" / "bin"
 # Over 256 tokens, so that generation is served too. The model is sure of what follows.
@@ -56,10 +52,10 @@ def test_idleness_is_explained(options, variables, cause):
     ("source", "cause"),
     [
         ('const char *ggml_version(void) { return "7.1.0"; }', "this is ggml 7.1.0"),
-        # To the plug-in, which passes words that hold their own offsets, a tensor has gained a field.
+        # To the plug-in, whose probe holds pointers a word apart, a tensor has gained a field.
         (
             "#include <stddef.h>\n"
-            "size_t ggml_get_data(size_t *tensor) { return tensor[1] == 8 ? tensor[32] : tensor[31]; }",
+            "size_t ggml_get_data(size_t *words) { return words[words[31] - words[30] == 8 ? 32 : 31]; }",
             "another interface",
         ),
     ],
@@ -81,31 +77,9 @@ def test_the_comparison():
     ]
 
 
-def ask(port, path, body=None):
-    connection = HTTPConnection("127.0.0.1", port, timeout=600)
-    try:
-        connection.request("POST" if body else "GET", path, body and json.dumps(body))
-        return json.load(connection.getresponse())
-    finally:
-        connection.close()
-
-
-def wait_until_ready(server, port):
-    while server.poll() is None:
-        try:
-            if ask(port, "/health").get("status") == "ok":
-                return
-        except ConnectionError:
-            pass
-        time.sleep(0.1)
-    pytest.fail("the server ended")
-
-
 def serve(launcher, options, log):
     """For three requests at once, the log-probability of each first token, and the texts."""
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+    port = free_port()
     command = [
         *launcher,
         BIN / "llama-server",
@@ -120,16 +94,8 @@ def serve(launcher, options, log):
     ]
     prompts = [TEXT.read_text()[200:400], "1, 2, 3, 4, 5, 6,", "Monday, Tuesday, Wednesday,"]
     bodies = [{"prompt": prompt, "n_predict": 4, "temperature": 0, "n_probs": 1} for prompt in prompts]
-    with log.open("w") as output:
-        server = subprocess.Popen(list(map(str, command + options)), stdout=output, stderr=output)
-    try:
-        wait_until_ready(server, port)
-        with ThreadPoolExecutor(len(bodies)) as pool:
-            replies = list(pool.map(lambda body: ask(port, "/completion", body), bodies))
-    finally:
-        server.send_signal(signal.SIGTERM)
-        status = server.wait()
-    assert status == 0
+    with serving(command + options, (port, "/health"), log), ThreadPoolExecutor(len(bodies)) as pool:
+        replies = list(pool.map(lambda body: ask(port, "/completion", body), bodies))
     return [reply["completion_probabilities"][0]["logprob"] for reply in replies], [
         r["content"] for r in replies
     ]

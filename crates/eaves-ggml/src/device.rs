@@ -12,7 +12,7 @@ use crate::operation::{Operation, Refusal};
 use crate::report::{self, Tally};
 use crate::settings::Settings;
 use crate::threads::{Parallel, find_openmp};
-use crate::{attend, probe, stream};
+use crate::{attend, probe, stream, text};
 
 pub const NAME: &CStr = c"eaves";
 
@@ -39,10 +39,8 @@ unsafe impl Send for Tables {}
 /// None where it cannot serve this process, which has then been said.
 pub fn plugin() -> Option<&'static Plugin> {
     static PLUGIN: OnceLock<Option<Plugin>> = OnceLock::new();
-    let start = || {
-        report::acknowledge_loading();
-        Plugin::new().inspect_err(|why| report::print(&format!("the plug-in is off, because {why}"))).ok()
-    };
+    let start =
+        || Plugin::new().inspect_err(|why| report::print(&format!("the plug-in is off, because {why}"))).ok();
     PLUGIN.get_or_init(start).as_ref()
 }
 
@@ -67,6 +65,10 @@ impl Plugin {
 
     pub fn registry(&self) -> *const Registry {
         self.tables.registry
+    }
+
+    pub fn device(&self) -> *const Device {
+        self.tables.device
     }
 
     /// Looked up at first use, because ggml may load its CPU back end after the plug-in.
@@ -152,15 +154,15 @@ extern "C" fn device_count(_: *const Registry) -> usize {
     1
 }
 
-extern "C" fn device(_: *const Registry, _index: usize) -> *const Device {
-    plugin().map_or(ptr::null(), |plugin| plugin.tables.device)
+extern "C" fn device(_: *const Registry, index: usize) -> *const Device {
+    plugin().filter(|_| index == 0).map_or(ptr::null(), Plugin::device)
 }
 
 /// # Safety
-/// `name` must be a string.
+/// `name` must be null or a string.
 unsafe extern "C" fn function(_: *const Registry, name: *const c_char) -> *const c_void {
     // SAFETY: the caller's promise.
-    let is_known = unsafe { CStr::from_ptr(name) } == c"ggml_backend_set_n_threads";
+    let is_known = unsafe { text::trusted(name) } == Some(c"ggml_backend_set_n_threads");
     if is_known { stream::set_threads as *const c_void } else { ptr::null() }
 }
 
@@ -173,7 +175,8 @@ extern "C" fn kind(_: *const Device) -> c_int {
     DEVICE_ACCELERATOR
 }
 
-extern "C" fn properties(_: *const Device, properties: &mut Properties) {
+extern "C" fn properties(_: *const Device, properties: Option<&mut Properties>) {
+    let Some(properties) = properties else { return };
     (properties.name, properties.description) = (NAME.as_ptr(), NAME.as_ptr());
     properties.kind = DEVICE_ACCELERATOR;
 }
@@ -184,14 +187,15 @@ extern "C" fn buffer_type(_: *const Device) -> Opaque {
 }
 
 /// # Safety
-/// `buffer_type` must be one of ggml's.
+/// `buffer_type` must be null or one of ggml's.
 unsafe extern "C" fn supports_buffer_type(_: *const Device, buffer_type: Opaque) -> bool {
     // SAFETY: the caller's promise.
-    plugin().is_some_and(|plugin| unsafe { (plugin.host.is_host_memory)(buffer_type) })
+    !buffer_type.is_null()
+        && plugin().is_some_and(|plugin| unsafe { (plugin.host.is_host_memory)(buffer_type) })
 }
 
-extern "C" fn supports_op(_: *const Device, node: &Tensor<'_>) -> bool {
-    plugin().is_some_and(|plugin| match plugin.host.op_name(node) {
+extern "C" fn supports_op(_: *const Device, node: Option<&Tensor<'_>>) -> bool {
+    plugin().zip(node).is_some_and(|(plugin, node)| match plugin.host.op_name(node) {
         name if name == ATTENTION => catch_unwind(AssertUnwindSafe(|| plugin.accepts(node))).unwrap_or(false),
         name => VIEWS.contains(&name),
     })

@@ -26,6 +26,7 @@ mod settings;
 // The ggml of this process.
 mod host;
 mod library;
+mod text;
 mod version;
 
 // ggml's types.

@@ -3,6 +3,8 @@
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::ptr::NonNull;
 
+use crate::text;
+
 /// Never closed, so that its functions stay valid.
 #[derive(Clone, Copy)]
 pub struct Library(*mut c_void);
@@ -14,8 +16,10 @@ impl Library {
     /// Those whose file name starts so, also if they were opened privately, as Python's ctypes does.
     pub fn loaded(prefix: &str) -> Vec<Self> {
         unsafe extern "C" fn list(info: *mut libc::dl_phdr_info, _: usize, paths: *mut c_void) -> c_int {
-            // SAFETY: the loader passes a valid record, whose name is a string, and the vector below.
-            unsafe { (*paths.cast::<Vec<CString>>()).push(CStr::from_ptr((*info).dlpi_name).into()) };
+            // SAFETY: the loader passes a valid record, whose name is null or a string, and the vector below.
+            unsafe {
+                (*paths.cast::<Vec<CString>>()).extend(text::trusted((*info).dlpi_name).map(CString::from))
+            };
             0
         }
         let mut paths = Vec::<CString>::new();

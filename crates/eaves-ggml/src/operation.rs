@@ -155,6 +155,11 @@ impl<'a> Operation<'a> {
             softcap: (softcap != 0.0).then_some(softcap.abs()),
         };
         require(operation.shapes_agree(), "its shapes do not agree")?;
+        let divides = |array: &Array<'_>| operation.heads().is_multiple_of(array.shape[1]);
+        require(
+            [operation.k, operation.v].iter().all(divides),
+            "the heads of k and v must divide those of q",
+        )?;
         // ggml may pad the mask.
         let (queries, keys) = (operation.queries(), operation.keys());
         operation.mask = operation.mask.map(|mask| mask.slice(2, 0..queries).slice(3, 0..keys));

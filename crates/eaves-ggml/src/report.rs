@@ -2,7 +2,6 @@
 //!
 //! Lines go straight to standard error, because llama-bench and others silence ggml's log.
 
-use std::fs::OpenOptions;
 use std::io::Write;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
@@ -26,13 +25,6 @@ pub fn say(message: &str) {
 pub fn print(message: &str) {
     // A closed standard error must not stop the host.
     let _ = std::io::stderr().write_all(format!("eaves: {message}\n").as_bytes());
-}
-
-/// `eaves ggml` names an empty file, to learn whether its program loaded the plug-in at all.
-pub fn acknowledge_loading() {
-    if let Some(path) = std::env::var_os("EAVES_GGML_RECEIPT") {
-        let _ = OpenOptions::new().append(true).open(path).and_then(|mut file| file.write_all(b"loaded\n"));
-    }
 }
 
 /// What became of the attention in this process.

@@ -1,8 +1,8 @@
 //! A ggml back end: one context's use of the device, which computes the nodes that the scheduler sends.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::{c_char, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr;
+use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::abi::{
@@ -12,6 +12,9 @@ use crate::attend::{self, Scratch};
 use crate::device::{NAME, Plugin, plugin};
 use crate::threads::Threads;
 use crate::{probe, report};
+
+/// `GGML_MAX_N_THREADS`. OpenMP ends the process if it cannot start all that it is asked for.
+const MOST_THREADS: usize = 512;
 
 /// ggml holds a pointer to this, and sees only its start.
 #[repr(C)]
@@ -42,14 +45,14 @@ fn table<const COPIES: usize>(device: *const Device) -> Backend<COPIES> {
     }
 }
 
-pub extern "C" fn new(device: *const Device, _parameters: *const c_char) -> Opaque {
+pub extern "C" fn new(_: *const Device, _parameters: *const c_char) -> Opaque {
     let Some(plugin) = plugin() else { return ptr::null_mut() };
     plugin.tally.has_backend.store(true, Relaxed);
     probe::begin();
     let table = if plugin.host.has_long_backends {
-        Table { long: table(device) }
+        Table { long: table(plugin.device()) }
     } else {
-        Table { short: table(device) }
+        Table { short: table(plugin.device()) }
     };
     let threads = Threads { count: plugin.default_threads, openmp: plugin.openmp() };
     Box::into_raw(Box::new(Stream { table, plugin, threads, scratch: Scratch::default() })).cast()
@@ -60,24 +63,30 @@ extern "C" fn name(_: Opaque) -> *const c_char {
 }
 
 /// # Safety
-/// `stream` must come from [`new`], and no other thread may be using it. So too for the functions below.
+/// `stream` must be null or come from [`new`], and no other thread may be using it. So too for the functions below.
 unsafe extern "C" fn free(stream: Opaque) {
-    // SAFETY: the caller's promise.
-    drop(unsafe { Box::from_raw(stream.cast::<Stream>()) });
+    if !stream.is_null() {
+        // SAFETY: the caller's promise.
+        drop(unsafe { Box::from_raw(stream.cast::<Stream>()) });
+    }
 }
 
 /// llama.cpp and whisper.cpp call this before each graph.
 pub unsafe extern "C" fn set_threads(stream: Opaque, count: c_int) {
     // SAFETY: the caller's promise.
-    let stream = unsafe { &mut *stream.cast::<Stream>() };
-    stream.threads.count = if count > 0 { count as usize } else { stream.plugin.default_threads };
+    let Some(stream) = (unsafe { stream.cast::<Stream>().as_mut() }) else { return };
+    stream.threads.count =
+        if count > 0 { (count as usize).min(MOST_THREADS) } else { stream.plugin.default_threads };
     stream.plugin.tally.count_graph();
     probe::end();
 }
 
 unsafe extern "C" fn compute(stream: Opaque, graph: Opaque) -> c_int {
-    // SAFETY: the caller's promise, and ggml passes a graph whose tensors are allocated.
-    let outcome = catch_unwind(AssertUnwindSafe(|| unsafe { (*stream.cast::<Stream>()).compute(graph) }));
+    // SAFETY: the caller's promise, and ggml leaves the graph alone meanwhile.
+    let outcome = catch_unwind(AssertUnwindSafe(|| unsafe {
+        let stream = stream.cast::<Stream>().as_mut().ok_or("ggml passed a null back end")?;
+        stream.compute(NonNull::new(graph).ok_or("ggml passed a null graph")?)
+    }));
     match outcome.unwrap_or_else(|_| Err("a bug in eaves".into())) {
         Ok(()) => STATUS_SUCCESS,
         Err(why) => {
@@ -89,15 +98,19 @@ unsafe extern "C" fn compute(stream: Opaque, graph: Opaque) -> c_int {
 
 impl Stream {
     /// # Safety
-    /// `graph` must be ggml's, with its tensors allocated and left alone until this returns.
-    unsafe fn compute(&mut self, graph: Opaque) -> Result<(), String> {
+    /// `graph` must be ggml's, with its tensors left alone until this returns.
+    unsafe fn compute(&mut self, graph: NonNull<c_void>) -> Result<(), String> {
         let Plugin { host, settings, tally, .. } = self.plugin;
         // SAFETY: the caller's promise.
         for node in unsafe { host.nodes(graph) } {
+            let node = node.ok_or("the graph has a null node")?;
             let name = host.op_name(node);
             if name == ATTENTION {
                 let operation = self.plugin.operation(node)?;
-                // SAFETY: likewise.
+                if [node].into_iter().chain(node.sources.into_iter().flatten()).any(|it| it.data.is_null()) {
+                    return Err("a tensor has no memory".into());
+                }
+                // SAFETY: likewise, and each has memory.
                 unsafe { attend::run(operation, settings, &self.threads, &mut self.scratch) }
                     .map_err(|error| error.to_string())?;
                 tally.served.fetch_add(1, Relaxed);

@@ -31,7 +31,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs the command line and returns its exit status: 1 for a wrong answer, 2 for a bad request."""
+    """Runs the command line and returns its exit status: 1 for a wrong answer, 2 for a bad request.
+
+    `ggml -- PROGRAM` does not return: the program replaces this process.
+    """
     words = list(sys.argv[1:] if argv is None else argv)
     # What follows `ggml` may be another program's arguments, which stay as typed.
     args = _parser().parse_args(words if words[:1] == ["ggml"] else spelling.with_whole_shapes(words))
