@@ -62,12 +62,17 @@ def test_floating_point_state_of_caller_and_borrowed_threads_is_restored():
     eaves.attention(*qkv(512, 512))
     denormals = torch.full((1 << 20,), 1, dtype=torch.int32).view(torch.float32)
     assert (denormals * 2).view(torch.int32).eq(2).all()
-    if torch.set_flush_denormal(True):
-        try:
-            eaves.attention(*qkv(), flush_denormals=False)
-            assert (denormals[:1] * 2).view(torch.int32).item() == 0
-        finally:
-            torch.set_flush_denormal(False)
+
+
+def test_a_caller_that_flushes_denormals_goes_on_doing_so():
+    denormal = torch.ones(1, dtype=torch.int32).view(torch.float32)
+    if not torch.set_flush_denormal(True):
+        pytest.skip("torch cannot flush denormals on this CPU")
+    try:
+        eaves.attention(*qkv(), flush_denormals=False)
+        assert (denormal * 2).view(torch.int32).item() == 0
+    finally:
+        torch.set_flush_denormal(False)
 
 
 def test_many_threads_call_at_once():

@@ -1,6 +1,6 @@
-"""A host that has few cores, no room for a thread, or no memory left."""
+"""A host that has few cores, a small stack, no room for a thread, or no memory left."""
 
-import shutil
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -31,6 +31,23 @@ COUNT_THREADS = """
         eaves.attention(x, x, x)
         print(eaves.explain(x, x, x).threads, threads())
 """
+# A mount would need privileges.
+OTHER_CGROUPS = """
+    #define _GNU_SOURCE
+    #include <dlfcn.h>
+    #include <stdio.h>
+    #include <string.h>
+    #define NEXT(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
+    #define MOVE(path) char moved[4096]; \\
+        if (path && !strncmp(path, "/sys/fs/cgroup", 14)) sprintf(moved, TREE "%s", path + 14), path = moved
+
+    int open64(const char *path, int flags, int mode) { MOVE(path); return NEXT(open64)(path, flags, mode); }
+    int stat64(const char *path, void *to) { MOVE(path); return NEXT(stat64)(path, to); }
+    int statx(int at, const char *path, int flags, int mask, void *to) {
+        MOVE(path);
+        return NEXT(statx)(at, path, flags, mask, to);
+    }
+"""
 
 
 def run(code, **more):
@@ -39,7 +56,7 @@ def run(code, **more):
 
 @pytest.fixture(scope="module")
 def several_cores():
-    if run(COUNT_THREADS) == "1 1":
+    if len(os.sched_getaffinity(0)) == 1:
         pytest.skip("there is only one core to begin with")
 
 
@@ -66,18 +83,10 @@ def test_a_cgroup_quota_limits_the_threads(tmp_path):
             folder.mkdir(parents=True, exist_ok=True)
             for name, text in files.items():
                 (folder / name).write_text(text)
-    mounted = [
-        "unshare",
-        "--map-root-user",
-        "--mount",
-        "sh",
-        "-c",
-        'mount --bind "$0" /sys/fs/cgroup && exec "$@"',
-        tmp_path,
-    ]
-    if not shutil.which("unshare") or subprocess.run([*mounted, "true"], capture_output=True).returncode:
-        pytest.skip("a private mount namespace is not permitted here")
-    assert run(COUNT_THREADS, launcher=mounted) == "1 1"
+    shim = tmp_path / "shim.so"
+    compiler = ["cc", "-shared", "-fPIC", f'-DTREE="{tmp_path}"', "-xc", "-", "-ldl", "-o", shim]
+    subprocess.run(compiler, input=OTHER_CGROUPS, text=True, check=True)
+    assert run(COUNT_THREADS, LD_PRELOAD=str(shim)) == "1 1"
 
 
 def test_far_more_threads_than_cores_give_the_same_bits():
@@ -148,3 +157,8 @@ def test_a_cache_refuses_too_many_queries_before_it_allocates():
     q = np.broadcast_to(np.float32(1), (1, 1, (1 << 32) + 1, 1 << 16))
     with pytest.raises(ValueError, match=f"limit.*{1 << 32}"):
         eaves.KVCache(1, 1, 1 << 16, dtype="float32").attend(q)
+
+
+def test_a_thread_with_48_kb_of_stack_gets_every_result():
+    code = "import small_stacks; print(small_stacks.check())"
+    assert int(run_python(code)) > 100

@@ -4,6 +4,7 @@
 """
 
 import ctypes
+import functools
 import math
 import mmap
 import os
@@ -242,7 +243,10 @@ def test_flash_attn_over_packed_sequences_and_pages():
         queries, keys = ([rng.choice([0, 1, 3, 17, 70]) for _ in range(2)] + [1] for _ in range(2))
         q, k, v = (scattered(x.numpy(), rng, tensor=True) for x in gpu_reference.packed(queries, keys))
         causal, window = rng.random() < 0.5, tuple(rng.choices([-1, -1, 0, 5], k=2))
-        expected, _ = gpu_reference.attend_packed(q, k, v, queries, keys, causal=causal, window=window)
+        meaning = functools.partial(gpu_reference.attend_as_flash, most_keys=max(keys))
+        expected, _ = gpu_reference.attend_packed(
+            q, k, v, queries, keys, meaning=meaning, causal=causal, window=window
+        )
         table = None
         if rng.random() < 0.5:
             pages = gpu_reference.in_pages([k.split(keys), v.split(keys)], rng.choice([1, 7, 16]))

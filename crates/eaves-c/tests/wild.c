@@ -10,6 +10,7 @@
 #include <sys/mman.h>
 
 #include "eaves.h"
+#include "small_stack.h"
 
 #define CHECK(condition)                                                                                \
     do {                                                                                                \
@@ -291,13 +292,18 @@ static unsigned long setting(const char *name, unsigned long otherwise) {
     return getenv(name) ? strtoul(getenv(name), NULL, 10) : otherwise;
 }
 
-int main(void) {
+static void *every_case(void *unused) {
     unsigned long cases = setting("EAVES_TEST_CASES", 1000);
     state = setting("EAVES_TEST_SEED", 0) * 0x9e3779b97f4a7c15u;
     for (number = 0; number < cases; number++) {
         (below(8) ? one_case : one_linear_case)();
         while (mapped) mapped--, munmap(mappings[mapped].base, mappings[mapped].size);
     }
+    return unused;
+}
+
+int main(void) {
+    on_a_small_stack(every_case);
     printf("%lu calls accepted and %lu refused\n", accepted, refused);
     CHECK(accepted > refused / 4 && refused > accepted / 10);
     return 0;

@@ -54,52 +54,65 @@ pub fn differentiate<'py>(
     (targets, want_sinks): ([Option<Object<'py>>; 4], bool),
     extra: Extra<'_, 'py>,
 ) -> PyResult<Vec<f64>> {
-    let [q, k, v] = inputs(&saved[0], &saved[1], &saved[2])?;
-    let (out, stats) = (Array::input("out", &saved[3])?, Array::input("stats", &saved[4])?);
-    let d_out = Array::input("the gradient of out", d_out)?;
-    let d_lse = d_lse.map(|d_lse| Array::input("the gradient of lse", &d_lse)).transpose()?;
-    let settings = Settings::read(options)?;
+    // What is large lies on the heap. torch's autograd is below this frame, and the stack may be small.
+    let (arrays, settings) = (borrow_inputs(&saved, d_out, d_lse.as_ref())?, Settings::boxed(options)?);
+    let views = arrays.iter().map(Array::view).collect::<PyResult<Vec<_>>>()?;
+    let saved = Saved::new(&views[0], &views[1], &views[2], &views[3], &views[4], &views[5]);
+    let saved = views.get(6).into_iter().fold(saved, Saved::d_lse);
 
-    let views = [q.view()?, k.view()?, v.view()?, out.view()?, stats.view()?, d_out.view()?];
-    let d_lse = d_lse.as_ref().map(Array::view).transpose()?;
-    let mut saved = Saved::new(&views[0], &views[1], &views[2], &views[3], &views[4], &views[5]);
-    if let Some(d_lse) = &d_lse {
-        saved = saved.d_lse(d_lse);
-    }
-
+    let (profile, flex, parameters) = match extra {
+        Extra::None => (None, None, None),
+        Extra::Profile(timers) => (Some(timers), None, None),
+        Extra::Flex(functions, parameters) => (None, Some(functions), parameters),
+    };
     let borrow =
         |target: &Option<_>| target.as_ref().map(|target| Array::output("a gradient", target)).transpose();
     let mut targets: Vec<_> = targets.iter().map(borrow).collect::<PyResult<_>>()?;
+    let mut d_sinks =
+        settings.sinks.as_ref().filter(|_| want_sinks).map(|sinks| vec![0.0; sinks.values().len()]);
+    let gradients = gradients_in(&mut targets, d_sinks.as_deref_mut(), parameters)?;
+
+    let (q, k, out) = (&arrays[0], &arrays[1], &arrays[3]);
+    let work = work(q, out, keys(k, &settings));
+    settings.with_options(|forward| {
+        let forward = profile.into_iter().fold(forward, Options::profile);
+        Flex::lend(flex, forward, q.dtype(), |forward| {
+            host::run(options.py(), forward, settings.threads, work, |forward| {
+                eaves::backward(&saved, *gradients, forward)
+            })
+        })
+    })?;
+    Ok(d_sinks.unwrap_or_default())
+}
+
+/// q, k, v, out, stats, the gradient of out, and that of lse if there is one.
+#[inline(never)]
+fn borrow_inputs<'py>(
+    [q, k, v, out, stats]: &[Object<'py>; 5],
+    d_out: &Object<'py>,
+    d_lse: Option<&Object<'py>>,
+) -> PyResult<Vec<Array<'py>>> {
+    let others = [("out", out), ("stats", stats), ("the gradient of out", d_out)];
+    let others = others.into_iter().chain(d_lse.map(|d_lse| ("the gradient of lse", d_lse)));
+    inputs(q, k, v)?
+        .into_iter()
+        .map(Ok)
+        .chain(others.map(|(name, array)| Array::input(name, array)))
+        .collect()
+}
+
+#[inline(never)]
+fn gradients_in<'a>(
+    targets: &'a mut [Option<Array<'_>>],
+    sinks: Option<&'a mut [f64]>,
+    parameters: Option<&'a mut [f64]>,
+) -> PyResult<Box<Gradients<'a>>> {
     let mut gradients = Gradients::new();
     for (target, set) in targets.iter_mut().zip([Gradients::q, Gradients::k, Gradients::v, Gradients::bias]) {
         if let Some(target) = target {
             gradients = set(gradients, target.view_mut()?);
         }
     }
-    let mut d_sinks = Vec::new();
-    if let Some(sinks) = settings.sinks.as_ref().filter(|_| want_sinks) {
-        d_sinks.resize(sinks.values().len(), 0.0);
-        gradients = gradients.sinks(&mut d_sinks);
-    }
-
-    let (mut profile, mut flex) = (None, None);
-    match extra {
-        Extra::None => {}
-        Extra::Profile(timers) => profile = Some(timers),
-        Extra::Flex(functions, parameters) => {
-            (flex, gradients) =
-                (Some(functions), parameters.into_iter().fold(gradients, Gradients::parameters));
-        }
-    }
-
-    let work = work(&q, &out, keys(&k, &settings));
-    settings.with_options(|forward| {
-        let forward = profile.into_iter().fold(forward, Options::profile);
-        Flex::lend(flex, forward, q.dtype(), |forward| {
-            host::run(options.py(), forward, settings.threads, work, |forward| {
-                eaves::backward(&saved, gradients, forward)
-            })
-        })
-    })?;
-    Ok(d_sinks)
+    let gradients = sinks.into_iter().fold(gradients, Gradients::sinks);
+    Ok(Box::new(parameters.into_iter().fold(gradients, Gradients::parameters)))
 }

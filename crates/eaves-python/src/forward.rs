@@ -162,7 +162,7 @@ pub fn flex_forward<'py>(
     options: &Bound<'py, PyDict>,
     flex: Flex<'py>,
 ) -> PyResult<Object<'py>> {
-    let (arrays, settings) = (inputs(&qkv[0], &qkv[1], &qkv[2])?, Settings::read(options)?);
+    let (arrays, settings) = (inputs(&qkv[0], &qkv[1], &qkv[2])?, Settings::boxed(options)?);
     settings.with_options(|options| {
         Flex::lend(Some(&flex), options, arrays[0].dtype(), |options| {
             attend_with(&arrays, &settings, options, true)

@@ -1,6 +1,6 @@
 //! The keyword options of a call, read from a dict.
 
-use eaves::{Compute, DType, Options};
+use eaves::{Compute, DType, Options, View};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyString, PyTuple};
@@ -49,11 +49,17 @@ macro_rules! settings {
             /// Lends the core's options to `call`. Threads are left to [`crate::host`].
             pub fn with_options<T>(&self, call: impl FnOnce(Options<'_>) -> PyResult<T>) -> PyResult<T> {
                 $(let $array = self.$array.as_ref().map(Array::view).transpose()?;)*
+                call(self.options([$($array.as_ref()),*]))
+            }
+
+            /// Apart, because each step leaves a copy in the frame, and the caller may have little stack.
+            #[inline(never)]
+            fn options<'a>(&'a self, [$($array),*]: [Option<&'a View<'a>>; [$(stringify!($array)),*].len()]) -> Options<'a> {
                 let mut options = self.joint_options();
                 $(if let Some(value) = self.$value { options = options.$value(value); })*
                 $(if let Some(list) = &self.$list { options = options.$list(list.values()); })*
-                $(if let Some(view) = &$array { options = options.$array(view); })*
-                call(options)
+                $(if let Some(view) = $array { options = options.$array(view); })*
+                options
             }
         }
     };
@@ -96,6 +102,12 @@ settings! {
 impl<'py> Settings<'py> {
     pub fn read(options: &Bound<'py, PyDict>) -> PyResult<Self> {
         Self::from_given(&given(options))
+    }
+
+    /// [`read`](Self::read), for calls that go deep: `?` would leave several copies on the stack.
+    #[inline(never)]
+    pub fn boxed(options: &Bound<'py, PyDict>) -> PyResult<Box<Self>> {
+        Self::read(options).map(Box::new)
     }
 
     pub fn from_given(given: &[(Object<'py>, Object<'py>)]) -> PyResult<Self> {

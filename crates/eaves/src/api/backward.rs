@@ -21,7 +21,11 @@ use crate::spec::{Compute, check_like, check_per_row_type};
 /// # Errors
 /// A bad argument is refused before anything is written. Paged, fp8 and quantised keys have no gradients.
 pub fn backward(saved: &Saved<'_>, mut gradients: Gradients<'_>, options: &Options<'_>) -> Result<()> {
-    Call::new(saved.q, saved.k, saved.v, options)?.backward(saved, &mut gradients, None)
+    // `?` would copy the call, which is large.
+    match Call::new(saved.q, saved.k, saved.v, options) {
+        Ok(ref call) => call.backward(saved, &mut gradients, None),
+        Err(error) => Err(error),
+    }
 }
 
 impl<'a> Call<'a> {
@@ -49,6 +53,7 @@ impl<'a> Call<'a> {
     }
 
     /// Results of products that rounded q or k do not fit the exact scores, so the forward call is repeated in f32.
+    #[inline(never)]
     fn backward_in_floats(
         &self,
         saved: &Saved<'_>,
@@ -56,7 +61,8 @@ impl<'a> Call<'a> {
         summaries: &Summaries,
     ) -> Result<()> {
         let options = self.options.clone().compute(Compute::F32);
-        let call = Call::new(saved.q, saved.k, saved.v, &options)?;
+        let call = Call::new(saved.q, saved.k, saved.v, &options);
+        let call = call.as_ref().map_err(Clone::clone)?;
         let shapes = [saved.out.shape(), saved.stats.shape()];
         let [out, stats] = shapes.map(|shape| filled(shape.iter().product(), 0_f32));
         let (mut out, mut stats) = (out?, stats?);
@@ -122,6 +128,7 @@ impl<'a> Call<'a> {
     }
 
     /// Sums each gradient in place where its type and layout allow, and else in a buffer that is rounded once.
+    #[inline(never)]
     fn accumulate<T: Real>(
         &self,
         isa: &'static Isa<T>,
@@ -175,12 +182,12 @@ impl<'a> Call<'a> {
         };
         let team = self.team.sized_for(rounds.work());
         // The parameters' terms are summed block by block, so their blocks must not follow the threads.
-        let rounds = Rounds { threads: parameters.is_none().then_some(team.threads), ..rounds };
+        let rounds = Rounds { threads: parameters.is_none().then_some(team.threads), ..rounds }.plan()?;
         let count = parameters.as_ref().map(|sums| sums.len());
         let sums = Mutex::new(OrderedSum::new(parameters.unwrap_or_default()));
         let sums = || sums.lock().unwrap_or_else(PoisonError::into_inner);
         team.in_turn(
-            if wanted().next().is_some() || count.is_some() { rounds.count() } else { 0 },
+            if wanted().next().is_some() || count.is_some() { rounds.count } else { 0 },
             &|round| {
                 let blocks = rounds.blocks(round)?;
                 sums().restart();
@@ -200,6 +207,7 @@ impl<'a> Call<'a> {
     }
 
     /// The gradients that need no scores.
+    #[inline(never)]
     fn sum_rows<T: Real>(
         &self,
         backward: &Backward<'_, T>,

@@ -2,10 +2,12 @@
 
 mod float_state;
 mod pool;
+mod room;
 mod scratch;
 mod team;
 
 pub(crate) use float_state::with_float_state;
+pub(crate) use room::Room;
 pub(crate) use scratch::{Scratch, workspace};
 pub use team::default_threads;
 pub(crate) use team::{Team, Threading, threads_worth_waking};

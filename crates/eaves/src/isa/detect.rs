@@ -169,12 +169,12 @@ mod tests {
         let vendor = cpuinfo.lines().find_map(|line| line.strip_prefix("vendor_id\t: ")).unwrap();
         assert_eq!(x86_vendor(), vendor.as_bytes());
         assert!(bf16_pays_on(b"AuthenticAMD") && !bf16_pays_on(b"GenuineIntel"));
-        if let Some(isa) = isa(Backend::Avx512) {
-            assert_eq!(
-                isa.geometry.matrix_unit,
-                cpuinfo.contains(" amx_bf16") && cpuinfo.contains(" avx512_bf16")
-            );
-            assert_eq!(isa.geometry.bf16_pays, vendor == "AuthenticAMD" || isa.geometry.matrix_unit);
-        }
+        let has_amx = cpuinfo.contains(" amx_bf16") && cpuinfo.contains(" avx512_bf16");
+        let expected =
+            cpuinfo.contains(" avx512bw").then_some((has_amx, has_amx || vendor == "AuthenticAMD"));
+        assert_eq!(
+            isa(Backend::Avx512).map(|isa| (isa.geometry.matrix_unit, isa.geometry.bf16_pays)),
+            expected
+        );
     }
 }

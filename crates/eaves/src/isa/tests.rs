@@ -1,5 +1,7 @@
 //! Each microkernel by itself against its formula, on every back end of this CPU.
 
+use std::io::Write;
+
 use half::{bf16, f16};
 
 use super::{Backend, GemmKernel, Isa, Product, backends, detect};
@@ -8,39 +10,98 @@ use crate::base::{
 };
 use crate::micro::*;
 
-/// Runs a generic test on each table of microkernels.
+/// Runs a generic test on each table of microkernels, or on each that has a product.
 macro_rules! on_each_isa {
-    ($($test:ident),*) => {
+    ($($test:ident $(with $product:ident)?),*) => {
         mod on_each_isa {$(
             #[test]
             fn $test() {
-                super::backends().into_iter().for_each(|backend| super::$test(backend.isa().unwrap()));
-                super::$test(super::matrix_model());
-                super::$test(&super::detect::DOUBLE);
+                let needs: &[super::Product] = &[$(super::Product::$product)?];
+                match needs.first() {
+                    Some(&product) => super::tables_with(product, stringify!($test)).for_each(super::$test),
+                    None => {
+                        super::tables().for_each(super::$test);
+                        super::$test(&super::detect::DOUBLE);
+                    }
+                }
             }
         )*}
     };
 }
 
-fn matrix_model() -> &'static Isa<f32> {
-    let mut last = None;
-    detect::with_each_bf16_model(|| last = Backend::Portable.isa().ok());
-    last.filter(|isa| isa.geometry.matrix_unit).unwrap()
-}
-
 on_each_isa!(
     gemm_in_every_tile_shape,
-    paired_gemms_are_exact_on_small_integers,
-    zeros_at_the_ends_of_a_bf16_sum_change_no_bit,
-    a_matrix_unit_is_left_configured_as_it_was,
-    rows_of_bf16_are_paired_as_floats_would_be,
+    bf16_gemms_are_exact_on_small_integers with Bf16,
+    int16_gemms_are_exact_on_small_integers with Int16,
+    zeros_at_the_ends_of_a_bf16_sum_change_no_bit with Bf16,
+    rows_of_bf16_are_paired_as_floats_would_be with Bf16,
     gemv_for_every_type_width_and_count_of_rows,
+    gemv_of_bf16_pairs with Bf16,
+    gemv_of_blocks with Int16,
     the_online_softmax_sums_alike_wherever_a_tile_starts,
     score_operations_and_their_derivatives,
     conversions_keep_every_value_and_pad_with_zeros,
     summaries_cover_what_is_visible_and_what_must_be_read,
     operands_that_do_not_suit_are_a_panic
 );
+
+/// This CPU's, and the software model of a matrix unit.
+fn tables() -> impl Iterator<Item = &'static Isa<f32>> {
+    let mut last = None;
+    detect::with_each_bf16_model(|| last = Backend::Portable.isa().ok());
+    let model = last.filter(|isa| isa.geometry.matrix_unit).unwrap();
+    backends().into_iter().map(|backend| backend.isa().unwrap()).chain([model])
+}
+
+/// Only int16 products have no software model, and so may have no table.
+fn tables_with(product: Product, test: &str) -> impl Iterator<Item = &'static Isa<f32>> {
+    let found: Vec<_> = tables().filter(|isa| isa.geometry.has(product)).collect();
+    if found.is_empty() {
+        assert!(product == Product::Int16 && !backends().contains(&Backend::Avx2));
+        say_skipped(test, "AVX2");
+    }
+    found.into_iter()
+}
+
+/// cargo has no way to skip a test that has started, and would hide what `eprintln!` says.
+fn say_skipped(what: &str, lacking: &str) {
+    std::io::stderr()
+        .write_all(format!("skipped: {what}, because this CPU has no {lacking}\n").as_bytes())
+        .unwrap();
+}
+
+/// The other tests run whatever was detected, so a fault in detection would leave them green.
+#[test]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+fn microkernels_go_untested_only_where_the_cpu_lacks_them() {
+    let has = |backend: Backend, product| backend.isa().is_ok_and(|isa| isa.geometry.has(product));
+    #[cfg(target_arch = "x86_64")]
+    let kernels = {
+        use std::arch::is_x86_feature_detected as cpu;
+        let avx512 = cpu!("avx512bw") && cpu!("avx512dq") && cpu!("avx512vl");
+        match Backend::Avx512.isa().is_ok_and(|isa| isa.geometry.matrix_unit) {
+            true => say_skipped("the GEMM of bf16 vectors", "use for it beside AMX"),
+            false => say_skipped("the microkernels of AMX", "AMX that it may use"),
+        }
+        [
+            ("AVX2", cpu!("avx2") && cpu!("fma"), has(Backend::Avx2, Product::Int16)),
+            ("AVX-512", avx512, has(Backend::Avx512, Product::Float)),
+            ("AVX-512 VNNI", avx512 && cpu!("avx512vnni"), has(Backend::Avx512, Product::Int16)),
+            ("AVX-512 BF16", avx512 && cpu!("avx512bf16"), has(Backend::Avx512, Product::Bf16)),
+        ]
+    };
+    #[cfg(target_arch = "aarch64")]
+    let kernels = [
+        ("NEON", true, has(Backend::Neon, Product::Float)),
+        ("BF16", std::arch::is_aarch64_feature_detected!("bf16"), has(Backend::Neon, Product::Bf16)),
+    ];
+    for (feature, is_present, is_tested) in kernels {
+        assert_eq!(is_tested, is_present, "{feature}");
+        if !is_present {
+            say_skipped(&format!("the microkernels of {feature}"), feature);
+        }
+    }
+}
 
 /// Small integers, whose products and sums are exact in every type.
 fn integers<T: Real>(count: usize, seed: usize) -> Vec<T> {
@@ -78,6 +139,8 @@ fn column_maxima(values: &[f64], width: usize) -> Vec<f64> {
 #[track_caller]
 fn assert_close<T: Real>(got: &[T], want: impl Iterator<Item = f64>) {
     let tolerance = if T::is(DType::F64) { 1e-13 } else { 3e-6 };
+    let want: Vec<_> = want.collect();
+    assert!((1..=got.len()).contains(&want.len()));
     for (got, want) in wide(got).into_iter().zip(want) {
         assert!(got == want || (got - want).abs() <= tolerance * want.abs().max(1.0), "{got}, not {want}");
     }
@@ -116,42 +179,41 @@ fn rounded<T: Real>(kernel: &GemmKernel<T>, from: &[T]) -> Vec<T> {
     to
 }
 
-fn paired_gemms_are_exact_on_small_integers<T: Real>(isa: &Isa<T>) {
+fn bf16_gemms_are_exact_on_small_integers<T: Real>(isa: &Isa<T>) {
+    check_paired_gemm(isa, Product::Bf16);
+}
+
+fn int16_gemms_are_exact_on_small_integers<T: Real>(isa: &Isa<T>) {
+    check_paired_gemm(isa, Product::Int16);
+}
+
+fn check_paired_gemm<T: Real>(isa: &Isa<T>, kind: Product) {
     let lanes_of = |vectors: usize| vectors * isa.geometry.lanes;
     let shapes =
         [1, 13, 16, 32, 41, 64].into_iter().flat_map(|rows| [1, 5, 16, 37].map(|pairs| (rows, pairs)));
-    for kind in Product::ALL.into_iter().filter(|&kind| kind.per_lane() == 2 && isa.geometry.has(kind)) {
-        for (case, (rows, pairs)) in shapes.clone().enumerate() {
-            let (kernel, width) = (isa.gemm(kind), lanes_of(1 + case % 5 % 4));
-            let (a, b, before) = (
-                integers::<T>(rows * 2 * pairs, 1),
-                integers(2 * pairs * width, 2),
-                integers(rows * width, 6),
-            );
-            let (packed_a, packed_b, mut c) =
-                (rounded(kernel, &a), paired(kernel, &b, width), before.clone());
-            let [by_lane, by_row, rescale] = [3, 4, 5].map(|seed| lanes(&integers(MAX_STRIP, seed)));
-            let mut max = [T::HIDDEN; MAX_STRIP];
-            let mut gemm = Gemm::new(Matrix::new(&packed_a, rows, pairs, pairs), &packed_b, &mut c, width);
-            (gemm.lane_scale, gemm.row_scale, gemm.max) = (Some(&by_lane), Some(&by_row[..]), Some(&mut max));
-            (gemm.rescale, gemm.rescales_rows, gemm.first_step) = (Some(&rescale), case % 3 == 0, case / 2);
-            kernel.multiply(&mut gemm, &mut Lookahead::none());
-            let finished = |(at, sum): (usize, f64)| {
-                let kept = before[at] * rescale[if case % 3 == 0 { at / width } else { at % width }];
-                sum * (by_lane[at % width] * by_row[at / width]).to_f64() + kept.to_f64()
-            };
-            let plain = product(&wide(&a), &wide(&b), [rows, 2 * pairs, width]);
-            let want: Vec<_> = plain.into_iter().enumerate().map(finished).collect();
-            assert_eq!(wide(&c), want, "{kind:?}, {rows} x {pairs} x {width}");
-            assert_eq!(wide(&max[..width]), column_maxima(&want, width));
-        }
+    for (case, (rows, pairs)) in shapes.enumerate() {
+        let (kernel, width) = (isa.gemm(kind), lanes_of(1 + case % 5 % 4));
+        let (a, b, before) =
+            (integers::<T>(rows * 2 * pairs, 1), integers(2 * pairs * width, 2), integers(rows * width, 6));
+        let (packed_a, packed_b, mut c) = (rounded(kernel, &a), paired(kernel, &b, width), before.clone());
+        let [by_lane, by_row, rescale] = [3, 4, 5].map(|seed| lanes(&integers(MAX_STRIP, seed)));
+        let mut max = [T::HIDDEN; MAX_STRIP];
+        let mut gemm = Gemm::new(Matrix::new(&packed_a, rows, pairs, pairs), &packed_b, &mut c, width);
+        (gemm.lane_scale, gemm.row_scale, gemm.max) = (Some(&by_lane), Some(&by_row[..]), Some(&mut max));
+        (gemm.rescale, gemm.rescales_rows, gemm.first_step) = (Some(&rescale), case % 3 == 0, case / 2);
+        kernel.multiply(&mut gemm, &mut Lookahead::none());
+        let finished = |(at, sum): (usize, f64)| {
+            let kept = before[at] * rescale[if case % 3 == 0 { at / width } else { at % width }];
+            sum * (by_lane[at % width] * by_row[at / width]).to_f64() + kept.to_f64()
+        };
+        let plain = product(&wide(&a), &wide(&b), [rows, 2 * pairs, width]);
+        let want: Vec<_> = plain.into_iter().enumerate().map(finished).collect();
+        assert_eq!(wide(&c), want, "{kind:?}, {rows} x {pairs} x {width}");
+        assert_eq!(wide(&max[..width]), column_maxima(&want, width));
     }
 }
 
 fn zeros_at_the_ends_of_a_bf16_sum_change_no_bit<T: Real>(isa: &Isa<T>) {
-    if !isa.geometry.has(Product::Bf16) {
-        return;
-    }
     let (kernel, [rows, pairs, width]) = (isa.gemm(Product::Bf16), [3, 64, isa.geometry.lanes]);
     let uneven =
         |count: usize| (0..count).map(|at| T::of(((at * at) as f64).sin().powi(5))).collect::<Vec<_>>();
@@ -172,10 +234,14 @@ fn zeros_at_the_ends_of_a_bf16_sum_change_no_bit<T: Real>(isa: &Isa<T>) {
     }
 }
 
-fn a_matrix_unit_is_left_configured_as_it_was<T: Real>(isa: &Isa<T>) {
-    let Some(unit) = isa.gemms[Product::Bf16 as usize].and_then(|kernel| kernel.unit) else { return };
+#[test]
+fn a_matrix_unit_is_left_configured_as_it_was() {
     // None, and one of AMX's registers with 4 lines of 32 bytes.
-    for host in [[0; 8], [1, 0, 32, 0, 0, 0, 4, 0]] {
+    let hosts = [[0; 8], [1, 0, 32, 0, 0, 0, 4, 0]];
+    for (isa, host) in
+        tables().filter(|isa| isa.geometry.matrix_unit).flat_map(|isa| hosts.map(|host| (isa, host)))
+    {
+        let unit = isa.gemm(Product::Bf16).unit.unwrap();
         // SAFETY: `detect` found the unit, and both configurations are valid.
         let first = unsafe { (unit.configure)(&host) };
         zeros_at_the_ends_of_a_bf16_sum_change_no_bit(isa);
@@ -189,7 +255,7 @@ fn a_matrix_unit_is_left_configured_as_it_was<T: Real>(isa: &Isa<T>) {
 
 fn rows_of_bf16_are_paired_as_floats_would_be<T: Real>(isa: &Isa<T>) {
     let widths = [0, 1, 8, 35].map(|extra| 2 * isa.geometry.lanes + extra);
-    for width in widths.into_iter().filter(|_| isa.geometry.has(Product::Bf16)) {
+    for width in widths {
         for (lead, count) in [(0, 4), (0, 3), (1, 3), (1, 4)] {
             let (kernel, stride, lines) =
                 (isa.gemm(Product::Bf16), isa.geometry.padded(width), usize::div_ceil(lead + count, 2));
@@ -197,7 +263,7 @@ fn rows_of_bf16_are_paired_as_floats_would_be<T: Real>(isa: &Isa<T>) {
             for (to, from) in floats.chunks_mut(stride).skip(lead).zip(numbers.chunks(width)) {
                 to[..width].copy_from_slice(from);
             }
-            let halves: Vec<_> = wide(&numbers).into_iter().map(bf16::from_f64).collect();
+            let halves = in_bf16(&numbers);
             let mut got = vec![T::ONE; lines * stride];
             kernel.pair_rows(rows_of(&halves, count, &mut Rows::new()), lead, &mut got);
             assert_eq!(wide(&got), wide(&paired(kernel, &floats, stride)));
@@ -243,21 +309,39 @@ fn check_gemv<T: Real, E: Element>(isa: &Isa<T>, kind: Product, stored: &[E], va
     }
 }
 
+const KEY_COUNTS: [usize; 4] = [1, 5, 26, DECODE_TILE];
+
+/// Counts of keys, and widths around whole vectors.
+fn gemv_shapes(lanes: usize) -> impl Iterator<Item = (usize, usize)> {
+    let widths = (1..=9).flat_map(move |vectors| [0, 1, lanes - 2].map(|extra| vectors * lanes + extra));
+    widths.flat_map(|width| KEY_COUNTS.map(|keys| (keys, width)))
+}
+
+fn in_bf16<T: Real>(values: &[T]) -> Vec<bf16> {
+    wide(values).into_iter().map(bf16::from_f64).collect()
+}
+
 fn gemv_for_every_type_width_and_count_of_rows<T: Real>(isa: &Isa<T>) {
-    let (lanes, converts) = (isa.geometry.lanes, isa.routines.converts_on_load);
-    for keys in [1, 5, 26, DECODE_TILE] {
-        for width in (1..=9).flat_map(|vectors| [0, 1, lanes - 2].map(|extra| vectors * lanes + extra)) {
-            let k = integers::<T>(keys * width, 2);
-            let halves: Vec<_> = wide(&k).into_iter().map(bf16::from_f64).collect();
-            check_gemv(isa, Product::Float, &k, &wide(&k), keys);
-            if converts {
-                check_gemv(isa, Product::Float, &halves, &wide(&k), keys);
-            }
-            if isa.geometry.has(Product::Bf16) && width >= 2 * lanes && width % 2 == 0 {
-                check_gemv(isa, Product::Bf16, &halves, &wide(&k), keys);
-            }
+    for (keys, width) in gemv_shapes(isa.geometry.lanes) {
+        let k = integers::<T>(keys * width, 2);
+        check_gemv(isa, Product::Float, &k, &wide(&k), keys);
+        if isa.routines.converts_on_load {
+            check_gemv(isa, Product::Float, &in_bf16(&k), &wide(&k), keys);
         }
-        for blocks in (1..=3).filter(|_| isa.geometry.has(Product::Int16)) {
+    }
+}
+
+fn gemv_of_bf16_pairs<T: Real>(isa: &Isa<T>) {
+    let lanes = isa.geometry.lanes;
+    for (keys, width) in gemv_shapes(lanes).filter(|&(_, width)| width >= 2 * lanes && width % 2 == 0) {
+        let k = integers::<T>(keys * width, 2);
+        check_gemv(isa, Product::Bf16, &in_bf16(&k), &wide(&k), keys);
+    }
+}
+
+fn gemv_of_blocks<T: Real>(isa: &Isa<T>) {
+    for keys in KEY_COUNTS {
+        for blocks in 1..=3 {
             let codes = integers::<f32>(keys * blocks * 32, 2);
             let scale = |block: usize| [1.0, -2.0, 0.5][block % 5 % 3];
             let values: Vec<_> =

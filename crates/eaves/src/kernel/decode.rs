@@ -13,18 +13,25 @@ use super::state::State;
 use super::tile::{ScoreLayout, TileIndex};
 use super::{Context, Filter};
 use crate::base::{Real, Rows, cut, overlap};
+use crate::exec::Room;
 use crate::isa::Product;
 use crate::kv::Sequence;
 use crate::mask::Queries;
 use crate::micro::{DECODE_TILE, Lookahead, MAX_STRIP, OnlineSoftmax, PackedQueries, Weighing};
 
+/// What [`attend`] places in its room.
+pub(super) const ROOM_BYTES: usize =
+    2 * Room::bytes::<Rows<'_>>(2) + Room::bytes::<Rows<'_>>(1) + Room::bytes::<Visible>(1);
+
 /// Attends to one chunk of keys.
+#[inline(never)]
 pub(super) fn attend<T: Real>(
     context: &Context<'_, T>,
     queries: &Queries,
     keys: Range<usize>,
     (product, filter): (Product, Filter<T>),
     buffers: &mut Workspace<&mut [T]>,
+    room: &mut Room<'_>,
     result: &mut State<'_, T>,
 ) {
     let (routines, rows) = (context.routines, queries.len());
@@ -32,7 +39,9 @@ pub(super) fn attend<T: Real>(
     let [qk, pv] = [k_format, v_format].map(|format| Gemv::new(product, format));
     let (factor, factors) =
         (T::of(context.spec.score_factor(queries.first_head)), &mut buffers.q_scales[..rows]);
-    qk.pack(context, queries.list(&context.q, &mut Rows::new()), factor, buffers.q, factors);
+    let mut room = room.lend();
+    let [beside] = room.lists();
+    qk.pack(context, queries.list(&context.q, beside), factor, buffers.q, factors);
     context.packed(rows, context.spec.k.width, context.spec.k.width * context.spec.q_dtype.size());
     result.weighted[..rows * result.stride].fill(T::ZERO);
     let (mut softmax, mut rescale) = (OnlineSoftmax::EMPTY, [T::ZERO; MAX_STRIP]);
@@ -42,8 +51,8 @@ pub(super) fn attend<T: Real>(
     let mask = context.mask.strip(queries, keys.start);
     let mut tiles =
         cut(overlap(&keys, &mask.keys), DECODE_TILE).filter_map(|keys| mask.tile(&keys)).peekable();
-    let (mut now, mut next) = (&mut [Rows::new(), Rows::new()], &mut [Rows::new(), Rows::new()]);
-    let (first, beside) = (tiles.peek().map_or(0..0, |first| first.keys.clone()), &mut Rows::new());
+    let (mut now, mut next) = (room.lists(), room.lists());
+    let first = tiles.peek().map_or(0..0, |first| first.keys.clone());
     list_both([&context.k, &context.v], first, now);
 
     while let Some(tile) = tiles.next() {
@@ -81,7 +90,7 @@ pub(super) fn attend<T: Real>(
         let index =
             TileIndex { context, queries, tile: &tile, layout: ScoreLayout::KeysInLanes, visible: None };
         if !index.is_plain() || count < DECODE_TILE {
-            change_scores(&index, scores, buffers.by_query, buffers.by_key);
+            change_scores(&index, scores, buffers.by_query, buffers.by_key, &mut room);
         }
         routines.exponentiate_rows(scores, count, &mut softmax, &mut rescale);
         index.apply_dropout(scores);
@@ -109,11 +118,17 @@ pub(super) fn attend<T: Real>(
     result.record(0, rows, &softmax);
 }
 
-/// Apart, so that the room for a block mask is not in every call's frame.
+/// Apart, because most tiles need none of it.
 #[inline(never)]
-fn change_scores<T: Real>(index: &TileIndex<'_, T>, scores: &mut [T], by_query: &mut [T], by_key: &mut [T]) {
-    let mut room: Visible = None;
-    let visible = index.context.read_blocks(index.queries, &mut index.tile.clone(), index.layout, &mut room);
+fn change_scores<T: Real>(
+    index: &TileIndex<'_, T>,
+    scores: &mut [T],
+    by_query: &mut [T],
+    by_key: &mut [T],
+    room: &mut Room<'_>,
+) {
+    let for_blocks: &mut Visible = room.lend().none();
+    let visible = index.context.read_blocks(index.queries, &mut index.tile.clone(), index.layout, for_blocks);
     index.apply_ops(scores, None);
     TileIndex { visible, ..*index }.apply_mask(scores, by_query, by_key);
 }

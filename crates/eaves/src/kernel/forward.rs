@@ -6,9 +6,9 @@ use super::context::Prefetch;
 use super::profile::{Profile, Stopwatch};
 use super::split::Slots;
 use super::state::StateShape;
-use super::{Context, Inputs, Targets, product, repair};
+use super::{Context, Inputs, Targets, decode, prefill, product, repair};
 use crate::base::{Real, Result, copied, reserve};
-use crate::exec::{Scratch, workspace};
+use crate::exec::{Room, Scratch, workspace};
 use crate::isa::{Geometry, Isa, KEY_TILE};
 use crate::mask::{ItemMask, Mask, Queries};
 use crate::micro::MAX_STRIP;
@@ -87,6 +87,13 @@ fn lengths<T: Real>(mask: Mask<'_>, geometry: &Geometry, task: &Task) -> Workspa
     }
 }
 
+fn room_bytes<T: Real>(task: &Task) -> usize {
+    match task.method.kernel {
+        Kernel::Decode(_) => decode::ROOM_BYTES,
+        Kernel::Prefill(_) => prefill::room_bytes::<T>(&task.queries, task.method),
+    }
+}
+
 /// The working memory of a schedule on this many threads.
 pub(crate) fn scratch_bytes<T: Real>(
     isa: &Isa<T>,
@@ -95,7 +102,9 @@ pub(crate) fn scratch_bytes<T: Real>(
     threads: usize,
 ) -> usize {
     let tasks = || schedule.long_tasks.iter().chain(&schedule.tasks);
-    let per_thread = tasks().map(|task| lengths::<T>(mask, &isa.geometry, task).bytes::<T>()).max();
+    let per_thread = tasks()
+        .map(|task| lengths::<T>(mask, &isa.geometry, task).bytes::<T>() + room_bytes::<T>(task))
+        .max();
     let waiting = tasks().map(|task| {
         let states = match &task.split {
             None => 0,
@@ -140,7 +149,8 @@ impl<'a, T: Real> Forward<'a, T> {
     /// - Each may be run only once.
     pub unsafe fn run(&self, task: &Task, scratch: &mut Scratch) -> Result<()> {
         let (watch, geometry) = (Stopwatch::start(self.profile), &self.isa.geometry);
-        let mut buffers = lengths::<T>(self.inputs.mask, geometry, task).carve::<T>(scratch)?;
+        let (mut buffers, mut room) =
+            lengths::<T>(self.inputs.mask, geometry, task).carve::<T>(scratch, room_bytes::<T>(task))?;
         let (total, part) = (std::mem::take(&mut buffers.total), std::mem::take(&mut buffers.part));
         let mut turns = task.each_turn(self.inputs.mask.spec.heads).peekable();
         let (mut next, _unit) = (None, self.isa.gemm(task.method.product()).configure());
@@ -154,7 +164,7 @@ impl<'a, T: Real> Forward<'a, T> {
                 context.prefetch = Some(Prefetch { out, keys: task.keys.clone(), next });
             }
             // SAFETY: the caller's promise.
-            unsafe { self.run_turn(&context, (task, &queries), &mut buffers, [total, part]) }?;
+            unsafe { self.run_turn(&context, (task, &queries), &mut buffers, &mut room, [total, part]) }?;
         }
         Ok(())
     }
@@ -167,11 +177,12 @@ impl<'a, T: Real> Forward<'a, T> {
         context: &Context<'_, T>,
         (task, queries): (&Task, &Queries),
         buffers: &mut Workspace<&mut [T]>,
+        room: &mut Room<'_>,
         [total, part]: [&mut [T]; 2],
     ) -> Result<()> {
         let shape = state_shape(self.inputs.mask, &context.geometry, task);
         let mut attend = |keys, state: &mut [T]| {
-            repair::attend(context, queries, keys, task.method, buffers, &mut shape.over(state));
+            repair::attend(context, queries, keys, task.method, buffers, room, &mut shape.over(state));
         };
         let merge = |total: &mut [T], part: &mut [T]| {
             shape.over(total).merge(context.routines, queries.len(), &mut shape.over(part));

@@ -17,8 +17,6 @@
 
 use std::ops::Range;
 
-use smallvec::SmallVec;
-
 use super::blocks::Visible;
 use super::forward::Workspace;
 use super::product::{self, PackedStrip, Packer, Panel, ScoreTile, Sums};
@@ -27,10 +25,11 @@ use super::state::State;
 use super::tile::{ScoreLayout, TileIndex};
 use super::{Context, Filter};
 use crate::base::{Plane, Real, Rows, cut, hull, overlap};
+use crate::exec::Room;
 use crate::isa::KEY_TILE;
 use crate::mask::{Queries, StripMask, Tile};
 use crate::micro::{Lookahead, MAX_STRIP, OnlineSoftmax};
-use crate::plan::{BLOCK_STRIPS, Method};
+use crate::plan::Method;
 
 struct Strip<'a> {
     queries: Queries,
@@ -48,13 +47,27 @@ struct Strip<'a> {
     started: bool,
 }
 
+fn strip_count(queries: &Queries, method: Method) -> usize {
+    assert!(queries.abreast == 1 || queries.rows.len() <= method.strip);
+    queries.rows.len().div_ceil(method.strip) * queries.abreast
+}
+
+/// What [`attend`] places in its room.
+pub(super) fn room_bytes<T: Real>(queries: &Queries, method: Method) -> usize {
+    let strips = strip_count(queries, method);
+    let for_strips = Room::bytes::<Strip<'_>>(strips) + Room::bytes::<OnlineSoftmax<T>>(strips);
+    for_strips + 2 * Room::bytes::<Rows<'_>>(2) + Room::bytes::<Rows<'_>>(1) + Room::bytes::<Visible>(1)
+}
+
 /// Attends to one chunk of keys. The filter is on the values.
+#[inline(never)]
 pub(super) fn attend<T: Real>(
     context: &Context<'_, T>,
     queries: &Queries,
     keys: Range<usize>,
     (method, filter): (Method, Filter<T>),
     buffers: &mut Workspace<&mut [T]>,
+    room: &mut Room<'_>,
     result: &mut State<'_, T>,
 ) {
     let (routines, spec, product) = (context.routines, context.spec, product::of::<T>(method.product()));
@@ -65,34 +78,36 @@ pub(super) fn attend<T: Real>(
         (&mut Packer { context, buffer: packing }, T::of(spec.score_factor(queries.first_head)));
     let (mut k, mut v) = (Panel::new(k, k_scales, queries.len()), Panel::new(v, v_scales, queries.len()));
 
-    let (mut strips, mut seen) = (SmallVec::<[Strip<'_>; BLOCK_STRIPS]>::new(), 0..0);
-    let mut softmax = SmallVec::<[OnlineSoftmax<T>; BLOCK_STRIPS]>::new();
-    let mut shared_mask = None;
-    for (beside, group) in queries.groups().enumerate() {
-        for strip in group.strips(method.strip, context.geometry.lanes) {
-            let (first, width) = (strip.rows.start - queries.rows.start, context.padded(strip.len()));
-            if beside == 0 {
-                shared_mask = None;
-            }
-            let mask = shared_mask.get_or_insert_with(|| context.mask.strip(&strip, keys.start)).clone();
-            seen = hull(&seen, &mask.keys);
-            strips.push(Strip {
-                beside,
-                first: first + beside * strip.len(),
-                lane: first + beside * width,
-                width,
-                queries: strip,
-                sums_by_query: spec.v.width == v_stride
-                    && product.sums_by_query(context, group.len(), overlap(&keys, &mask.keys).len()),
-                mask,
-                started: false,
-            });
+    let (mut room, mut seen) = (room.lend(), 0..0);
+    // Groups that go abreast have one strip each, and the same mask.
+    let first_group = Queries { abreast: 1, ..queries.clone() };
+    let (mut own, mut beside, mut shared) =
+        (first_group.strips(method.strip, context.geometry.lanes), 0, None);
+    let strips = room.place(strip_count(queries, method), || {
+        if let Some(strip) = own.next() {
+            shared = Some((context.mask.strip(&strip, keys.start), strip.rows));
+        } else {
+            beside += 1;
         }
-    }
-    softmax.extend(strips.iter().map(|_| OnlineSoftmax::EMPTY));
+        let (mask, rows) = shared.clone().expect("a first strip");
+        let (first, width) = (rows.start - queries.rows.start, context.padded(rows.len()));
+        seen = hull(&seen, &mask.keys);
+        Strip {
+            beside,
+            first: first + beside * rows.len(),
+            lane: first + beside * width,
+            width,
+            queries: Queries::new(queries.first_head + beside * queries.group, queries.group, rows),
+            sums_by_query: spec.v.width == v_stride
+                && product.sums_by_query(context, queries.rows.len(), overlap(&keys, &mask.keys).len()),
+            mask,
+            started: false,
+        }
+    });
+    let softmax = room.place(strips.len(), || OnlineSoftmax::EMPTY);
 
-    let (mut next_tile, mut first_uses) = ([Rows::new(), Rows::new()], [Rows::new(), Rows::new()]);
-    let mut room: Visible = None;
+    let (next_tile, first_uses): (&mut [_; 2], _) = (room.lists(), room.lists());
+    let ([list], for_blocks): (_, &mut Visible) = (room.lists(), room.none());
     // The products' instructions for each key and query, in each lane.
     let [per_score, per_weight] =
         [spec.k.width, spec.v.width].map(|width| width / method.product().per_lane());
@@ -106,7 +121,7 @@ pub(super) fn attend<T: Real>(
             Some((sequences, keys)) => {
                 sequences
                     .iter()
-                    .zip(&mut next_tile)
+                    .zip(&mut *next_tile)
                     .for_each(|(from, list)| from.list_abreast(queries.abreast, keys.clone(), list));
                 &next_tile[..]
             }
@@ -120,7 +135,7 @@ pub(super) fn attend<T: Real>(
             let [strip, later @ ..] = &mut strips[number..] else { break };
             let Some(mut tile) = strip.mask.tile(&keys) else { continue };
             let layout = ScoreLayout::QueriesInLanes(strip.width);
-            let visible = context.read_blocks(&strip.queries, &mut tile, layout, &mut room);
+            let visible = context.read_blocks(&strip.queries, &mut tile, layout, for_blocks);
             if tile.keys.is_empty() {
                 continue;
             }
@@ -132,12 +147,7 @@ pub(super) fn attend<T: Real>(
             let (data, scales) = (&mut q[lane * k_stride..][..width * k_stride], &mut q_scales[lane..]);
             let mut q = PackedStrip { data, scales, rows: strip.queries.len() };
             if !strip.started {
-                product.pack_queries(
-                    packer,
-                    strip.queries.list(&context.q, &mut Rows::new()),
-                    factor,
-                    &mut q,
-                );
+                product.pack_queries(packer, strip.queries.list(&context.q, list), factor, &mut q);
                 context.packed(q.rows, spec.k.width, spec.k.width * spec.q_dtype.size());
             }
 
@@ -148,7 +158,7 @@ pub(super) fn attend<T: Real>(
             if strip.beside == 0 {
                 let (rows, next) =
                     if queries.abreast > 1 { (queries, None) } else { (&strip.queries, later.first()) };
-                let lists = list_first_uses(context, (rows, &strip.mask.keys), next, &tile, &mut first_uses);
+                let lists = list_first_uses(context, (rows, &strip.mask.keys), next, &tile, first_uses);
                 for_rows = Lookahead::new(lists, queries.abreast * count * width * per_score);
             }
             match for_rows.is_none() {
@@ -178,7 +188,7 @@ pub(super) fn attend<T: Real>(
     }
 
     // In order, because a strip's spare lanes land on the next one's rows.
-    for (strip, softmax) in strips.iter().zip(&softmax) {
+    for (strip, softmax) in strips.iter().zip(&*softmax) {
         let sums = &mut sums[strip.lane * v_stride..][..strip.width * v_stride];
         let weighted = &mut result.weighted[strip.first * v_stride..][..sums.len()];
         if !strip.started {

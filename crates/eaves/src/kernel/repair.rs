@@ -11,6 +11,7 @@ use super::masking::{KeyBits, seen_among};
 use super::state::State;
 use super::{Context, Filter, decode, prefill, product};
 use crate::base::{Real, Rows, cut};
+use crate::exec::Room;
 use crate::isa::KEY_TILE;
 use crate::kv::Sequence;
 use crate::mask::Queries;
@@ -25,16 +26,17 @@ pub(super) fn attend<T: Real>(
     keys: Range<usize>,
     method: Method,
     buffers: &mut Workspace<&mut [T]>,
+    room: &mut Room<'_>,
     result: &mut State<'_, T>,
 ) {
     let (routines, rows, product) = (context.routines, queries.len(), product::of::<T>(method.product()));
     for filter in [Filter::All, Filter::Below(product.largest())] {
         match method.kernel {
             Kernel::Decode(product) => {
-                decode::attend(context, queries, keys.clone(), (product, filter), buffers, result)
+                decode::attend(context, queries, keys.clone(), (product, filter), buffers, room, result)
             }
             Kernel::Prefill(_) => {
-                prefill::attend(context, queries, keys.clone(), (method, filter), buffers, result)
+                prefill::attend(context, queries, keys.clone(), (method, filter), buffers, room, result)
             }
         }
         if filter != Filter::All {
@@ -64,7 +66,7 @@ pub(super) fn attend<T: Real>(
     if (0..rows).any(|row| failed(result, row)) {
         let fallback = std::mem::take(&mut buffers.fallback);
         let mut exact = result.shape().over(fallback);
-        attend(context, queries, keys, method.in_floats(), buffers, &mut exact);
+        attend(context, queries, keys, method.in_floats(), buffers, room, &mut exact);
         for row in 0..rows {
             if failed(result, row) {
                 result.values(row).copy_from_slice(exact.values(row));
@@ -78,6 +80,7 @@ pub(super) fn attend<T: Real>(
 /// Makes each element that a visible, left-out value belongs to infinite or NaN, as that value would. By working
 /// on bits it costs less than the products did, however many values were left out.
 #[cold]
+#[inline(never)]
 fn add_left_out<T: Real>(
     context: &Context<'_, T>,
     (queries, values): (&Queries, Sequence<'_>),

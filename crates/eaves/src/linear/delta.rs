@@ -12,7 +12,7 @@
 use std::ops::Range;
 
 use crate::base::{DType, MOST_ROWS, MatrixMut, Plane, Result, Rows, Tensor, TensorMut, cut, overlap};
-use crate::exec::{Scratch, Team, workspace};
+use crate::exec::{Room, Scratch, Team, workspace};
 use crate::isa::Isa;
 use crate::micro::linear::{Tokens, state_columns, step_columns};
 use crate::micro::{Lookahead, MAX_STRIP};
@@ -113,7 +113,7 @@ impl Delta<'_> {
             (from.strides() == to.matrix().strides()).then_some((from, to))
         });
         let moved = if unmoved.is_some() { 0 } else { task.columns.len() };
-        let mut buffers = Workspace {
+        let (mut buffers, mut room) = Workspace {
             state: width * moved.next_multiple_of(step),
             q: rows,
             k: rows,
@@ -121,7 +121,7 @@ impl Delta<'_> {
             decay: rows,
             values: chunk * columns,
         }
-        .carve::<f32>(scratch)?;
+        .carve::<f32>(scratch, Room::bytes::<Rows<'_>>(4))?;
 
         let list = &mut Rows::new();
         // Each part of the state that is moved at once, and where it starts in the buffer.
@@ -143,7 +143,7 @@ impl Delta<'_> {
             [v, self.out.layout().item(item)].map(|plane| plane.slice_columns(task.columns.clone()));
         let key_head = task.head / (self.spec.heads / self.spec.key_heads);
         let planes = [(q, key_head), (k, key_head), (v, task.head), (out, task.head)];
-        let mut upcoming = [Rows::new(), Rows::new(), Rows::new(), Rows::new()];
+        let upcoming: &mut [_; 4] = room.lists();
         for first in tokens.clone().step_by(chunk) {
             let now = first..tokens.end.min(first + chunk);
             for (list, (plane, head)) in upcoming.iter_mut().zip(&planes) {

@@ -3,6 +3,7 @@
 //! Where heads alone keep the threads busy, a block sweeps many cells of the [`Grid`]. Else it is one cell. Both ways
 //! sum in the same order, so the choice may follow the thread count. Blocks that the mask hides get no task.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 use super::cost::{pair_work, task_limit};
@@ -10,14 +11,16 @@ use super::grid::Grid;
 use crate::base::{Result, Tensor, cut, overlap, push};
 use crate::isa::{Geometry, KEY_TILE};
 use crate::mask::{ItemMask, Mask, Queries};
-use crate::spec::Spec;
+use crate::spec::{Spec, Variant};
 
 /// The most tiles of keys in a block.
-pub(crate) const BLOCK_TILES: usize = 8;
+const BLOCK_TILES: usize = 8;
 /// The most elements of its keys and values, but for one cell's. Packed and with their gradients, they fill L2.
 const SWEEP_ELEMENTS: usize = 1 << 17;
 /// Sweeps may leave one thread in this many idle, which is about what they save.
 const IDLE_ONE_IN: usize = 8;
+/// Sweeps may have this many rounds that a window hides for each that it shows.
+const HIDDEN_ROUNDS: usize = 256;
 
 /// Over what a wanted gradient is summed, because its input is broadcast. One task then takes those in turn.
 #[derive(Clone, Copy, Default)]
@@ -90,11 +93,15 @@ impl Sweeps {
     }
 }
 
-impl Rounds<'_> {
-    /// Each item's grid, with how many items have one of its size: only varlen ones differ.
+impl<'a> Rounds<'a> {
+    fn grids_differ(&self) -> bool {
+        self.mask.spec.variant.varlen.is_some()
+    }
+
+    /// Each item's grid, with how many items have one of its size.
     fn grids(&self) -> impl Iterator<Item = (Grid, usize)> {
         let items = self.mask.spec.busy_items();
-        let alike = if self.mask.spec.variant.varlen.is_some() { 1 } else { items.max(1) };
+        let alike = if self.grids_differ() { 1 } else { items.max(1) };
         (0..items / alike).map(move |item| (Grid::new(self.mask, item), alike))
     }
 
@@ -132,6 +139,14 @@ impl Rounds<'_> {
         !self.sharing.items && !self.sharing.groups && idle * (IDLE_ONE_IN - 1) <= units
     }
 
+    /// Sweeps have a round for each block, even a hidden one, and cells only for each diagonal.
+    fn hides_most_sweeps(&self, grid: &Grid) -> bool {
+        let Variant { window: (left, right), causal, .. } = *self.mask.spec.variant;
+        let width =
+            left.zip(if causal { Some(0) } else { right }).map(|(left, right)| left.saturating_add(right));
+        width.is_some_and(|width| grid.keys.length / HIDDEN_ROUNDS > width.max(BLOCK_TILES * KEY_TILE))
+    }
+
     fn sweeps(&self, grid: &Grid) -> Sweeps {
         let (spec, step) = (self.mask.spec, grid.keys.step);
         let fitting = SWEEP_ELEMENTS / (spec.k.width + spec.v.width).max(1);
@@ -139,14 +154,6 @@ impl Rounds<'_> {
         let keys = 1 << fitting.clamp(step, BLOCK_TILES * step.min(KEY_TILE)).ilog2();
         let cells = [self.per_task((grid.rows.step * grid.keys.length.clamp(1, keys)) as f64), keys / step];
         Sweeps { cells, blocks: [grid.rows.cells().div_ceil(cells[0]), grid.keys.cells().div_ceil(cells[1])] }
-    }
-
-    /// Each turn of a round counts as a round.
-    pub fn count(&self) -> usize {
-        let can_sweep = self.can_sweep();
-        let rounds =
-            self.grids().map(|(grid, _)| if can_sweep { self.sweeps(&grid).rounds() } else { grid.rounds() });
-        rounds.max().map_or(0, |rounds| rounds.saturating_mul(self.turns()))
     }
 
     /// The multiply-adds of all rounds, at most.
@@ -158,15 +165,57 @@ impl Rounds<'_> {
         pairs.sum::<f64>() * per_pair
     }
 
+    /// Counts each item's rounds.
+    pub fn plan(self) -> Result<RoundPlan<'a>> {
+        let (mut count, mut lasting, can_sweep) = (0, Vec::new(), self.can_sweep());
+        for (item, (grid, _)) in self.grids().enumerate() {
+            let sweeps = can_sweep && !self.hides_most_sweeps(&grid);
+            let rounds = if sweeps { self.sweeps(&grid).rounds() } else { grid.rounds() };
+            count = count.max(rounds);
+            if rounds > 1 && self.grids_differ() {
+                push(&mut lasting, (Reverse(rounds), item))?;
+            }
+        }
+        lasting.sort_unstable();
+        Ok(RoundPlan { count: count.saturating_mul(self.turns()), lasting, rounds: self })
+    }
+}
+
+/// The rounds of a call, whose blocks are made one round at a time.
+pub(crate) struct RoundPlan<'a> {
+    rounds: Rounds<'a>,
+    /// Each turn of a round counts as a round.
+    pub count: usize,
+    /// Where grids differ: the rounds and the index of each item that has more than one, the longest first. So the many
+    /// rounds of a long item do not each visit all the short ones.
+    lasting: Vec<(Reverse<usize>, usize)>,
+}
+
+impl RoundPlan<'_> {
+    /// The items that a round visits, by the tasks that would take them.
+    pub(super) fn items(&self, round: usize) -> impl Iterator<Item = Range<usize>> {
+        let (rounds, all) = (&self.rounds, self.rounds.mask.spec.items);
+        let (per_task, mut lasting) = (rounds.items_per_task(), &self.lasting[..0]);
+        let items = if rounds.sharing.items {
+            let first = round % rounds.turns() * per_task;
+            first..all.min(first + per_task)
+        } else if round > 0 && rounds.grids_differ() {
+            lasting = &self.lasting[..self.lasting.partition_point(|(Reverse(own), _)| *own > round)];
+            0..0
+        } else {
+            0..all
+        };
+        cut(items, per_task).chain(lasting.iter().map(|&(_, item)| item..item + 1))
+    }
+
     pub fn blocks(&self, round: usize) -> Result<Vec<Block>> {
-        let (spec, per_task, turns) = (self.mask.spec, self.items_per_task(), self.turns());
-        let (round, first) = (round / turns, round % turns * per_task);
-        let all = if self.sharing.items { first..spec.items.min(first + per_task) } else { 0..spec.items };
-        let (mut blocks, can_sweep) = (Vec::new(), self.can_sweep());
-        for items in cut(all, per_task) {
-            let (grid, first) = (Grid::new(self.mask, items.start), self.mask.item(items.start));
-            let turn = Turn { rounds: self, items, round, grid, first };
-            if can_sweep { turn.add_sweep(&mut blocks) } else { turn.add_cells(&mut blocks) }?;
+        let (rounds, mut blocks) = (&self.rounds, Vec::new());
+        let (own, can_sweep) = (round / rounds.turns(), rounds.can_sweep());
+        for items in self.items(round) {
+            let (grid, first) = (Grid::new(rounds.mask, items.start), rounds.mask.item(items.start));
+            let turn = Turn { rounds, items, round: own, grid, first };
+            let sweeps = can_sweep && !rounds.hides_most_sweeps(&grid);
+            if sweeps { turn.add_sweep(&mut blocks) } else { turn.add_cells(&mut blocks) }?;
         }
         Ok(blocks)
     }

@@ -11,7 +11,7 @@
 use std::ops::Range;
 
 use super::cost::{Budget, RowCosts, nearest, pair_work, task_limit};
-use super::{BLOCK_STRIPS, Kernel, Method};
+use super::method::{BLOCK_STRIPS, Kernel, Method};
 use crate::base::{MOST_ROWS, Result, cut, push, reserve};
 use crate::exec::threads_worth_waking;
 use crate::isa::{Geometry, KEY_TILE};

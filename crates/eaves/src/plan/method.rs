@@ -8,7 +8,7 @@ use crate::micro::MAX_STRIP;
 use crate::spec::{Compute, Spec};
 
 /// The most strips in a block. More would spread the cost of fetching keys no further to speak of.
-pub(crate) const BLOCK_STRIPS: usize = 24;
+pub(super) const BLOCK_STRIPS: usize = 24;
 /// With fewer rows for each key head, decode waits on memory whatever its products.
 const ARITHMETIC_ROWS: usize = 3;
 /// What decode spends on a score beside its products, in vector instructions.

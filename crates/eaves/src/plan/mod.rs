@@ -12,7 +12,7 @@ mod summarise;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use backward::{BLOCK_TILES, Block, Rounds, Sharing};
+pub(crate) use backward::{Block, Rounds, Sharing};
 pub(crate) use forward::{Schedule, Split, Storage, Task};
-pub(crate) use method::{BLOCK_STRIPS, Kernel, Method};
+pub(crate) use method::{Kernel, Method};
 pub(crate) use summarise::{summarise, summarise_blocks};

@@ -132,6 +132,7 @@ fn extreme_options_on_odd_shapes_give_an_error_or_a_whole_output() {
     let side = || rarely(select(&[0, i64::MAX as usize, usize::MAX][..]));
     let options =
         (integers(), integers(), side(), side(), any::<bool>(), rarely(select(&[1, usize::MAX][..])));
+    let accepted = std::cell::Cell::new(0);
     for_all(
         3000,
         ([shape(), shape(), shape()], options),
@@ -144,7 +145,9 @@ fn extreme_options_on_odd_shapes_give_an_error_or_a_whole_output() {
                 let mut out = Tensor::full(F32, &shape, UNWRITTEN);
                 eaves::attention(&q, &k, &v, Outputs::new(out.view_mut()), &o).unwrap();
                 assert!(out.values().iter().all(|&value| value == 0.0 || (value - 1.0).abs() < 1e-6));
+                accepted.set(accepted.get() + 1);
             }
         },
     );
+    assert!(accepted.get() > 0, "every call was refused");
 }

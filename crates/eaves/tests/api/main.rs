@@ -22,5 +22,6 @@ mod known_answers;
 mod limits;
 mod linear;
 mod prepared;
+mod stack;
 mod threads;
 mod wild;

@@ -33,6 +33,21 @@ impl<'a> Rows<'a> {
         }
     }
 
+    /// Empty lists in `room`. Moving new ones there would copy their `starts`.
+    #[inline(always)]
+    pub fn empty_in<const N: usize>(room: &mut MaybeUninit<[Self; N]>) -> &mut [Self; N] {
+        let Self { starts: _, count, dtype, columns, borrow: PhantomData } = Self::new();
+        // SAFETY: these are all the fields that hold a value.
+        unsafe {
+            for list in (0..N).map(|index| room.as_mut_ptr().cast::<Self>().add(index)) {
+                (&raw mut (*list).count).write(count);
+                (&raw mut (*list).dtype).write(dtype);
+                (&raw mut (*list).columns).write(columns);
+            }
+            room.assume_init_mut()
+        }
+    }
+
     #[inline]
     pub fn clear(&mut self) -> &mut Self {
         self.count = 0;

@@ -18,11 +18,9 @@
 
 use std::ops::Range;
 
-use smallvec::SmallVec;
-
 use super::{Backward, sums};
 use crate::base::{Real, Result, Rows, SparseSum, cut, overlap};
-use crate::exec::{Scratch, workspace};
+use crate::exec::{Room, Scratch, workspace};
 use crate::isa::{KEY_TILE, Product};
 use crate::kernel::blocks::Visible;
 use crate::kernel::product::{self, Floats, PackedStrip, Packer, Panel, Qk, ScoreTile, Sums, ToKeys};
@@ -32,7 +30,7 @@ use crate::kernel::tile::{ScoreLayout, TileIndex};
 use crate::kernel::{Context, Filter};
 use crate::mask::{Queries, StripMask};
 use crate::micro::{Lookahead, MAX_STRIP};
-use crate::plan::{BLOCK_TILES, Block, Method};
+use crate::plan::{Block, Method};
 
 workspace! {
     struct Workspace {
@@ -58,6 +56,9 @@ workspace! {
         packing,
     }
 }
+
+/// What a strip places in its room.
+const ROOM_BYTES: usize = Room::bytes::<Rows<'_>>(1) + Room::bytes::<Rows<'_>>(4) + Room::bytes::<Visible>(1);
 
 /// One tile of a block's keys.
 struct KeyTile<'s, T> {
@@ -182,12 +183,16 @@ impl<'s, T: Real> Unit<'s, T> {
         let (context, wanted) = (self.context, self.backward.gradients);
         let all = context.mask.strip(&self.queries(block.rows.clone()), block.keys.start);
         let Some(seen) = all.narrow(&block.keys) else { return Ok(()) };
-        let (each, cuts) =
+        let (each, mut cuts) =
             (KeyTile::<T>::lengths(seen.len().min(block.tile()), self.strides), cut(seen, block.tile()));
-        let mut buffers =
-            self.lengths(cuts.size_hint().0 * each.iter().sum::<usize>()).carve::<T>(scratch)?;
-        let (mut room, mut tiles) = (std::mem::take(&mut buffers.keys), SmallVec::<[_; BLOCK_TILES]>::new());
-        cuts.for_each(|keys| tiles.push(KeyTile::new(keys, block.rows.len(), each, &mut room)));
+        let count = cuts.size_hint().0;
+        let room_bytes = ROOM_BYTES + Room::bytes::<KeyTile<'_, T>>(count);
+        let (mut buffers, mut room) =
+            self.lengths(count * each.iter().sum::<usize>()).carve::<T>(scratch, room_bytes)?;
+        let mut rest = std::mem::take(&mut buffers.keys);
+        let tiles = room.place(count, || {
+            KeyTile::new(cuts.next().expect("each tile"), block.rows.len(), each, &mut rest)
+        });
 
         // Each strip runs once the next is known, so that it can prefetch that one.
         let mut waiting = None;
@@ -200,14 +205,16 @@ impl<'s, T: Real> Unit<'s, T> {
                 mask.keys = keys;
                 if let Some(before) = waiting.replace((strip.clone(), mask)) {
                     // SAFETY: the caller's promise.
-                    unsafe { self.differentiate(before, Some(&strip), &mut tiles, parameters, &mut buffers) };
+                    unsafe {
+                        self.differentiate(before, Some(&strip), tiles, parameters, &mut buffers, &mut room)
+                    };
                 }
             }
         }
         // SAFETY: the caller's promise.
         unsafe {
             if let Some(last) = waiting {
-                self.differentiate(last, None, &mut tiles, parameters, &mut buffers);
+                self.differentiate(last, None, tiles, parameters, &mut buffers, &mut room);
             }
             for tile in tiles.iter().filter(|tile| tile.is_seen) {
                 let [k_rows, v_rows] = self.key_rows(&tile.keys);
@@ -230,6 +237,7 @@ impl<'s, T: Real> Unit<'s, T> {
         tiles: &mut [KeyTile<'t, T>],
         parameters: &mut SparseSum,
         buffers: &mut Workspace<&mut [T]>,
+        room: &mut Room<'_>,
     ) where
         's: 't,
     {
@@ -239,7 +247,8 @@ impl<'s, T: Real> Unit<'s, T> {
         let [score_factor, value_factor] =
             [spec.score_factor(self.first_head), spec.value_factor(self.first_head)].map(T::of);
         let Workspace { saved, by_query, by_key, q_rows, d_q, d_out_rows, .. } = buffers;
-        let (packer, list) = (&mut Packer { context, buffer: buffers.packing }, &mut Rows::new());
+        let mut room = room.lend();
+        let (packer, [list]) = (&mut Packer { context, buffer: buffers.packing }, room.lists());
         let (count, width) = (strip.len(), context.padded(strip.len()));
 
         let rows = backward.row_stats(item, &strip, d_out_rows, buffers.d_out);
@@ -264,15 +273,15 @@ impl<'s, T: Real> Unit<'s, T> {
             context.packed(count, spec.k.width, spec.k.width * size_of::<T>());
         }
 
-        let mut upcoming = [Rows::new(), Rows::new(), Rows::new(), Rows::new()];
+        let upcoming: &mut [_; 4] = room.lists();
         if let Some(next) = next {
-            let [q, d_out, out, d_q] = &mut upcoming;
+            let [q, d_out, out, d_q] = &mut *upcoming;
             next.list(&context.q, q);
             next.list(&backward.saved.d_out.item(item), d_out);
             next.list(&backward.saved.out.item(item), out);
             sums::list(&wanted.q, item, next, d_q);
         } else if let [only] = tiles {
-            let ([d_k, d_v, ..], [k_rows, v_rows]) = (&mut upcoming, self.key_rows(&only.keys));
+            let ([d_k, d_v, ..], [k_rows, v_rows]) = (&mut *upcoming, self.key_rows(&only.keys));
             sums::list(&wanted.k, item, &k_rows, d_k);
             sums::list(&wanted.v, item, &v_rows, d_v);
         }
@@ -282,10 +291,10 @@ impl<'s, T: Real> Unit<'s, T> {
         // The bias and the operations came after the factor, so their gradients come before it.
         let scales_last = wanted.bias.is_some() || !spec.variant.score_ops.is_empty();
         let slope_factor = if scales_last { T::ONE } else { score_factor };
-        let (layout, mut room): (_, Visible) = (ScoreLayout::QueriesInLanes(width), None);
+        let (layout, for_blocks): (_, &mut Visible) = (ScoreLayout::QueriesInLanes(width), room.none());
         for keys in tiles.iter_mut().filter(|tile| !overlap(&tile.keys, &mask.keys).is_empty()) {
             let Some(mut tile) = mask.tile(&keys.keys) else { continue };
-            let visible = context.read_blocks(&strip, &mut tile, layout, &mut room);
+            let visible = context.read_blocks(&strip, &mut tile, layout, for_blocks);
             if tile.keys.is_empty() {
                 continue;
             }

@@ -9,6 +9,7 @@ use crate::micro::{MAX_STRIP, RowStats};
 
 impl<T: Real> Backward<'_, T> {
     /// Reads a strip's statistics, and leaves its rows of dO in `d_out`. `out` is a buffer like that.
+    #[inline(never)]
     pub(super) fn row_stats(
         &self,
         item: usize,

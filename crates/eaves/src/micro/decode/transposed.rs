@@ -18,6 +18,9 @@ const KEYS_AHEAD: usize = 128;
 /// Of each query.
 type Tile<S> = [[<S as Simd>::Vector; TRANSPOSED_VECTORS]; TOGETHER];
 
+/// The tiles that wait to be added: one for each four lanes that are done, and those of the four at hand.
+const WAITING: usize = MAX_LANES / 4 - 1 + 4;
+
 /// See [`super::qk`]. The scores past the last key stay as they are.
 ///
 /// # Safety
@@ -42,8 +45,8 @@ pub(super) unsafe fn qk<S: Simd, O: Keys<S>>(
     if !suits {
         fault();
     }
-    let (mut by_lane, ahead) = (MaybeUninit::<[Tile<S>; MAX_LANES]>::uninit(), &mut ahead.pace());
-    let (by_lane, mut next) = (by_lane.as_mut_ptr().cast::<Tile<S>>(), 0);
+    let (mut waiting, ahead) = (MaybeUninit::<[Tile<S>; WAITING]>::uninit(), &mut ahead.pace());
+    let (waiting, mut next) = (waiting.as_mut_ptr().cast::<Tile<S>>(), 0);
     while next < count {
         // The last tile may overlap the one before.
         let (key, mut first) = (next.min(count - span), 0);
@@ -55,7 +58,7 @@ pub(super) unsafe fn qk<S: Simd, O: Keys<S>>(
                 let (from, query) =
                     ((*rows.starts().get_unchecked(key), rows.step()), q.data.as_ptr().add(first * stride));
                 for lane in 0..opaque(S::LANES) {
-                    let to = by_lane.add(lane);
+                    let to = waiting.add(lane / 4 + lane % 4);
                     match group {
                         1 => sum_lane::<S, O, 1>(simd, from, (query, stride), [lane, depth], to),
                         2 => sum_lane::<S, O, 2>(simd, from, (query, stride), [lane, depth], to),
@@ -63,10 +66,13 @@ pub(super) unsafe fn qk<S: Simd, O: Keys<S>>(
                         _ => sum_lane::<S, O, 4>(simd, from, (query, stride), [lane, depth], to),
                     }
                     ahead.advance(simd, group * span * rows.width() / S::LANES);
+                    if lane % 4 == 3 {
+                        add_four_lanes(simd, waiting.add(lane / 4), group * TRANSPOSED_VECTORS);
+                    }
                 }
                 for index in 0..group * TRANSPOSED_VECTORS {
                     let (r, v) = (first + index / TRANSPOSED_VECTORS, index % TRANSPOSED_VECTORS);
-                    let dots = add_lanes(simd, by_lane.cast::<S::Vector>().add(index).cast());
+                    let dots = add_fours(simd, waiting.cast::<S::Vector>().add(index).cast());
                     let factor = simd.splat(*q.factors.get_unchecked(r) * keys.factor);
                     simd.store(
                         scores.as_mut_ptr().add(r * DECODE_TILE + key + v * S::LANES),
@@ -132,20 +138,35 @@ unsafe fn sum_lane<S: Simd, O: Keys<S>, const QUERIES: usize>(
     }
 }
 
-/// Adds the first vector of `LANES` tiles as [`Simd::sum_fours`] and [`Simd::sum_rest`] add lanes.
+/// Adds four tiles into the first, as [`Simd::sum_fours`] adds lanes.
+///
+/// # Safety
+/// This many vectors of each must be initialised.
+#[inline(always)]
+unsafe fn add_four_lanes<S: Simd>(simd: S, tiles: *mut Tile<S>, vectors: usize) {
+    for vector in 0..vectors {
+        let mut lanes = [simd.zero(); 4];
+        // SAFETY: the caller's promise.
+        unsafe {
+            for index in 0..4 {
+                lanes[index] = tiles.add(S::FOURS[index]).cast::<S::Vector>().add(vector).read();
+            }
+            let sum = simd.add(simd.add(lanes[0], lanes[1]), simd.add(lanes[2], lanes[3]));
+            tiles.cast::<S::Vector>().add(vector).write(sum);
+        }
+    }
+}
+
+/// Adds the first vector of `LANES / 4` tiles, as [`Simd::sum_rest`] adds lanes.
 ///
 /// # Safety
 /// Those vectors must be initialised.
 #[inline(always)]
-unsafe fn add_lanes<S: Simd>(simd: S, by_lane: *const Tile<S>) -> S::Vector {
+unsafe fn add_fours<S: Simd>(simd: S, tiles: *const Tile<S>) -> S::Vector {
     let mut fours = [simd.zero(); MAX_LANES / 4];
     for four in 0..S::LANES / 4 {
-        let mut lanes = [simd.zero(); 4];
-        for index in 0..4 {
-            // SAFETY: the caller's promise.
-            lanes[index] = unsafe { by_lane.add(4 * four + S::FOURS[index]).cast::<S::Vector>().read() };
-        }
-        fours[four] = simd.add(simd.add(lanes[0], lanes[1]), simd.add(lanes[2], lanes[3]));
+        // SAFETY: the caller's promise.
+        fours[four] = unsafe { tiles.add(four).cast::<S::Vector>().read() };
     }
     match S::LANES / 4 {
         1 => fours[0],

@@ -22,6 +22,8 @@ use crate::simd::{MAX_LANES, MatrixUnit, Simd, Squares};
 
 /// Room for 2 x 2 squares, in lines of two vectors.
 type Block<S> = MaybeUninit<[[<S as Simd>::Vector; 2]; 2 * MAX_LANES]>;
+/// Room for two squares, one above the other or side by side.
+type Edge<S> = MaybeUninit<[<S as Simd>::Vector; 2 * MAX_LANES]>;
 
 /// # Safety
 /// The CPU must have `U`, and the process be allowed to use it.
@@ -65,7 +67,7 @@ unsafe fn columns<S: Simd, U: MatrixUnit<S>, const VECTORS: usize>(
 ) -> usize {
     let (a, b, side, lanes) = (gemm.a, gemm.b, S::LANES, VECTORS * S::LANES);
     let ([rows, depth], first_step) = (a.shape(), gemm.first_step);
-    let [mut a_edge, mut b_edge, mut sums] = [const { Block::<S>::uninit() }; 3];
+    let (mut a_edge, mut b_edge, mut sums) = (Edge::<S>::uninit(), Edge::<S>::uninit(), Block::<S>::uninit());
     let (mut unit, mut largest) = (U::default(), [simd.splat(S::Real::HIDDEN); VECTORS]);
     // The first rows that are not yet multiplied, and not yet finished.
     let (mut row, mut done) = (0, 0);
@@ -117,7 +119,7 @@ unsafe fn columns<S: Simd, U: MatrixUnit<S>, const VECTORS: usize>(
 /// A part of a matrix where it lies if it is whole squares, and else a copy that zeros fill up.
 ///
 /// # Safety
-/// - The part must lie within the matrix, whose rows are dense, and have at most 2 x 2 squares.
+/// - The part must lie within the matrix, whose rows are dense, and have at most two squares.
 /// - The CPU must have `U`.
 #[inline(always)]
 unsafe fn squares<S: Simd, U: MatrixUnit<S>>(
@@ -125,27 +127,27 @@ unsafe fn squares<S: Simd, U: MatrixUnit<S>>(
     matrix: &Matrix<'_, S::Real>,
     [row, column]: [usize; 2],
     [rows, columns]: [usize; 2],
-    copy: &mut Block<S>,
+    copy: &mut Edge<S>,
 ) -> Squares<S::Real> {
     let (side, stride) = (S::LANES, matrix.strides()[0]);
     let origin = matrix.origin().wrapping_offset(row as isize * stride).wrapping_add(column);
     if (rows | columns).is_multiple_of(side) {
         return Squares { origin, stride };
     }
-    let copy = copy.as_mut_ptr().cast::<S::Real>();
+    let (copy, width) = (copy.as_mut_ptr().cast::<S::Real>(), if columns > side { 2 * side } else { side });
     for line in 0..rows.next_multiple_of(side) {
         let (from, count) =
             (origin.wrapping_offset(line as isize * stride), if line < rows { columns } else { 0 });
-        // SAFETY: the caller's promise covers the first `count` elements, and the block has room for the line.
+        // SAFETY: the caller's promise covers the first `count` elements, and the edge has room for the line.
         unsafe {
-            simd.store(copy.add(2 * line * side), U::load_first(simd, from, count.min(side)));
+            simd.store(copy.add(line * width), U::load_first(simd, from, count.min(side)));
             if columns > side {
                 let rest = U::load_first(simd, from.wrapping_add(side), count.saturating_sub(side));
-                simd.store(copy.add((2 * line + 1) * side), rest);
+                simd.store(copy.add(line * width + side), rest);
             }
         }
     }
-    Squares { origin: copy, stride: 2 * side as isize }
+    Squares { origin: copy, stride: width as isize }
 }
 
 /// [`probe::burst`](crate::micro::probe::burst) for the unit.

@@ -32,6 +32,21 @@ fn backward_under_a_sliding_window_has_just_the_blocks_that_it_sees() {
 }
 
 #[test]
+fn the_rounds_under_a_sliding_window_grow_no_faster_than_the_tokens() {
+    for tokens in [1 << 19, 1 << 22] {
+        on_each_geometry([1, 1, 1, tokens, tokens], &window(64), None, |setup| {
+            for threads in [1, THREADS] {
+                assert!(
+                    setup.round_plan(threads, Sharing::default()).count <= tokens / KEY_TILE,
+                    "{}",
+                    setup.name
+                );
+            }
+        });
+    }
+}
+
+#[test]
 fn a_mask_of_keys_that_shows_both_ends_leaves_two_tiles_at_any_length() {
     for tokens in [4096, 40_960, 409_600] {
         let shown: Vec<bool> = (0..tokens).map(|key| key < 32 || key >= tokens - 32).collect();

@@ -4,9 +4,11 @@ mod balance;
 mod disjoint;
 mod hidden;
 mod order;
+mod ragged;
 
 use std::ops::Range;
 
+use super::backward::RoundPlan;
 use super::cost::FETCH_ROWS;
 use super::{Block, Rounds, Schedule, Sharing, Storage, Task, summarise};
 use crate::base::{DType, Form, Layout, Tensor, View, cut, overlap};
@@ -74,8 +76,12 @@ impl Setup<'_> {
     }
 
     fn rounds_on(&self, threads: usize, sharing: Sharing) -> Vec<Vec<Block>> {
-        let rounds = Rounds { mask: self.mask, geometry: &self.geometry, sharing, threads: Some(threads) };
-        (0..rounds.count()).map(|round| rounds.blocks(round).unwrap()).collect()
+        let plan = self.round_plan(threads, sharing);
+        (0..plan.count).map(|round| plan.blocks(round).unwrap()).collect()
+    }
+
+    fn round_plan(&self, threads: usize, sharing: Sharing) -> RoundPlan<'_> {
+        Rounds { mask: self.mask, geometry: &self.geometry, sharing, threads: Some(threads) }.plan().unwrap()
     }
 
     /// The scores that the kernels compute for some rows, and the keys that they fetch, counted tile by tile.
