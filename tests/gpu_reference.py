@@ -1,4 +1,4 @@
-"""The meaning of the GPU interfaces, from their docs: one sequence at a time, dense and in float64."""
+"""The meaning of the GPU interfaces, from their docs and source: a sequence at a time, in float64."""
 
 import itertools
 
@@ -7,13 +7,14 @@ import torch
 from support import assert_close, leaves, randn
 
 
-def attend(q, k, v, *, scale=None, causal=False, window=(-1, -1), softcap=0.0, slopes=None):
+def attend(q, k, v, *, scale=None, causal=False, window=(-1, -1), softcap=0.0, slopes=None, key_bias=0.0):
     """Out `[L, H, Ev]` and lse `[H, L]` of `[tokens, heads, width]` arrays."""
     group = q.shape[1] // k.shape[1]
     k, v = (x.double().repeat_interleave(group, 1) for x in (k, v))
     scores = torch.einsum("ihe,jhe->hij", q.double(), k) * (scale or q.shape[-1] ** -0.5)
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
+    scores = scores + key_bias
     behind = torch.arange(len(q))[:, None] + len(k) - len(q) - torch.arange(len(k))
     if slopes is not None:
         scores = scores - slopes[:, None, None] * behind.abs()
@@ -23,10 +24,26 @@ def attend(q, k, v, *, scale=None, causal=False, window=(-1, -1), softcap=0.0, s
     return torch.einsum("hij,jhe->ihe", weights, v), scores.masked_fill(~seen, -torch.inf).logsumexp(-1)
 
 
-def attend_each(sequences, slopes=None, **options):
+def flash_window(window, causal, most_keys):
+    """The window that flash-attn 2.8.3 gives its kernel, from csrc/flash_attn/flash_api.cpp."""
+    left, right = (side if 0 <= side < most_keys else -1 for side in window)
+    right = 0 if causal else right
+    return left, most_keys if left >= 0 > right else right
+
+
+def attend_as_flash(q, k, v, *, most_keys=None, causal=False, window=(-1, -1), slopes=None, **options):
+    """`attend` with the quirks of that kernel, from mask.h and softmax.h beside it."""
+    window = flash_window(window, causal, len(k) if most_keys is None else most_keys)
+    if slopes is not None and window == (-1, 0):
+        options["key_bias"], slopes = slopes[:, None, None] * torch.arange(len(k)), None
+    out, lse = attend(q, k, v, window=window, slopes=slopes, **options)
+    return out, lse.masked_fill(lse == -torch.inf, torch.inf)
+
+
+def attend_each(sequences, slopes=None, meaning=attend, **options):
     """The outs and the lses of `(q, k, v)` triples. Slopes may be `[H]` or `[B, H]`."""
     own = slopes if slopes is not None and slopes.dim() == 2 else itertools.repeat(slopes)
-    results = [attend(*qkv, slopes=each, **options) for qkv, each in zip(sequences, own, strict=False)]
+    results = [meaning(*qkv, slopes=each, **options) for qkv, each in zip(sequences, own, strict=False)]
     return [out for out, _ in results], [lse for _, lse in results]
 
 
@@ -67,3 +84,14 @@ def assert_same_with_gradients(function, expected, *inputs):
         results.append([out, *torch.autograd.grad(out, own, randn(*out.shape, seed=9).to(out.dtype))])
     for ours, theirs in zip(*results, strict=True):
         assert_close(ours, theirs, 2e-5)
+
+
+def turned(x, angles, interleaved):
+    """The rotary embedding of `[L, H, E]` as a product of complex numbers."""
+    pairs = angles.shape[1]
+    first = torch.arange(pairs) * (2 if interleaved else 1)
+    second = first + (1 if interleaved else pairs)
+    numbers = torch.complex(x[..., first], x[..., second]) * torch.exp(1j * angles[:, None])
+    x = x.clone()
+    x[..., first], x[..., second] = numbers.real, numbers.imag
+    return x

@@ -1,11 +1,20 @@
-"""`eaves.flash_attn` against the meaning that flash-attn 2 documents."""
+"""`eaves.flash_attn` against the meaning that flash-attn 2.8.3 has."""
 
 import pytest
 import torch
 
 from eaves import flash_attn
 from eaves.flash_attn import bert_padding, flash_attn_with_kvcache
-from gpu_reference import assert_same_with_gradients, attend_each, attend_packed, cumulative, in_pages, packed
+from gpu_reference import (
+    assert_same_with_gradients,
+    attend_as_flash,
+    attend_each,
+    attend_packed,
+    cumulative,
+    in_pages,
+    packed,
+    turned,
+)
 from support import assert_close, randn, run_python
 
 QUERIES, KEYS = [5, 40, 9], [5, 150, 6]
@@ -34,7 +43,8 @@ def batched(queries, keys):
 
 
 def expected(q, k, v, **options):
-    return [torch.stack(parts) for parts in attend_each(zip(q, k, v, strict=True), **options)]
+    results = attend_each(zip(q, k, v, strict=True), meaning=attend_as_flash, **options)
+    return [torch.stack(parts) for parts in results]
 
 
 @each_variant
@@ -62,6 +72,88 @@ def test_packed_queries_over_pages(options):
     *pools, table = in_pages([k.split(KEYS), v.split(KEYS)], 16)
     out = flash_attn.flash_attn_varlen_func(q, *pools, *LENGTHS, block_table=table, **theirs(options))
     assert_close(out, attend_packed(q, k, v, QUERIES, KEYS, **options)[0])
+
+
+# Around the 7 keys of the longest sequence, which has more queries.
+EDGES = [
+    {"window": (left, right), "causal": causal, "slopes": slopes}
+    for left in (-1, 2, 6, 7)
+    for right in (-1, 0, 6, 7)
+    for causal in (False, True)
+    for slopes in (None, SLOPES[0], SLOPES)
+]
+
+
+def assert_all_close(results, references, options):
+    for ours, reference in zip(results[:2], references, strict=True):
+        torch.testing.assert_close(ours, reference.float(), atol=2e-5, rtol=1e-5, msg=str(options))
+
+
+@pytest.mark.parametrize("lengths", [(20, 7), (3, 7), (1, 7), (2, 0)])
+def test_wide_windows_empty_rows_and_causal_alibi_in_a_batch(lengths):
+    q, k, v = batched(*lengths) if lengths[1] else (batched(2, 1)[0], *torch.zeros(2, 3, 0, 2, 16))
+    for options in EDGES:
+        results = flash_attn.flash_attn_func(q, k, v, return_attn_probs=True, **theirs(options))
+        references = expected(q, k, v, **options)
+        assert_all_close(results, references, options)
+        assert_close(flash_attn.flash_attn_func(q, k, v, **theirs(options)), references[0])
+
+
+@pytest.mark.parametrize(("stated", "most_keys"), [(7, 7), (9, 9), (torch.tensor(9), 9), (0, 7), (None, 7)])
+@pytest.mark.parametrize("paged", [False, True])
+def test_the_same_in_packed_sequences(stated, most_keys, paged):
+    queries, keys = [20, 4, 3], [7, 0, 5]
+    q, k, v = packed(queries, keys)
+    *stored, table = in_pages([k.split(keys), v.split(keys)], 4) if paged else (k, v, None)
+    lengths = cumulative(queries), cumulative(keys), 20, stated
+    for options in EDGES if stated == 7 else EDGES[::5]:
+        results = flash_attn.flash_attn_varlen_func(
+            q, *stored, *lengths, return_attn_probs=True, block_table=table, **theirs(options)
+        )
+        references = attend_packed(
+            q, k, v, queries, keys, meaning=attend_as_flash, most_keys=most_keys, **options
+        )
+        assert_all_close(results, references, options)
+
+
+def test_the_same_in_a_cache_with_left_padding():
+    (q, k, v), first, ends = batched(3, 7), [0, 2, 4], [7, 6, 4]
+    step = {
+        "cache_leftpad": torch.tensor(first),
+        "cache_seqlens": torch.tensor(ends),
+        "return_softmax_lse": True,
+    }
+    kept = [[row[at:end] for row, at, end in zip(x, first, ends, strict=True)] for x in (k, v)]
+    for options in EDGES:
+        results = flash_attn_with_kvcache(q, k, v, **step, **theirs(options))
+        assert_all_close(results, expected(q, *kept, most_keys=7, **options), options)
+
+
+def test_a_window_as_long_as_the_cache_leaves_all_queries_at_one_position():
+    (q, k, v), angles = batched(3, 3), randn(8, 4)
+    step = {"rotary_cos": angles.cos(), "rotary_sin": angles.sin(), "cache_seqlens": 0}
+    none, wide, narrower = (
+        flash_attn_with_kvcache(q, *torch.zeros(2, 3, 8, 2, 16), k, v, window_size=window, **step)
+        for window in [(-1, -1), (8, 8), (7, 8)]
+    )
+    assert torch.equal(wide, none) and not torch.allclose(narrower, none)
+
+
+def test_a_graph_has_the_conventions_and_is_not_tied_to_its_lengths():
+    class Windowed(torch.nn.Module):
+        def forward(self, x):
+            return flash_attn.flash_attn_func(x, x, x, window_size=(8, 8))
+
+    length = {"x": {1: torch.export.Dim("length", max=1000)}}
+    program = torch.export.export(Windowed(), (randn(1, 20, 2, 8),), dynamic_shapes=length).module()
+    assert torch.equal(program(randn(1, 5, 2, 8)), Windowed()(randn(1, 5, 2, 8)))
+
+    arguments = *packed([20, 4], [7, 0]), cumulative([20, 4]), cumulative([7, 0]), 20, 7
+    compiled = torch.compile(flash_attn.flash_attn_varlen_func, fullgraph=True, backend="eager")
+    for window in [(7, 7), (7, 0)]:
+        options = {"window_size": window, "alibi_slopes": SLOPES[0], "return_attn_probs": True}
+        results = compiled(*arguments, **options)
+        assert_all_close(results, flash_attn.flash_attn_varlen_func(*arguments, **options)[:2], options)
 
 
 def test_the_stacked_forms_take_the_same_options_in_the_same_order():
@@ -94,17 +186,6 @@ def test_dropout_follows_torchs_seed_and_keeps_the_mean():
     assert abs(outs[0].mean() - 1) < 0.02 < outs[0].std()
 
 
-def turned(x, angles, interleaved):
-    """The rotary embedding of `[L, H, E]` as a product of complex numbers."""
-    pairs = angles.shape[1]
-    first = torch.arange(pairs) * (2 if interleaved else 1)
-    second = first + (1 if interleaved else pairs)
-    numbers = torch.complex(x[..., first], x[..., second]) * torch.exp(1j * angles[:, None])
-    x = x.clone()
-    x[..., first], x[..., second] = numbers.real, numbers.imag
-    return x
-
-
 @each_variant
 @pytest.mark.parametrize("storage", ["rows", "chosen rows", "pages"])
 @pytest.mark.parametrize("interleaved", [None, False, True])
@@ -131,7 +212,7 @@ def test_a_step_updates_the_cache_in_place(options, storage, interleaved):
         step |= {"block_table": table} if storage == "pages" else {"cache_batch_idx": table[:, 0]}
     results = flash_attn_with_kvcache(q, *caches, k, v, return_softmax_lse=True, **step)
     for ours, reference in zip(
-        [*results, *caches], [*expected(final_q, *final, **options), *want], strict=True
+        [*results, *caches], [*expected(final_q, *final, most_keys=40, **options), *want], strict=True
     ):
         assert_close(ours, reference)
     assert step["cache_seqlens"].tolist() == before
@@ -201,8 +282,14 @@ def test_install_is_explicit_and_leaves_transformers_working():
         from flash_attn.flash_attn_interface import flash_attn_varlen_func
         from transformers.utils import is_flash_attn_2_available
         print(flash_attn_func is eaves.flash_attn.flash_attn_func, is_flash_attn_2_available())
+        from flash_attn.layers.rotary import RotaryEmbedding, apply_rotary_emb
+        from flash_attn.losses.cross_entropy import CrossEntropyLoss
+        from flash_attn.ops.triton.cross_entropy import cross_entropy_loss
+        import flash_attn.ops.triton.rotary, importlib.metadata
+        print(flash_attn.ops.triton.rotary.apply_rotary is eaves.flash_attn.rotary.apply_rotary)
+        print(importlib.metadata.version("flash_attn"), importlib.util.find_spec("flash_attn.ops.rms_norm"))
     """
-    assert run_python(code).split() == ["None", "True", "False"]
+    assert run_python(code).split() == ["None", "True", "False", "True", "2.8.3", "None"]
 
 
 def test_install_will_not_hide_the_real_package(tmp_path, monkeypatch):

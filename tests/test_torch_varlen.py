@@ -1,5 +1,6 @@
 """`varlen_attn`, directly and under `patch()`."""
 
+import importlib
 import inspect
 from types import SimpleNamespace
 
@@ -20,10 +21,9 @@ WITH_LSE = SimpleNamespace(lse=True)
 
 @pytest.fixture
 def stock():
-    module = pytest.importorskip("torch.nn.attention.varlen")
-    if "enable_gqa" not in inspect.signature(module.varlen_attn).parameters:
-        pytest.skip(f"torch {torch.__version__} has an earlier varlen_attn")
-    return module
+    if torch.__version__ < "2.12":
+        pytest.skip("torch has this varlen_attn from 2.12")
+    return importlib.import_module("torch.nn.attention.varlen")
 
 
 def check(function, window):

@@ -4,6 +4,8 @@ from eaves import _torch_hooks  # noqa: F401  It refuses an old torch, so it com
 
 # isort: split
 from eaves.flash_attn import bert_padding as bert_padding
+from eaves.flash_attn import cross_entropy as cross_entropy
+from eaves.flash_attn import rotary as rotary
 from eaves.flash_attn._functions import (
     flash_attn_func,
     flash_attn_kvpacked_func,

@@ -1,13 +1,25 @@
 """flash-attn's functions for batches and for packed sequences."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from eaves import _ragged
 from eaves._attention import drops_weights
 from eaves._ragged import PACKED, PAGED, check_axes
-from eaves.flash_attn._conventions import BATCHED, translate, without_gradient
+from eaves.flash_attn._conventions import (
+    BATCHED,
+    batched_lse,
+    fit_window,
+    has_window,
+    packed_lse,
+    translate,
+    without_gradient,
+)
+
+_ANY_LENGTH = 1 << 32
 
 
 def flash_attn_func(
@@ -32,7 +44,7 @@ def flash_attn_func(
         dropout_p: The probability of dropping a weight.
         softmax_scale: The factor on the scores; by default `1 / sqrt(E)`.
         causal: Query `i` sees the keys up to `i + S - L`.
-        window_size: Inclusive distances `(left, right)` from that key. -1 leaves a side open.
+        window_size: Inclusive distances `(left, right)` from that key. -1, or at least S, leaves a side open.
         softcap: If positive, replaces a scaled score by `softcap * tanh(score / softcap)`.
         alibi_slopes: `[H]` or `[B, H]`. They get no gradient.
         deterministic: Has no effect, since results always are.
@@ -40,15 +52,17 @@ def flash_attn_func(
             flash-attn fills that only under dropout, which is an error here.
 
     Returns:
-        `[B, L, H, Ev]`, or `(out, lse, empty)`. A row that sees no key is zero.
+        `[B, L, H, Ev]`, or `(out, lse, empty)`. A row that sees no key is zero, and its lse is +inf.
     """
     check_axes(BATCHED, q=q, k=k, v=v)
     if not q.shape[0] == k.shape[0] == v.shape[0]:
         raise ValueError(f"q, k and v must share a batch size, but got {len(q)}, {len(k)} and {len(v)}")
     _refuse_weights(dropout_p, return_attn_probs)
     options = translate(q.shape[0], q.shape[2], softmax_scale, causal, window_size, softcap, alibi_slopes)
+    if _needs_fitting(options, return_attn_probs, lambda: q.shape[1] > k.shape[1]):
+        fit_window(options, k.shape[1])
     out, lse = _ragged.attend_batch(q, k, v, dropout_p=dropout_p, **options)
-    return _results(out, lse, return_attn_probs)
+    return _results(out, batched_lse(lse, options, k.shape[1]) if return_attn_probs else None)
 
 
 def flash_attn_kvpacked_func(
@@ -106,7 +120,9 @@ def flash_attn_varlen_func(
 ) -> Any:
     """`flash_attn_func` over sequences packed as `[tokens, H, width]`, with lse as `[H, tokens]`.
 
-    Sequence `i` owns the tokens from `cu_seqlens[i]` to `cu_seqlens[i + 1]`. The two maxima are not read.
+    Sequence `i` owns the tokens from `cu_seqlens[i]` to `cu_seqlens[i + 1]`. `max_seqlen_k` takes the
+    place of S for the window, and `max_seqlen_q` is not read.
+
     With a `block_table`, `[B, pages]`, k and v are `[pages, page_size, Hkv, width]`, `cu_seqlens_k` gives
     only the lengths, and there are no gradients.
     """
@@ -117,6 +133,8 @@ def flash_attn_varlen_func(
     cu_k = _ragged.boundaries("cu_seqlens_k", cu_seqlens_k, batch)
     _refuse_weights(dropout_p, return_attn_probs)
     options = translate(batch, q.shape[1], softmax_scale, causal, window_size, softcap, alibi_slopes)
+    if _needs_fitting(options, return_attn_probs, lambda: cu_seqlens_q is not cu_seqlens_k):
+        fit_window(options, _most_keys(max_seqlen_k, cu_k))
     if block_table is None:
         out, lse = _ragged.attend_packed(q, k, v, cu_q, cu_k, dropout_p=dropout_p, **options)
     else:
@@ -126,7 +144,7 @@ def flash_attn_varlen_func(
         _ragged.check_boundaries("keys", cu_k, None)
         out, lse = _ragged.attend_paged(q, k, v, cu_q, cu_k.diff(), table, **options)
         out = without_gradient(out, "a call with a block_table", q, k, v)
-    return _results(out, lse.T, return_attn_probs)
+    return _results(out, packed_lse(lse, options, cu_q, cu_k) if return_attn_probs else None)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -187,6 +205,22 @@ def _refuse_weights(dropout_p: float, return_attn_probs: bool) -> None:
         raise ValueError("eaves cannot honour return_attn_probs with dropout, as it never forms the weights")
 
 
-def _results(out: Tensor, lse: Tensor, return_attn_probs: bool) -> Any:
+def _needs_fitting(options: dict[str, Any], returns_lse: bool, may_lack_keys: Callable[[], bool]) -> bool:
+    """Whether `fit_window` can change a result. It would tie a traced graph to its lengths."""
+    if returns_lse and options["alibi_slopes"] is not None:
+        return has_window(options)
+    return has_window(options) and not options["causal"] and may_lack_keys()
+
+
+def _most_keys(stated: Any, cu_k: Tensor) -> int:
+    """`max_seqlen_k`, where that is no less than the truth."""
+    if not _ragged.is_traced(cu_k):
+        return max(int(stated or 0), int(cu_k.diff().max()))
+    most: Any = stated if isinstance(stated, (int, torch.SymInt)) and stated > 0 else _ANY_LENGTH
+    _ragged.require(cu_k.diff() <= most, "max_seqlen_k must be at least the length of each sequence's keys")
+    return most  # type: ignore[no-any-return]
+
+
+def _results(out: Tensor, lse: Tensor | None) -> Any:
     out = out.contiguous()
-    return (out, lse.contiguous(), out.new_empty(0)) if return_attn_probs else out
+    return out if lse is None else (out, lse, out.new_empty(0))

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from eaves.flash_attn import bert_padding
+from eaves.flash_attn import bert_padding, cross_entropy, rotary
 
 _PACKAGE = "flash_attn"
 # The release whose interface this is. Callers compare it to learn which arguments they may pass.
@@ -18,6 +18,14 @@ _VERSION = "2.8.3"
 # Not "flash-attn", by which name transformers decides that it may send GPU tensors there.
 _DISTRIBUTION = "eaves-flash-attn"
 _ORIGIN = "eaves"
+# Beside the attention functions, those that code imports unguarded once it has found the package.
+_MODULES = {
+    "bert_padding": bert_padding,
+    "layers.rotary": rotary,
+    "ops.triton.rotary": rotary,
+    "losses.cross_entropy": cross_entropy,
+    "ops.triton.cross_entropy": cross_entropy,
+}
 
 _lock = threading.Lock()
 
@@ -40,20 +48,22 @@ def install() -> None:
                 "uninstall it, or import from eaves.flash_attn"
             )
         functions = {name: getattr(flash_attn, name) for name in flash_attn.__all__ if name != "install"}
-        helpers = {name: getattr(bert_padding, name) for name in bert_padding.__all__}
-        parts = {
-            name: _add_module(f"{_PACKAGE}.{name}", members)
-            for name, members in (("flash_attn_interface", functions), ("bert_padding", helpers))
-        }
         _announce()
-        _add_module(_PACKAGE, {**functions, **parts, "__version__": _VERSION})
+        _add_module(_PACKAGE, {**functions, "__version__": _VERSION})
+        _add_module(f"{_PACKAGE}.flash_attn_interface", functions)
+        for path, module in _MODULES.items():
+            _add_module(f"{_PACKAGE}.{path}", {name: getattr(module, name) for name in module.__all__})
 
 
 def _add_module(name: str, members: dict[str, Any]) -> ModuleType:
+    """Adds the packages above it too, where they are missing."""
     # Without a spec, `importlib.util.find_spec` raises.
-    spec = ModuleSpec(name, None, origin=_ORIGIN, is_package=name == _PACKAGE)
+    spec = ModuleSpec(name, None, origin=_ORIGIN, is_package=True)
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     vars(module).update(members)
+    above, _, own = name.rpartition(".")
+    if above:
+        setattr(sys.modules.get(above) or _add_module(above, {}), own, module)
     return module
 
 
@@ -77,7 +87,7 @@ class _Distribution(importlib.metadata.Distribution):
 
 
 class _Finder:
-    """Finds that distribution, and no module."""
+    """Finds that distribution, also for those who ask for the version of `flash_attn`, and no module."""
 
     @staticmethod
     def find_spec(*_: Any, **__: Any) -> None:
@@ -85,5 +95,6 @@ class _Finder:
 
     @staticmethod
     def find_distributions(context: Any = None) -> Iterator[_Distribution]:
-        if getattr(context, "name", None) in (None, _DISTRIBUTION):
+        name = getattr(context, "name", None) or _DISTRIBUTION
+        if name.replace("_", "-").lower() in (_DISTRIBUTION, "flash-attn"):
             yield _Distribution()

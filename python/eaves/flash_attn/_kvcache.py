@@ -8,7 +8,14 @@ from torch import Tensor
 
 from eaves import _ragged
 from eaves._ragged import PAGED, check_axes, integers, require
-from eaves.flash_attn._conventions import BATCHED, translate, without_gradient
+from eaves.flash_attn._conventions import (
+    BATCHED,
+    batched_lse,
+    fit_window,
+    has_window,
+    translate,
+    without_gradient,
+)
 from eaves.flash_attn._rotary import rotate
 
 
@@ -44,7 +51,8 @@ def flash_attn_with_kvcache(
         k: `[B, n, Hkv, E]`, to be written from index `cache_seqlens` on.
         v: Likewise.
         rotary_cos: `[positions, rotary_dim / 2]`. k is turned from position `cache_seqlens` on. So is q if
-            the call is causal or has a window; otherwise every query is at that one position.
+            the call is causal or has a window shorter than the capacity; otherwise every query is at that
+            one position.
         rotary_sin: Likewise.
         cache_seqlens: An int or `[B]`: where each item's keys end before the call; by default the capacity.
             It is not advanced.
@@ -80,11 +88,14 @@ def flash_attn_with_kvcache(
     lengths = _lengths(batch, capacity if cache_seqlens is None else cache_seqlens)
     fits = (lengths >= 0) & (lengths <= capacity - added)
     require(fits, "cache_seqlens must not be negative, and with the new keys must fit in the cache")
-    options |= {"page_table": table, "kv_lens": lengths + added}
+    fit_window(options, capacity)
+    options["page_table"] = table
+    options["kv_lens"] = visible = lengths + added
     if cache_leftpad is not None:
         first = integers("cache_leftpad", cache_leftpad, ("batch",), batch)
         require((first >= 0) & (first <= lengths), "cache_leftpad must be from 0 to cache_seqlens")
         options["mask"] = torch.arange(capacity, device="cpu") >= first[:, None, None, None]
+        visible = visible - first
 
     inputs = q, k_cache, v_cache, k, v
     with torch.no_grad():
@@ -93,7 +104,7 @@ def flash_attn_with_kvcache(
         else:
             positions = _following(lengths, added)
             if rotary:
-                in_order = causal or options["window"] != (None, None)
+                in_order = causal or has_window(options)
                 q_positions = _following(lengths, q.shape[1] if in_order else 1)
                 q = rotate(q, rotary_cos, rotary_sin, q_positions, rotary_interleaved)
                 k = rotate(k, rotary_cos, rotary_sin, positions, rotary_interleaved)
@@ -103,7 +114,7 @@ def flash_attn_with_kvcache(
             )
             out, lse = _append_and_attend(q, k_cache, v_cache, k, v, (pages, positions % page_size), options)
     out = without_gradient(out.contiguous(), "flash_attn_with_kvcache", *inputs)
-    return (out, lse.contiguous()) if return_softmax_lse else out
+    return (out, batched_lse(lse, options, visible[:, None, None])) if return_softmax_lse else out
 
 
 def _page_table(batch: int, rows: int, cache_batch_idx: Tensor | None, block_table: Tensor | None) -> Tensor:
