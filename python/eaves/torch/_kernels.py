@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from eaves._drop_in import DropInTypeError, DropInValueError
+from eaves.torch import _checkpoints
 from eaves.torch._report import Route, count
 from eaves.torch._routing import Call, reason_for_torch
 from eaves.torch._serving import serve
@@ -100,7 +101,7 @@ def _hidden_from_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:
 @_hidden_from_dynamo
 def _kernel(*args: Any, **kwargs: Any) -> Tensor:
     call = Call(*args, **kwargs)
-    why = reason_for_torch(call)
+    why = _checkpoints.reason_for_torch() or reason_for_torch(call)
     if why is None:
         try:
             out = serve(call)

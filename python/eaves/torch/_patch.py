@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 from contextlib import ExitStack
 
-from eaves.torch import _kernels, _report, _varlen_kernels
+from eaves.torch import _checkpoints, _kernels, _report, _varlen_kernels
 from eaves.torch._report import Route
 
 
@@ -47,6 +47,7 @@ def _install() -> ExitStack:
     with ExitStack() as installed:
         for kernels in (_kernels, _varlen_kernels):
             installed.callback(kernels.uninstall, kernels.install())
+        _checkpoints.install(installed, patch)
         from eaves.torch._flex import patching  # It imports torch's FlexAttention, which is slow.
 
         patching.install(installed)
