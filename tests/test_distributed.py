@@ -27,6 +27,7 @@ OPTIONS = {
     "lengths": {"causal": True, "kv_lens": [3, 71], "alibi_slopes": [0.5, 0.25, 0.1, 0.0]},
     "blind rows": {"causal": True, "q_offset": torch.tensor([-3, -9]), "sinks": SINKS},
     "mask and bias": {"mask": torch.rand(2, 1, 1, KEYS) < 0.6, "bias": torch.randn(4, QUERIES, KEYS)},
+    "rows of the lowest bias": {"bias": torch.tensor([0, torch.finfo().min, 0, -1e30, 0])[:, None]},
     "mask of rows": {"mask": torch.tensor([True, False, True, True, False])[:, None]},
 }
 

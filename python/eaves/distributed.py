@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import eaves
-from eaves import _torch_hooks  # noqa: F401  It refuses an old torch.
+from eaves import _dispatch, _native
 from eaves._arrays import refuse_masked
 from eaves._attention import drops_weights
 
@@ -39,7 +39,7 @@ def attention(
 
     Every rank of `group` calls this with the same `q` and options and with its own shard, which may have
     any length, zero included. Positions, `kv_lens`, `mask` and `bias` refer to the joined keys. Only partial
-    outputs and their lse are exchanged, and every rank gets the whole result.
+    outputs and their sums are exchanged, and every rank gets the whole result.
 
     If one rank's input is bad, it raises its own error and the others a `RuntimeError` that quotes it.
     """
@@ -52,19 +52,29 @@ def attention(
     def attend_to_shard() -> tuple[int, object]:
         local = _shard_options(options, q.shape[-2], lengths, rank)
         wide = torch.float64 if q.dtype == torch.float64 else torch.float32
-        out, lse = eaves.attention(q, k_shard, v_shard, return_lse=True, out_dtype=wide, **local)
+        queries, k, v = _dispatch.autocast(q, k_shard, v_shard)
+        out, _, stats = _native.forward(queries, k, v, {**local, "return_lse": True, "out_dtype": wide}, True)
         _check_output(options, out.shape)
-        partial.append(torch.cat([out, lse[..., None]], dim=-1).contiguous())
+        partial.append(torch.cat([out, stats], dim=-1).contiguous())
         return 0, out.shape
 
     _on_every_rank(attend_to_shard, group)
-    parts = _gather(partial[0], group)
-    out, lse = eaves.merge(
-        [part[..., :-1] for part in parts], [part[..., -1] for part in parts], sinks=options.get("sinks")
-    )
+    out, lse = _merge(_gather(partial[0], group), options.get("sinks"))
     target = options.get("out")
     out = out.to(options.get("out_dtype") or q.dtype) if target is None else target.copy_(out)
     return (out, lse) if options.get("return_lse") else out
+
+
+def _merge(parts: list[Tensor], sinks: Any) -> tuple[Tensor, Tensor]:
+    """Joins outputs whose rows end in their largest score and their sum of weights.
+
+    In an lse, a very low bias such as `finfo.min` would swallow the sum. So each lse is first formed
+    relative to the row's largest score on any rank.
+    """
+    maxima, sums = torch.stack([part[..., -2:] for part in parts]).unbind(-1)
+    shift = maxima.amax(0).nan_to_num(neginf=0)
+    out, lse = eaves.merge([part[..., :-2] for part in parts], list(maxima - shift + sums.log()))
+    return (out, lse + shift) if sinks is None else eaves.merge([out], [lse + shift], sinks=sinks)
 
 
 def _gather(part: Tensor, group: dist.ProcessGroup | None) -> list[Tensor]:
@@ -111,6 +121,8 @@ def _describe(q: Tensor, k_shard: Tensor, v_shard: Tensor, options: dict[str, An
             raise TypeError(f"{name} must be a torch tensor, got {type(array).__name__}")
         if array.dim() < 2:
             raise ValueError(f"{name} must be [..., length, width], got shape {tuple(array.shape)}")
+    for name in options.keys() - {*_OWN_OPTIONS, *_SHARED_OPTIONS}:
+        raise TypeError(f"{name} is not an option of eaves.attention")
     for name, value in (arrays | options).items():
         if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{name} requires a gradient, but this is inference only; use torch.no_grad()")
