@@ -1,9 +1,10 @@
-"""Prints how far each cache format moves a model's predictions from an f32 cache's, as a Markdown table.
+"""Prints how far each cache format moves a model's predictions from an f32 cache's, as Markdown tables.
 
 The text is from the language reference, which comes with Python: its sections on objects and on classes.
 """
 
 import argparse
+import itertools
 import pydoc_data.topics
 from typing import Any
 
@@ -13,12 +14,26 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import eaves.transformers
 
 FORMATS = ("f16", "bf16", "fp8-e4m3fn", "fp8-e5m2", "q8_0", "q4_0")
-ROTATIONS = {"not rotated": (False, False), "keys rotated": (True, False), "both rotated": (True, True)}
+MODELS = ("EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
+# center_k, rotate_k and rotate_v
+WAYS = {
+    "as they are": (False, False, False),
+    "keys rotated": (False, True, False),
+    "keys centred": (True, False, False),
+    "centred and rotated": (True, True, False),
+    "values rotated too": (True, True, True),
+}
 
 
 def predictions(model: Any, tokens: torch.Tensor, cache: eaves.transformers.Cache) -> torch.Tensor:
-    """Each query reads the stored keys, its own included, so one pass stands for decoding every token."""
-    logits: torch.Tensor = model(tokens, cache=cache).logits[0]
+    """As in decoding from the first token on, in few passes.
+
+    Each query reads the stored keys, its own included. The centres are chosen as the length reaches a power
+    of two, so a token that does so comes alone, and they know no later key.
+    """
+    cuts = sorted({2**power - less for power in range(tokens.shape[1].bit_length()) for less in (0, 1)})
+    steps = itertools.pairwise(sorted({*cuts, tokens.shape[1]}))
+    logits = torch.cat([model(tokens[:, start:end], cache=cache).logits[0] for start, end in steps])
     return logits.log_softmax(-1)
 
 
@@ -31,30 +46,38 @@ def divergence(exact: torch.Tensor, other: torch.Tensor) -> float:
     return total / len(exact)
 
 
+def print_table(name: str, most_tokens: int) -> None:
+    model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="eaves", dtype=torch.float32)
+    text = " ".join(" ".join(pydoc_data.topics.topics[topic] for topic in ("objects", "class")).split())
+    tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[:, :most_tokens]
+    full = eaves.transformers.Cache()
+    exact = predictions(model, tokens, full)
+
+    print(f"\n{name}, {tokens.shape[1]} tokens\n")
+    print("| format | size |", " | ".join(WAYS), "|\n|---|---:|" + "---:|" * len(WAYS))
+    for dtype in FORMATS:
+        cells, default = [], eaves.transformers.Cache(dtype=dtype, center_k=True)._storage
+        for center_k, rotate_k, rotate_v in WAYS.values():
+            cache = eaves.transformers.Cache(
+                dtype=dtype, center_k=center_k, rotate_k=rotate_k, rotate_v=rotate_v
+            )
+            stored = predictions(model, tokens, cache)
+            agreement = (stored.argmax(-1) == exact.argmax(-1)).float().mean()
+            bold = "**" * (cache._storage == default)
+            cells.append(f"{bold}{divergence(exact, stored):.1e}{bold} ({agreement:.1%})")
+        print(f"| {dtype} | {cache.nbytes / full.nbytes:.0%} |", " | ".join(cells), "|", flush=True)
+
+
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--model", nargs="+", default=MODELS)
     parser.add_argument("--tokens", type=int, default=1024)
     args = parser.parse_args()
 
     eaves.transformers.register()
-    model = AutoModelForCausalLM.from_pretrained(args.model, attn_implementation="eaves", dtype=torch.float32)
-    text = " ".join(" ".join(pydoc_data.topics.topics[name] for name in ("objects", "class")).split())
-    tokens = AutoTokenizer.from_pretrained(args.model)(text, return_tensors="pt").input_ids[:, : args.tokens]
-    full = eaves.transformers.Cache()
-    exact = predictions(model, tokens, full)
-
-    print(f"{args.model}, {tokens.shape[1]} tokens\n")
-    print("| format | size |", " | ".join(ROTATIONS), "|\n|---|---:|" + "---:|" * len(ROTATIONS))
-    for dtype in FORMATS:
-        cells = []
-        for rotate_k, rotate_v in ROTATIONS.values():
-            cache = eaves.transformers.Cache(dtype=dtype, rotate_k=rotate_k, rotate_v=rotate_v)
-            stored = predictions(model, tokens, cache)
-            agreement = (stored.argmax(-1) == exact.argmax(-1)).float().mean()
-            cells.append(f"{divergence(exact, stored):.1e} ({agreement:.1%})")
-        print(f"| {dtype} | {cache.nbytes / full.nbytes:.0%} |", " | ".join(cells), "|", flush=True)
+    for name in args.model:
+        print_table(name, args.tokens)
 
 
 if __name__ == "__main__":

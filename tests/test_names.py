@@ -26,7 +26,7 @@ PARAMETERS = {
     eaves.causal_conv1d: "x weight bias * state activation cu_seqlens threads",
     eaves.merge: "outs lses * sinks",
     eaves.explain: "q k v options",
-    eaves.KVCache: "batch kv_heads head_dim * dtype value_dim k_scale v_scale rotate_k rotate_v",
+    eaves.KVCache: "batch kv_heads head_dim * dtype value_dim k_scale v_scale rotate_k rotate_v center_k",
     eaves.KVCache.append: "self k v counts",
     eaves.KVCache.attend: "self q options",
     eaves.KVCache.crop: "self lengths",

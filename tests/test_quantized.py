@@ -41,7 +41,7 @@ def hard_blocks():
     ties = [np.r_[peak, random.integers(-7, 7, 31) + 0.5].astype(np.float32) for peak in (127, -127, 8, -8)]
     near = [np.r_[row[0], np.nextafter(row[1:], np.float32(side))] for row in ties for side in (-9, 9)]
     level = [np.zeros(32), -np.zeros(32), np.ones(32), np.tile([3, -3], 16), np.tile([-3, 3], 16)]
-    sized = [normal * size for size in (1, 1e-4, 1e-7, 1e-30, 1e5, 1e7, 1e37)]
+    sized = [normal * size for size in (1, 1e-4, 1e-7, 1e-30, 1e5)]
     return np.vstack([*ties, *near, *level, *sized]).astype(np.float32)
 
 
@@ -239,7 +239,7 @@ def test_a_rotated_cache_takes_and_gives_real_values(width, group, sides):
     ):
         assert_close(actual, wanted)
     assert_close(cache.read()[0][0], k[0])
-    held = cache.__getstate__()[2]["v"].view(np.float32)[0]
+    held = cache.__getstate__()[2]["v"].view(np.float32)[:, :140]
     assert_close(held, v[0].double() @ hadamard(width, group) if "rotate_v" in sides else v[0])
     with pytest.raises(ValueError, match=r"out.*q"):
         cache.attend(q, out=q)
@@ -250,7 +250,7 @@ def test_rotation_saves_keys_with_an_outlier_channel():
     k[..., 5] += 30
     errors = []
     for rotate in (False, True):
-        cache = eaves.KVCache(2, 2, 64, dtype="q8_0", rotate_k=rotate)
+        cache = eaves.KVCache(2, 2, 64, dtype="q8_0", rotate_k=rotate, center_k=False)
         cache.append(k, v)
         errors.append((cache.read(torch.float32)[0] - k).norm())
     assert errors[1] < errors[0] / 2

@@ -22,6 +22,7 @@ _FIELDS: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("k_scale", "v_scale"), (list, NoneType)),
     **dict.fromkeys(("rotate_k", "rotate_v", "as_tensors"), bool),
 }
+SMALL_FORMATS = ("fp8-e4m3fn", "fp8-e5m2", "q8_0", "q4_0")
 
 
 class KVCache:
@@ -40,6 +41,8 @@ class KVCache:
         rotate_k: Stores keys after a Hadamard rotation, so that a block format loses less to outlier
             channels. Every method still takes and gives real values.
         rotate_v: The same for values.
+        center_k: Stores each head's keys relative to their mean where they share a large offset, which would
+            take up the format's precision. By default it does so in fp8 and the block formats.
     """
 
     def __init__(
@@ -54,10 +57,13 @@ class KVCache:
         v_scale: Floats | None = None,
         rotate_k: bool = False,
         rotate_v: bool = False,
+        center_k: bool | None = None,
     ) -> None:
         widths = (head_dim, head_dim if value_dim is None else value_dim)
+        name = storage_name(dtype)
+        center_k = name in SMALL_FORMATS if center_k is None else center_k
         self._pages = _native.Cache(
-            batch, kv_heads, widths, storage_name(dtype), (k_scale, v_scale), (rotate_k, rotate_v)
+            batch, kv_heads, widths, name, (k_scale, v_scale), (rotate_k, rotate_v), center_k
         )
         self._as_tensors = _is_torch_dtype(dtype)
 
@@ -72,7 +78,10 @@ class KVCache:
         return self._pages.nbytes()
 
     def append(self, k: Array, v: Array, counts: Integers | None = None) -> None:
-        """Adds `[batch, kv_heads, n, width]` keys and values: all n, or the first `counts[i]` of item i."""
+        """Adds `[batch, kv_heads, n, width]` keys and values: all n, or the first `counts[i]` of item i.
+
+        A finite number beyond the stored type's range is a `ValueError`, and the cache stays as it was.
+        """
         _refuse_gradients(k=k, v=v)
         self._pages.append(k, v, counts)
 
@@ -97,13 +106,15 @@ class KVCache:
         """A dense copy `(k, v)` of the real values, `[batch, kv_heads, longest, width]`, padded with zeros.
 
         They are tensors if `dtype` is torch's, else NumPy arrays. By default it is the cache's, but f32 for a
-        cache that is fp8, in blocks, scaled or rotated.
+        cache that is fp8, in blocks, scaled, rotated or centred.
         """
         if dtype is not None:
             name, as_tensors = dtype_name("dtype", dtype), _is_torch_dtype(dtype)
         else:
             form, as_tensors = self._pages.form(), self._as_tensors
-            changed = any(form[option] for option in ("k_scale", "v_scale", "rotate_k", "rotate_v"))
+            changed = any(
+                form[option] for option in ("k_scale", "v_scale", "rotate_k", "rotate_v", "center_k")
+            )
             exact = ("f64",) if changed else ("f64", "bf16", "f16")
             name = form["dtype"] if form["dtype"] in exact else "f32"
         if name.startswith("fp8"):
@@ -119,7 +130,7 @@ class KVCache:
 
     @classmethod
     def load(cls, path: AnyPath) -> KVCache:
-        """The cache that `save` wrote. A file that is truncated, foreign or too new is a `ValueError`."""
+        """The cache that `save` wrote. A file that is damaged, foreign or too new is a `ValueError`."""
         with _cache_file.opened(path, _KIND) as file:
             check_saved(file, file.description)
             return put_together(file.description, file.array, cls)
@@ -129,7 +140,7 @@ class KVCache:
 
     def __setstate__(self, state: tuple[int, dict[str, Any], dict[str, NDArray[Any]]]) -> None:
         version, description, arrays = state
-        if version != _cache_file.VERSION:
+        if version not in _cache_file.VERSIONS:
             raise ValueError(
                 f"this KVCache was pickled in format version {version}; upgrade eaves to open it"
             )
@@ -148,25 +159,33 @@ class KVCache:
 
 
 def taken_apart(cache: KVCache) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
-    """A description that JSON can hold, and the arrays `k`, `v` and `lengths`."""
+    """A description that JSON can hold, and the arrays `k`, `v`, `lengths` and `centers`."""
     pages = cache._pages.copy()  # Another thread may be appending.
     k, v = pages.read_stored(lambda shape: np.empty(shape, np.uint8))
     description = {**pages.form(), "as_tensors": cache._as_tensors}
-    return description, {"k": k, "v": v, "lengths": np.array(pages.lengths(), np.int64)}
+    centers = np.frombuffer(pages.centers(), "<f4").reshape(
+        -1, description["kv_heads"], description["head_dim"]
+    )
+    return description, {"k": k, "v": v, "lengths": np.array(pages.lengths(), np.int64), "centers": centers}
 
 
 def put_together(
     description: dict[str, Any], array: Callable[[str], NDArray[Any]], kind: type[KVCache] = KVCache
 ) -> KVCache:
-    """Undoes `taken_apart`."""
+    """Undoes `taken_apart`. The keys and values may also be `[batch, kv_heads, longest, bytes]`."""
     lengths = array("lengths").tolist()
     cache = _described(description, len(lengths), kind)
+    if description.get("center_k"):
+        try:
+            cache._pages.set_centers(array("centers").tobytes())
+        except ValueError as error:
+            raise Damaged(error) from None
     cache._pages.append_stored(array("k"), array("v"), lengths)
     return cache
 
 
 def _described(description: dict[str, Any], batch: int, kind: type[KVCache] = KVCache) -> KVCache:
-    options = dict(description)
+    options = {"center_k": False, **description}  # Version 1 has no centres.
     as_tensors = options.pop("as_tensors")
     cache = kind(batch, **options)
     cache._as_tensors = as_tensors
@@ -175,7 +194,7 @@ def _described(description: dict[str, Any], batch: int, kind: type[KVCache] = KV
 
 def check_saved(file: _cache_file.Reader, description: Any, prefix: str = "") -> list[int]:
     """Checks that a file's tensors are the cache that it describes, and returns the lengths."""
-    form = _cache_file.fields(description, _FIELDS)
+    form = _cache_file.fields(description, _FIELDS | ({"center_k": bool} if file.version > 1 else {}))
     (batch,) = file.shape(f"{prefix}lengths", "I64", 1)
     try:
         dtype = _described(form, batch)._pages.form()["dtype"]
@@ -184,10 +203,16 @@ def check_saved(file: _cache_file.Reader, description: Any, prefix: str = "") ->
     lengths: list[int] = file.array(f"{prefix}lengths").tolist()
     if min(lengths, default=0) < 0:
         raise Damaged(f"'{prefix}lengths' holds {min(lengths)}")
+    heads = form["kv_heads"]
+    rows = [heads, sum(lengths)] if file.version > 1 else [batch, heads, max(lengths, default=0)]
     for name, width in ((f"{prefix}k", form["head_dim"]), (f"{prefix}v", form["value_dim"])):
-        needed = [batch, form["kv_heads"], max(lengths, default=0), row_bytes(dtype, width)]
-        if (shape := file.shape(name, "U8", 4)) != needed:
+        needed = [*rows, row_bytes(dtype, width)]
+        if (shape := file.shape(name, "U8", len(needed))) != needed:
             raise Damaged(f"{name!r} has shape {shape}, but its description and lengths need {needed}")
+    if file.version > 1:
+        shape, key = file.shape(f"{prefix}centers", "F32", 3), [heads, form["head_dim"]]
+        if shape not in ([0, *key], [batch * form["center_k"], *key]):
+            raise Damaged(f"'{prefix}centers' has shape {shape}, which does not fit its description")
     return lengths
 
 

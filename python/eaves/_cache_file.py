@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import hashlib
 import json
 import os
 import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
-VERSION = 1
+VERSION = 2
+VERSIONS = (1, VERSION)
+_DTYPES = {"uint8": "U8", "int64": "I64", "float32": "F32", "float64": "F64"}
 _KINDS = ("eaves.KVCache", "eaves.transformers.Cache")
 
 AnyPath: TypeAlias = str | os.PathLike[str]
@@ -21,9 +25,9 @@ AnyPath: TypeAlias = str | os.PathLike[str]
 
 def _library() -> Any:
     try:
-        import safetensors.numpy
+        import safetensors
     except ImportError as error:
-        raise ImportError("saving and loading a cache needs safetensors: pip install safetensors") from error
+        raise ImportError("loading a cache needs safetensors: pip install safetensors") from error
     return safetensors
 
 
@@ -35,7 +39,6 @@ def _as_path(path: AnyPath) -> Path:
 
 def write(path: AnyPath, kind: str, description: object, arrays: dict[str, NDArray[Any]]) -> None:
     """Writes beside `path` and then renames, so that it holds either the old file or the whole new one."""
-    safetensors = _library()
     target = _as_path(path).resolve()  # A link goes on pointing at the file.
     if target.is_dir() or os.fspath(path).endswith(("/", os.sep)):
         raise IsADirectoryError(
@@ -46,23 +49,55 @@ def write(path: AnyPath, kind: str, description: object, arrays: dict[str, NDArr
     if target.exists() and not target.is_file():
         raise OSError(f"{target} is not an ordinary file, so a cache cannot take its place")
     metadata = {"format": kind, "version": str(VERSION), "cache": json.dumps(description)}
+    metadata["checksum"] = _checksum(metadata, {name: _digest(array) for name, array in arrays.items()})
     draft = target.with_name(f".eaves-{os.urandom(8).hex()}.partial")
     try:
-        draft.touch(exist_ok=False)
-        # Some releases of safetensors make their files private, whatever the umask.
-        mode = stat.S_IMODE((target if target.exists() else draft).stat().st_mode)
-        safetensors.numpy.save_file(arrays, draft, metadata)
-        with draft.open("rb+") as written:
-            os.fsync(written.fileno())
-        draft.chmod(mode)
+        with draft.open("xb") as file:
+            if target.exists():
+                draft.chmod(stat.S_IMODE(target.stat().st_mode))
+            _serialise(file, arrays, metadata)
+            file.flush()
+            os.fsync(file.fileno())
         draft.replace(target)
-    except safetensors.SafetensorError as error:
-        raise OSError(f"could not write {target}: {error}") from None
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(target)) from None
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def _serialise(file: BinaryIO, arrays: Mapping[str, NDArray[Any]], metadata: dict[str, str]) -> None:
+    """The library would either copy the arrays, or use a temporary file of its own that a kill leaves."""
+    header: dict[str, Any] = {"__metadata__": metadata}
+    # The widest types come first, so that each array is aligned.
+    names, end = sorted(arrays, key=lambda name: -arrays[name].itemsize), 0
+    for name in names:
+        array, start, end = arrays[name], end, end + arrays[name].nbytes
+        header[name] = {
+            "dtype": _DTYPES[array.dtype.name],
+            "shape": array.shape,
+            "data_offsets": [start, end],
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for name in names:
+        file.write(_bytes_of(arrays[name]))
+
+
+def _bytes_of(array: NDArray[Any]) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def _digest(array: NDArray[Any]) -> str:
+    shape = ",".join(map(str, array.shape))
+    return f"{_DTYPES[array.dtype.name]} {shape} {hashlib.sha256(_bytes_of(array)).hexdigest()}"
+
+
+def _checksum(metadata: Mapping[str, str], digests: Mapping[str, str]) -> str:
+    lines = [metadata[name] for name in ("format", "version", "cache")]
+    lines += [f"{name} {digests[name]}" for name in sorted(digests)]
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 
 
 class Damaged(ValueError):
@@ -72,9 +107,15 @@ class Damaged(ValueError):
 class Reader:
     """An open file. Only `array` reads more than its header."""
 
-    def __init__(self, path: Path, file: Any, description: Any) -> None:
-        self.path, self.description, self._file = path, description, file
+    def __init__(self, path: Path, file: Any, kind: str) -> None:
+        self.path, self._file, self._metadata = path, file, file.metadata() or {}
+        self.version = _version(path, self._metadata, kind)
+        try:
+            self.description = json.loads(self._metadata.get("cache", ""))
+        except (RecursionError, ValueError):
+            raise Damaged("its description is not JSON") from None
         self._names = set(file.keys())
+        self._digests: dict[str, str] = {}
 
     def shape(self, name: str, dtype: str, rank: int) -> list[int]:
         """The shape of a tensor that must have this safetensors dtype and rank."""
@@ -88,7 +129,20 @@ class Reader:
 
     def array(self, name: str) -> NDArray[Any]:
         array: NDArray[Any] = self._file.get_tensor(name)
+        if self.version > 1 and name not in self._digests:
+            self._digests[name] = _digest(array)
         return array
+
+    def verify(self) -> None:
+        """Checks the arrays that were read, and any others, against the checksum."""
+        if self.version == 1 and "checksum" not in self._metadata:
+            return
+        for name in self._names - self._digests.keys():
+            if self._file.get_slice(name).get_dtype() in _DTYPES.values():
+                self.array(name)
+        is_whole = self._digests.keys() == self._names
+        if not is_whole or _checksum(self._metadata, self._digests) != self._metadata.get("checksum"):
+            raise Damaged("its contents do not match its checksum")
 
 
 def fields(entry: object, types: Mapping[str, type | tuple[type, ...]]) -> dict[str, Any]:
@@ -103,30 +157,28 @@ def fields(entry: object, types: Mapping[str, type | tuple[type, ...]]) -> dict[
 
 @contextlib.contextmanager
 def opened(path: AnyPath, kind: str) -> Iterator[Reader]:
-    """Opens a whole file of this kind, in a version that is known."""
+    """Opens a whole file of this kind, in a version that is known. Its checksum is checked on leaving."""
     safetensors, source = _library(), _as_path(path)
     source.open("rb").close()  # For the usual errors, which name the file.
     try:
         with safetensors.safe_open(source, "numpy") as file:
-            yield Reader(source, file, _description(source, file.metadata() or {}, kind))
+            yield (reader := Reader(source, file, kind))
+            reader.verify()
     except safetensors.SafetensorError as error:
         raise ValueError(f"{source} is truncated, damaged or not a safetensors file: {error}") from None
     except Damaged as error:
         raise ValueError(f"{source} is damaged: {error}") from None
 
 
-def _description(source: Path, metadata: Mapping[str, str], kind: str) -> Any:
+def _version(source: Path, metadata: Mapping[str, str], kind: str) -> int:
     found, version = metadata.get("format"), metadata.get("version", "")
     if found not in _KINDS:
         raise ValueError(f"{source} is a safetensors file, but not a cache that eaves saved")
     if found != kind:
         raise ValueError(f"{source} holds an {found}, not an {kind}; open it with {found}.load")
-    if version != str(VERSION):
+    if version not in map(str, VERSIONS):
         raise ValueError(
-            f"{source} has format version {version!r:.20}, but this eaves reads version {VERSION}; "
+            f"{source} has format version {version!r:.20}, but this eaves reads 1 to {VERSION}; "
             "if a newer eaves saved it, upgrade"
         )
-    try:
-        return json.loads(metadata.get("cache", ""))
-    except (RecursionError, ValueError):
-        raise Damaged("its description is not JSON") from None
+    return int(version)

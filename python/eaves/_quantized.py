@@ -70,7 +70,8 @@ class Quantized:
 def quantize(x: Array, format: str) -> Quantized:
     """Rounds `x` to `"q8_0"` or `"q4_0"` as ggml does. Its last axis must be a multiple of 32 wide.
 
-    The result's `data` is a new array of `x`'s kind. There is no gradient.
+    The result's `data` is a new array of `x`'s kind. There is no gradient. A finite number that is too
+    large for a block's f16 scale is a `ValueError`.
     """
     format = format_name(format)
     if is_tensor(x):

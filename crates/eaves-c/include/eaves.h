@@ -336,21 +336,38 @@ eaves_status eaves_cache_set_rotation(struct eaves_cache *cache,
                                       int32_t keys,
                                       int32_t values);
 
-// Appends k and v, `[B, Hkv, n, width]`. `counts` optionally says how many of the n each item takes.
+// Makes an empty cache store each head's keys relative to a centre that it chooses from them, so that an offset which
+// they share does not take up a small format's precision. Zero means no. Results are as for the real keys.
+eaves_status eaves_cache_set_centering(struct eaves_cache *cache,
+                                       int32_t keys);
+
+// Writes the keys' centres, `[B, Hkv, head_dim]`, to `centers`, which has room for `capacity` values. They belong
+// with what `eaves_cache_read_stored` gives.
+eaves_status eaves_cache_centers(const struct eaves_cache *cache,
+                                 float *centers,
+                                 size_t capacity);
+
+// Gives an empty cache that centres its keys the `count` values of `eaves_cache_centers`, for `eaves_cache_append_stored`.
+eaves_status eaves_cache_set_centers(struct eaves_cache *cache,
+                                     const float *centers,
+                                     size_t count);
+
+// Appends k and v, `[B, Hkv, n, width]`. `counts` optionally says how many of the n each item takes. A finite number
+// beyond the range of the cache's type is an error.
 eaves_status eaves_cache_append(struct eaves_cache *cache,
                                 const struct eaves_array *k,
                                 const struct eaves_array *v,
                                 struct eaves_integers counts);
 
 // As `eaves_cache_append`, but bit for bit from what `eaves_cache_read_stored` gave, in a cache of the same type,
-// scales and rotation.
+// scales, rotation and centres.
 eaves_status eaves_cache_append_stored(struct eaves_cache *cache,
                                        const struct eaves_array *k,
                                        const struct eaves_array *v,
                                        struct eaves_integers counts);
 
 // Copies the keys and values out as they are stored, to `[B, Hkv, longest, width]` arrays of the cache's type, with
-// zeros past each length.
+// zeros past each length. Arrays of `[Hkv, tokens, width]` take one item after another, with no padding.
 eaves_status eaves_cache_read_stored(const struct eaves_cache *cache,
                                      const struct eaves_array *k,
                                      const struct eaves_array *v);
@@ -371,7 +388,8 @@ eaves_status eaves_cache_crop(struct eaves_cache *cache, struct eaves_integers l
 eaves_status eaves_cache_reorder(struct eaves_cache *cache, struct eaves_integers indices);
 
 // Copies an array into one of another type that stores keys and values. A row of E numbers is E / 32 blocks, which
-// are quantised as ggml does it. `options` may be null; only those from `backend` on apply.
+// are quantised as ggml does it. A finite number beyond the range of that type is an error. `options` may be null;
+// only those from `backend` on apply.
 eaves_status eaves_convert(const struct eaves_array *from,
                            const struct eaves_array *to,
                            const struct eaves_options *options);

@@ -61,7 +61,60 @@ pub unsafe extern "C" fn eaves_cache_set_rotation(
     })
 }
 
-/// Appends k and v, `[B, Hkv, n, width]`. `counts` optionally says how many of the n each item takes.
+/// Makes an empty cache store each head's keys relative to a centre that it chooses from them, so that an offset which
+/// they share does not take up a small format's precision. Zero means no. Results are as for the real keys.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eaves_cache_set_centering(cache: Option<&mut Cache>, keys: i32) -> Status {
+    guarded(|| {
+        let cache = &mut present(cache)?.0;
+        *cache = cache.try_clone()?.with_centering(keys != 0)?;
+        Ok(())
+    })
+}
+
+/// Writes the keys' centres, `[B, Hkv, head_dim]`, to `centers`, which has room for `capacity` values. They belong
+/// with what `eaves_cache_read_stored` gives.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eaves_cache_centers(
+    cache: Option<&Cache>,
+    centers: *mut f32,
+    capacity: usize,
+) -> Status {
+    guarded(|| {
+        let (cache, mut zeros) = (&present(cache)?.0, Vec::new());
+        if cache.centers().is_empty() {
+            let count = cache.lengths().len().saturating_mul(cache.kv_heads() * cache.head_dim());
+            zeros = pointer::zeros_for("centers", centers, count)?;
+        }
+        // SAFETY: the header's rule for pointers.
+        unsafe {
+            pointer::write(
+                "centers",
+                if zeros.is_empty() { cache.centers() } else { &zeros },
+                centers,
+                capacity,
+            )
+        }
+    })
+}
+
+/// Gives an empty cache that centres its keys the `count` values of `eaves_cache_centers`, for `eaves_cache_append_stored`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eaves_cache_set_centers(
+    cache: Option<&mut Cache>,
+    centers: *const f32,
+    count: usize,
+) -> Status {
+    guarded(|| {
+        let cache = &mut present(cache)?.0;
+        // SAFETY: the header's rule for pointers.
+        *cache = cache.try_clone()?.with_centers(unsafe { elements("centers", centers, count) }?)?;
+        Ok(())
+    })
+}
+
+/// Appends k and v, `[B, Hkv, n, width]`. `counts` optionally says how many of the n each item takes. A finite number
+/// beyond the range of the cache's type is an error.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn eaves_cache_append(
     cache: Option<&mut Cache>,
@@ -77,7 +130,7 @@ pub unsafe extern "C" fn eaves_cache_append(
 }
 
 /// As `eaves_cache_append`, but bit for bit from what `eaves_cache_read_stored` gave, in a cache of the same type,
-/// scales and rotation.
+/// scales, rotation and centres.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn eaves_cache_append_stored(
     cache: Option<&mut Cache>,
@@ -93,7 +146,7 @@ pub unsafe extern "C" fn eaves_cache_append_stored(
 }
 
 /// Copies the keys and values out as they are stored, to `[B, Hkv, longest, width]` arrays of the cache's type, with
-/// zeros past each length.
+/// zeros past each length. Arrays of `[Hkv, tokens, width]` take one item after another, with no padding.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn eaves_cache_read_stored(
     cache: Option<&Cache>,

@@ -139,14 +139,14 @@ pub(crate) unsafe fn parsed<T: std::str::FromStr<Err = eaves::Error>>(
 }
 
 /// Zeros to fill and then [`write`] to the buffer `to`, which is checked now.
-pub(crate) fn zeros_for(name: &str, to: *mut f64, len: usize) -> Result<Vec<f64>> {
+pub(crate) fn zeros_for<T: Copy + Default>(name: &str, to: *mut T, len: usize) -> Result<Vec<T>> {
     let mut zeros = Vec::new();
     if len > 0 {
         check_elements(name, to, len)?;
         zeros
             .try_reserve_exact(len)
             .map_err(|error| Failure::new(EAVES_ERROR_OUT_OF_MEMORY, name, &error))?;
-        zeros.resize(len, 0.0);
+        zeros.resize(len, T::default());
     }
     Ok(zeros)
 }

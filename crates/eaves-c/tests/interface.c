@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "eaves.h"
+#include "small_stack.h"
 
 #define CHECK(condition)                                                                      \
     do {                                                                                      \
@@ -160,6 +161,29 @@ static void a_rotated_cache_is_copied_as_it_is_stored(void) {
     NEAR(out, expected(0, 1, HIDDEN));
     eaves_cache_free(caches[0]);
     eaves_cache_free(caches[1]);
+}
+
+static void centres_move_with_the_stored_keys(void) {
+    float keys[] = {1000, 1002}, values[] = {1, 3}, zero[] = {0}, stored_k[2], stored_v[2], centre = -1;
+    const eaves_array *stored[] = {F32(stored_k, 1, 2, 1), F32(stored_v, 1, 2, 1)};
+    const eaves_reals plain = {0};
+    const eaves_integers all = {0};
+    eaves_cache *caches[3];
+    for (int which = 0; which < 3; which++) {
+        CHECK(eaves_cache_new(1, 1, 1, 1, which < 2 ? EAVES_F32 : EAVES_F8_E4M3, plain, plain, &caches[which]) == EAVES_OK);
+        CHECK(eaves_cache_set_centering(caches[which], 1) == EAVES_OK);
+    }
+    CHECK(eaves_cache_centers(caches[0], &centre, 1) == EAVES_OK && centre == 0);
+    CHECK(eaves_cache_append(caches[0], F32(keys, 1, 1, 2, 1), F32(values, 1, 1, 2, 1), all) == EAVES_OK);
+    FAILS(eaves_cache_append(caches[2], F32(keys, 1, 1, 2, 1), F32(values, 1, 1, 2, 1), all), EAVES_ERROR_VALUE, "k_scale");
+    FAILS(eaves_cache_centers(caches[0], &centre, 0), EAVES_ERROR_VALUE, "room");
+    CHECK(eaves_cache_centers(caches[0], &centre, 1) == EAVES_OK && centre == 1001);
+    CHECK(eaves_cache_read_stored(caches[0], stored[0], stored[1]) == EAVES_OK && stored_k[0] == -1);
+    FAILS(eaves_cache_set_centers(caches[0], zero, 1), EAVES_ERROR_VALUE, "empty");
+    CHECK(eaves_cache_set_centers(caches[1], &centre, 1) == EAVES_OK);
+    CHECK(eaves_cache_append_stored(caches[1], stored[0], stored[1], all) == EAVES_OK);
+    CHECK(eaves_cache_centers(caches[1], zero, 1) == EAVES_OK && zero[0] == 1001);
+    for (int which = 0; which < 3; which++) eaves_cache_free(caches[which]);
 }
 
 static void cache_grows_and_shrinks(void) {
@@ -398,14 +422,14 @@ static void linear_attention(void) {
     FAILS(eaves_causal_conv1d(&conv, F32(outs, 1, 2, 1), NULL, NULL), EAVES_ERROR_VALUE, "cu_seqlens");
 }
 
-int main(void) {
-    alarm(60);
+static void *every_function(void *unused) {
     each_option_has_its_effect();
     block_masks();
     linear_attention();
     layouts();
     merge_joins_parts();
     backward_matches_the_formulas();
+    centres_move_with_the_stored_keys();
     cache_grows_and_shrinks();
     a_rotated_cache_is_copied_as_it_is_stored();
     blocks_hold_what_ggml_would();
@@ -413,8 +437,14 @@ int main(void) {
     explain_truncates_like_snprintf();
     descriptors_from_older_and_newer_headers();
     misuse_is_named_and_writes_nothing();
-    without_memory_calls_fail_and_then_recover();
     should_stop_ends_a_long_call();
+    return unused;
+}
+
+int main(void) {
+    alarm(60);
+    on_a_small_stack(every_function);
+    without_memory_calls_fail_and_then_recover();
     forked_children_agree_with_or_without_threads();
     printf("the C interface of eaves %s passes\n", eaves_version());
     return 0;

@@ -5,7 +5,7 @@ mod shared;
 use eaves::{KvCache, Options, Outputs};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyString};
+use pyo3::types::{PyBytes, PyDict, PyList, PyString};
 
 use self::shared::Shared;
 use crate::array::{Array, is_wide_float, storage_named};
@@ -32,16 +32,23 @@ impl Cache {
         dtype: &Bound<'_, PyString>,
         scales: (Option<Object<'_>>, Option<Object<'_>>),
         rotation: (Object<'_>, Object<'_>),
+        center_k: &Object<'_>,
     ) -> PyResult<Self> {
         let (batch, kv_heads) = (count("batch", batch)?, count("kv_heads", kv_heads)?);
         let (head_dim, value_dim) = (count("head_dim", &widths.0)?, count("value_dim", &widths.1)?);
         let (rotate_k, rotate_v) = (flag("rotate_k", &rotation.0)?, flag("rotate_v", &rotation.1)?);
+        let center_k = flag("center_k", center_k)?;
         let k_scale = scales.0.map(|scale| Numbers::read_flat("k_scale", &scale, float)).transpose()?;
         let v_scale = scales.1.map(|scale| Numbers::read_flat("v_scale", &scale, float)).transpose()?;
         let (k_scale, v_scale) =
             (k_scale.as_ref().map(Numbers::values), v_scale.as_ref().map(Numbers::values));
         let cache = KvCache::new(batch, kv_heads, head_dim, value_dim, storage_named("dtype", dtype)?)
-            .and_then(|cache| cache.with_scales(k_scale, v_scale)?.with_rotation(rotate_k, rotate_v));
+            .and_then(|cache| {
+                cache
+                    .with_scales(k_scale, v_scale)?
+                    .with_rotation(rotate_k, rotate_v)?
+                    .with_centering(center_k)
+            });
         Ok(Self(Shared::new(cache.map_err(to_python)?)))
     }
 
@@ -151,14 +158,32 @@ impl Cache {
         Ok((k.object().clone(), v.object().clone()))
     }
 
-    /// The stored keys and values, in the uint8 arrays that `allocate(shape)` returns.
+    /// The keys' centres, as little-endian f32.
+    fn centers<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        let cache = self.0.snapshot(py)?;
+        PyBytes::new_with(py, size_of_val(cache.centers()), |bytes| {
+            let pairs = bytes.as_chunks_mut().0.iter_mut().zip(cache.centers());
+            pairs.for_each(|(to, number)| *to = number.to_le_bytes());
+            Ok(())
+        })
+    }
+
+    /// Starts an empty cache from what `centers` gave.
+    fn set_centers(&self, py: Python<'_>, bytes: &[u8]) -> PyResult<()> {
+        let centers: Vec<_> = bytes.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect();
+        self.0.change(py, centers.len(), |cache| {
+            cache.try_clone()?.with_centers(&centers).map(|new| *cache = new)
+        })
+    }
+
+    /// The stored keys and values, packed, in the uint8 arrays that `allocate(shape)` returns.
     fn read_stored<'py>(&self, allocate: &Object<'py>) -> PyResult<(Object<'py>, Object<'py>)> {
         let py = allocate.py();
         let cache = &*self.0.snapshot(py)?;
         let dtype = cache.dtype();
         let dense = |name, width: usize| {
             let bytes = width / dtype.numbers() * dtype.size();
-            let shape = (cache.lengths().len(), cache.kv_heads(), longest(cache), bytes);
+            let shape = (cache.kv_heads(), cache.lengths().iter().sum::<usize>(), bytes);
             Array::output_as(name, &allocate.call1((shape,))?, dtype)
         };
         let (mut k, mut v) = (dense("k", cache.head_dim())?, dense("v", cache.value_dim())?);
@@ -180,6 +205,7 @@ impl Cache {
         form.set_item("v_scale", v_scale)?;
         form.set_item("rotate_k", rotate_k)?;
         form.set_item("rotate_v", rotate_v)?;
+        form.set_item("center_k", cache.is_centered())?;
         Ok(form)
     }
 

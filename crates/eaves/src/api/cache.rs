@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::call::{Call, KeysAndValues};
+use super::centered::CenterScores;
 use super::copy::fill_rotated;
 use super::{Options, Outputs};
 use crate::base::{
@@ -11,15 +12,15 @@ use crate::base::{
 };
 use crate::exec::with_float_state;
 use crate::isa::{AnyIsa, Isa, default_backend, with_isa};
-use crate::kv::{Format, PagedRows};
-use crate::spec::{LONGEST, Variant, WIDEST, check_like, check_scales, each};
+use crate::kv::{Counts, Format, PagedRows};
+use crate::spec::{AnyScoreFunction, LONGEST, Variant, WIDEST, check_like, check_scales, each};
 
 /// Each item takes memory even while it is empty.
 const MOST_ITEMS: usize = 1 << 24;
 const NAMES: [&str; 2] = ["k", "v"];
 
-/// Stores rows in one half, given each item's length and count.
-type Write = dyn Fn(&mut PagedRows, &Tensor<'_>, &[usize], &[usize]) -> Result<()>;
+/// Stores rows in one half.
+type Write = dyn Fn(&mut PagedRows, &Tensor<'_>, Counts<'_>) -> Result<()>;
 
 /// The keys and values of a batch of sequences, in pages, so that growing copies nothing.
 ///
@@ -55,11 +56,11 @@ impl KvCache {
             );
         }
         ensure!(batch <= MOST_ITEMS, Value, "batch is {batch}, but the limit is {MOST_ITEMS}");
-        let half = |width| PagedRows::new(format, [batch, kv_heads, width]);
-        Ok(Self { lengths: filled(batch, 0)?, halves: [half(head_dim)?, half(value_dim)?] })
+        let half = |name, width| PagedRows::new(name, format, [batch, kv_heads, width]);
+        Ok(Self { lengths: filled(batch, 0)?, halves: [half('k', head_dim)?, half('v', value_dim)?] })
     }
 
-    /// Stores keys and values divided by these: one scale, or one for each head. fp8 saturates beyond its
+    /// Stores keys and values divided by these: one scale, or one for each head. That fits them to fp8's
     /// range. The cache must be empty.
     pub fn with_scales(mut self, k_scale: Option<&[f64]>, v_scale: Option<&[f64]>) -> Result<Self> {
         ensure!(
@@ -85,6 +86,40 @@ impl KvCache {
             "the cache holds tokens, but rotation can be set only while it is empty"
         );
         (self.halves[0].rotated, self.halves[1].rotated) = (keys, values);
+        Ok(self)
+    }
+
+    /// Stores each head's keys relative to a centre, which [`append`](Self::append) chooses from them. Otherwise an offset
+    /// that they share takes up a small format's precision. Every method still takes and gives real values, and keys
+    /// with no such offset are stored as they are. The cache must be empty, and not f64.
+    pub fn with_centering(mut self, keys: bool) -> Result<Self> {
+        ensure!(
+            self.longest() == 0,
+            Value,
+            "the cache holds tokens, but centering can be set only while it is empty"
+        );
+        ensure!(!keys || self.dtype() != DType::F64, Value, "keys cannot be centered in an f64 cache");
+        (self.halves[0].centered, self.halves[0].centers) = (keys, Vec::new());
+        Ok(self)
+    }
+
+    /// Starts from the [`centers`](Self::centers) of another cache, whose stored keys are to be
+    /// [appended](Self::append_stored). The cache must be empty and centered.
+    pub fn with_centers(mut self, centers: &[f32]) -> Result<Self> {
+        let needed = self.lengths.len().saturating_mul(self.kv_heads() * self.head_dim());
+        ensure!(
+            self.longest() == 0 && self.is_centered(),
+            Value,
+            "centers can be set only in an empty cache that centers its keys"
+        );
+        ensure!(
+            centers.is_empty() || centers.len() == needed,
+            Value,
+            "centers has {} values, but needs {needed}: a key for each item and head",
+            centers.len()
+        );
+        ensure!(centers.iter().all(|number| number.is_finite()), Value, "centers must be finite");
+        self.halves[0].centers = copied(centers)?;
         Ok(self)
     }
 
@@ -136,6 +171,16 @@ impl KvCache {
         self.halves.each_ref().map(|half| half.rotated)
     }
 
+    /// Whether keys are stored relative to centres.
+    pub fn is_centered(&self) -> bool {
+        self.halves[0].centered
+    }
+
+    /// What is taken from the keys after any rotation, `[B, Hkv, head_dim]`. Empty stands for all zeros.
+    pub fn centers(&self) -> &[f32] {
+        &self.halves[0].centers
+    }
+
     /// The size of the pages, with a shared one counted for each item that has it.
     pub fn bytes(&self) -> usize {
         self.halves[0].bytes().saturating_add(self.halves[1].bytes())
@@ -167,36 +212,67 @@ impl KvCache {
     }
 
     /// Adds tokens, `[B, Hkv, n, width]`, after each item's last. With `counts`, only that many of each item's
-    /// are added.
+    /// are added. A finite number beyond the stored type's range is an error, and any other stays not finite.
     pub fn append(&mut self, k: &View<'_>, v: &View<'_>, counts: Option<&[i64]>) -> Result<()> {
-        let tokens = k.shape().get(2).copied().unwrap_or(0);
         for ((name, half), view) in NAMES.iter().zip(&self.halves).zip([k, v]) {
-            check_like(name, view.form(), &half.dense_shape(tokens))?;
+            check_new_tokens(name, view, half.dense_shape(0))?;
+            check_like(name, view.form(), &half.dense_shape(k.shape()[2]))?;
         }
-        self.extend([k, v], counts, &|half, rows, lengths, counts| {
-            converting(half.format, &mut |isa| with_isa!(isa, |isa| half.write(isa, rows, lengths, counts)))
-        })
+        let added = self.added(counts, k.shape()[2])?;
+        let write: &Write = &|half, rows, counts| {
+            converting(half.format, &mut |isa| with_isa!(isa, |isa| half.write(isa, rows, counts)))
+        };
+        match self.recentered(k, &added)? {
+            Some(mut moved) => moved.extend([k, v], &added, write).map(|()| *self = moved),
+            None => self.extend([k, v], &added, write),
+        }
+    }
+
+    /// A copy with the centres that suit these new keys, unless the present ones do.
+    fn recentered(&self, k: &View<'_>, added: &[usize]) -> Result<Option<Self>> {
+        let (keys, mut moved) = (&self.halves[0], None);
+        if keys.centered {
+            converting(keys.format, &mut |isa| {
+                let AnyIsa::Single(isa) = isa else { return Ok(()) };
+                let moves =
+                    keys.moves(isa, &Tensor::whole(k), Counts { held: &self.lengths, added, packed: false })?;
+                if !moves.is_empty() {
+                    let copy = moved.insert(self.try_clone()?);
+                    moves.into_iter().try_for_each(|one| copy.halves[0].recenter(isa, one, &self.lengths))?;
+                }
+                Ok(())
+            })?;
+        }
+        Ok(moved)
     }
 
     /// As [`append`](Self::append), but bit for bit from what [`read_stored`](Self::read_stored) gave, in a cache
-    /// of the same type, scales and rotation.
+    /// of the same type, scales, rotation and centres. Packed arrays hold just the tokens that `counts` lists.
     pub fn append_stored(&mut self, k: &View<'_>, v: &View<'_>, counts: Option<&[i64]>) -> Result<()> {
-        self.check_stored([k, v], k.shape().get(2).copied().unwrap_or(0))?;
-        self.extend([k, v], counts, &PagedRows::write_stored)
+        let (tokens, packed) = (k.shape().iter().rev().nth(1).copied().unwrap_or(0), k.shape().len() == 3);
+        if !packed && k.dtype() == self.dtype() {
+            check_new_tokens("k", k, self.halves[0].stored_shape(0))?;
+        }
+        self.check_stored([k, v], tokens)?;
+        let added = self.added(counts, tokens)?;
+        let total = total(&added);
+        ensure!(!packed || total == tokens, Value, "k packs {tokens} tokens, but counts add up to {total}");
+        self.extend([k, v], &added, &PagedRows::write_stored)
     }
 
+    /// Both have the rank of the first.
     fn check_stored(&self, views: [&View<'_>; 2], tokens: usize) -> Result<()> {
         for ((name, half), view) in NAMES.iter().zip(&self.halves).zip(views) {
             let (dtype, shape) = (self.dtype(), half.stored_shape(tokens));
+            let shape = &shape[usize::from(views[0].shape().len() == 3)..];
             ensure!(view.dtype() == dtype, Type, "{name} is {}, but the cache stores {dtype}", view.dtype());
             ensure!(view.shape() == shape, Value, "{name} has shape {:?}, but needs {shape:?}", view.shape());
         }
         Ok(())
     }
 
-    /// Adds the tokens of two arrays whose shapes have been checked.
-    fn extend(&mut self, views: [&View<'_>; 2], counts: Option<&[i64]>, write: &Write) -> Result<()> {
-        let tokens = views[0].shape()[2];
+    /// How many of `tokens` each item takes, checked against the limits of length and memory.
+    fn added(&self, counts: Option<&[i64]>, tokens: usize) -> Result<Vec<usize>> {
         let counts = self.counts("counts", counts.unwrap_or(&[tokens as i64]), |_| tokens)?;
         let mut new_pages = 0;
         for (&length, count) in self.lengths.iter().zip(&counts) {
@@ -211,14 +287,20 @@ impl KvCache {
         check_room(
             new_pages.saturating_mul(self.halves[0].page_bytes().saturating_add(self.halves[1].page_bytes())),
         )?;
+        Ok(counts)
+    }
+
+    /// Adds the tokens of two arrays whose shapes have been checked.
+    fn extend(&mut self, views: [&View<'_>; 2], added: &[usize], write: &Write) -> Result<()> {
+        let counts = Counts { held: &self.lengths, added, packed: views[0].shape().len() == 3 };
         // Until the lengths change, nothing written here can be seen.
         let written = self
             .halves
             .iter_mut()
             .zip(views)
-            .try_for_each(|(half, view)| write(half, &Tensor::whole(view), &self.lengths, &counts));
+            .try_for_each(|(half, view)| write(half, &Tensor::whole(view), counts));
         match written {
-            Ok(()) => self.lengths.iter_mut().zip(counts).for_each(|(length, count)| *length += count),
+            Ok(()) => self.lengths.iter_mut().zip(added).for_each(|(length, count)| *length += count),
             Err(_) => self.free_spare_pages(),
         }
         written
@@ -234,7 +316,7 @@ impl KvCache {
     ) -> Result<()> {
         let outputs = outputs.into();
         if self.rotation() == [false; 2] {
-            return self.with_call(q, options, &mut |call| call.attend(&outputs, None));
+            return self.attend_stored(q, &outputs, options);
         }
         // The kernel will see stand-ins for q and the output, so the real ones are checked here.
         self.with_call(q, options, &mut |call| {
@@ -267,14 +349,34 @@ impl KvCache {
             q
         };
         if !values_rotated {
-            return self.with_call(q, options, &mut |call| call.attend(&outputs, None));
+            return self.attend_stored(q, &outputs, options);
         }
         let shape = outputs.out.shape();
         let mut sums = room_for(shape)?;
         let rotated =
             Outputs { out: ViewMut::new(&mut sums, shape)?, lse: outputs.lse, stats: outputs.stats };
-        self.with_call(q, options, &mut |call| call.attend(&rotated, None))?;
+        self.attend_stored(q, &rotated, options)?;
         fill_rotated(&mut outputs.out, rotated.out.view(), isa, team)
+    }
+
+    /// Attends queries that are rotated as the keys are.
+    fn attend_stored(&self, q: &View<'_>, outputs: &Outputs<'_>, options: &Options<'_>) -> Result<()> {
+        let Variant { score_ops: ops, sinks, .. } = options.variant;
+        let needs_real_scores = ops.softcap.is_some()
+            || ops.function.is_some()
+            || sinks.is_some()
+            || outputs.lse.is_some()
+            || outputs.stats.is_some();
+        self.with_call(q, options, &mut |call| match call.isa {
+            AnyIsa::Single(isa) if needs_real_scores && !self.centers().is_empty() => {
+                call.per_query("out", outputs.out.view(), Some(self.value_dim()))?;
+                let (centers, mut options) =
+                    (CenterScores::of(call, q, &self.halves[0], isa)?, options.clone());
+                options.variant.score_ops.restore = Some(AnyScoreFunction::Single(&centers));
+                self.with_call(q, &options, &mut |call| call.attend(outputs, None))
+            }
+            _ => call.attend(outputs, None),
+        })
     }
 
     /// Checks the arguments of [`attend`](Self::attend), and gives the shape of its output.
@@ -321,6 +423,7 @@ impl KvCache {
     pub fn crop(&mut self, lengths: &[i64]) -> Result<()> {
         self.lengths = self.counts("lengths", lengths, |item| self.lengths[item])?;
         self.free_spare_pages();
+        self.halves[0].clear_centers(&self.lengths);
         Ok(())
     }
 
@@ -362,16 +465,33 @@ impl KvCache {
         Ok(())
     }
 
-    /// As [`read`](Self::read), but bit for bit: in the stored type, with the scales and any rotation still applied.
-    /// The width of a block format counts blocks.
+    /// As [`read`](Self::read), but bit for bit: in the stored type, with the scales and any rotation and centres
+    /// still applied. The width of a block format counts blocks. Arrays of three axes, `[Hkv, tokens, width]`, are packed:
+    /// they have each item's tokens after those of the one before, and no padding.
     pub fn read_stored(&self, k: ViewMut<'_>, v: ViewMut<'_>) -> Result<()> {
-        self.check_stored([k.view(), v.view()], self.longest())?;
+        let tokens = if k.shape().len() == 3 { total(&self.lengths) } else { self.longest() };
+        self.check_stored([k.view(), v.view()], tokens)?;
         check_apart(&[Some(("k", k.view())), Some(("v", v.view()))], &[])?;
         for (half, mut view) in self.halves.iter().zip([k, v]) {
             half.read_stored(&mut view, &self.lengths);
         }
         Ok(())
     }
+}
+
+fn total(counts: &[usize]) -> usize {
+    counts.iter().fold(0, |sum, &count| sum.saturating_add(count))
+}
+
+/// Checks all of a shape but its tokens, which are the caller's to choose.
+fn check_new_tokens(name: &str, view: &View<'_>, [items, heads, _, width]: [usize; 4]) -> Result<()> {
+    let shape = view.shape();
+    ensure!(
+        matches!(*shape, [b, h, _, e] if [b, h, e] == [items, heads, width]),
+        Value,
+        "{name} has shape {shape:?}, but needs [{items}, {heads}, n, {width}]"
+    );
+    Ok(())
 }
 
 /// Runs `body` with the microkernels for a format, keeping denormals whatever the caller's state.

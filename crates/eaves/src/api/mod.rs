@@ -5,6 +5,7 @@ mod attention;
 mod backward;
 mod cache;
 mod call;
+mod centered;
 mod copy;
 mod explain;
 mod faint;

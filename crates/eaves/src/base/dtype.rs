@@ -115,10 +115,10 @@ impl F8E4M3 {
         if magnitude == 0x7f { f32::NAN } else { f16_to_f32(sign | magnitude << 7) * 256.0 }
     }
 
-    /// The nearest value, ties to even. Anything beyond ±448 saturates; NaN stays NaN.
+    /// The nearest value, ties to even. The format has no infinity, so what rounds beyond ±448 is NaN.
     #[inline(always)]
     pub fn from_f32(value: f32) -> Self {
-        Self(round_to_fp8(value, 3, 7, 448.0))
+        Self(round_to_fp8(value, 3, 7, 480.0))
     }
 }
 
@@ -129,20 +129,21 @@ impl F8E5M2 {
         f16_to_f32(u16::from(self.0) << 8)
     }
 
-    /// The nearest value, ties to even. Anything beyond ±57,344 saturates; NaN stays NaN.
+    /// The nearest value, ties to even. What rounds beyond ±57,344 is infinite.
     #[inline(always)]
     pub fn from_f32(value: f32) -> Self {
-        Self(round_to_fp8(value, 2, 15, 57344.0))
+        Self(round_to_fp8(value, 2, 15, 65536.0))
     }
 }
 
+/// `overflow` is the number that the code after the largest one would stand for.
 #[inline(always)]
-fn round_to_fp8(value: f32, fraction_bits: u32, bias: u32, largest: f32) -> u8 {
+fn round_to_fp8(value: f32, fraction_bits: u32, bias: u32, overflow: f32) -> u8 {
     let sign = (value.to_bits() >> 24) as u8 & 0x80;
     if value.is_nan() {
         return sign | 0x7f;
     }
-    sign | round_magnitude(value.abs().min(largest), fraction_bits, bias) as u8
+    sign | round_magnitude(value.abs().min(overflow), fraction_bits, bias) as u8
 }
 
 /// The bits of the nearest number in a narrower format, for a magnitude within its range.
@@ -232,7 +233,7 @@ mod tests {
     }
 
     #[test]
-    fn fp8_round_trips_rounds_to_even_and_saturates() {
+    fn fp8_round_trips_rounds_to_even_and_overflows() {
         for bits in 0..=u8::MAX {
             if F8E4M3(bits).to_f32().is_finite() {
                 assert_eq!(F8E4M3::from_f32(F8E4M3(bits).to_f32()).0, bits);
@@ -241,7 +242,11 @@ mod tests {
                 assert_eq!(F8E5M2::from_f32(F8E5M2(bits).to_f32()).0, bits);
             }
         }
-        assert_eq!([17.0, 19.0, -1e9].map(|x| F8E4M3::from_f32(x).to_f32()), [16.0, 20.0, -448.0]);
-        assert_eq!([9.0, 11.0, 1e9].map(|x| F8E5M2::from_f32(x).to_f32()), [8.0, 12.0, 57344.0]);
+        assert_eq!([17.0, 19.0, -464.0].map(|x| F8E4M3::from_f32(x).to_f32()), [16.0, 20.0, -448.0]);
+        assert!([464.1, -1e9, f32::INFINITY].iter().all(|&x| F8E4M3::from_f32(x).to_f32().is_nan()));
+        assert_eq!([9.0, 11.0, 61439.0].map(|x| F8E5M2::from_f32(x).to_f32()), [8.0, 12.0, 57344.0]);
+        assert!(
+            [61440.0, -1e9, f32::INFINITY].iter().all(|&x| F8E5M2::from_f32(x).to_f32() == x * f32::INFINITY)
+        );
     }
 }

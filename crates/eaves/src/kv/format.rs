@@ -1,6 +1,6 @@
 //! The formats of stored keys and values. Every match on them is exhaustive, so a forgotten case does not compile.
 
-use crate::base::DType;
+use crate::base::{DType, Real};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Format {
@@ -64,6 +64,50 @@ impl Format {
 
     pub fn row_bytes(self, width: usize) -> usize {
         self.elements(width) * self.dtype().size()
+    }
+
+    /// The largest finite number.
+    pub fn largest(self) -> f64 {
+        self.range()[0]
+    }
+
+    /// The largest magnitude that is rounded to a finite number.
+    pub fn bound(self) -> f64 {
+        self.range()[1]
+    }
+
+    fn range(self) -> [f64; 2] {
+        let below = |tie: f32| f64::from(tie.next_down());
+        match self {
+            Self::F32 => [f32::MAX.into(); 2],
+            Self::F64 => [f64::MAX; 2],
+            Self::BF16 => [0x7f7f_0000, 0x7f7f_7fff].map(|bits| f32::from_bits(bits).into()),
+            Self::F16 => [65504.0, below(65520.0)],
+            Self::F8E4M3 => [448.0, 464.0],
+            Self::F8E5M2 => [57344.0, below(61440.0)],
+            // A block's scale is an f16.
+            Self::Q8_0 => [65504.0 * 127.0, 65519.0 * 127.0],
+            Self::Q4_0 => [65504.0 * 8.0, below(65520.0) * 8.0],
+        }
+    }
+
+    /// Whether no finite number of that type overflows.
+    pub fn has_range_of(self, dtype: DType) -> bool {
+        Self::of(dtype).is_some_and(|other| other.largest() <= self.bound())
+    }
+
+    /// The largest finite number that would overflow once multiplied by `factor`, if any would.
+    pub fn overflowing<T: Real>(self, numbers: &[T], factor: T) -> Option<f64> {
+        let bound = T::of(self.bound());
+        let overflows = |number: &T| number.is_finite() & ((*number * factor).abs() > bound);
+        // A search that may stop early does not vectorise.
+        numbers.iter().fold(false, |found, number| found | overflows(number)).then(|| {
+            let culprits = numbers.iter().filter(|number| overflows(number));
+            culprits.fold(
+                0.0,
+                |most: f64, number| if number.to_f64().abs() > most.abs() { number.to_f64() } else { most },
+            )
+        })
     }
 
     pub fn has_gradients(self) -> bool {

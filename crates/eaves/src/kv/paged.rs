@@ -1,10 +1,11 @@
 //! A cache's keys, or its values, in pages that are separate allocations.
 
+use super::center::Keys;
 use super::page::Page;
 use super::{Format, Source, rotate};
 use crate::base::{
-    Plane, PlaneMut, Real, Result, Rows, RowsMut, Tensor, TensorMut, ViewMut, collected, copied, cut, filled,
-    push,
+    Plane, PlaneMut, Real, Result, Rows, RowsMut, Tensor, TensorMut, ViewMut, collected, copied, cut, error,
+    filled, push,
 };
 use crate::isa::{Isa, KEY_TILE};
 use crate::micro::MAX_STRIP;
@@ -13,9 +14,29 @@ use crate::spec::each;
 /// Tokens in a page: one prefill tile, so that f32 pages are multiplied where they lie.
 const PAGE: usize = KEY_TILE;
 
+/// Which rows of an array of `[items, heads, tokens, width]`, or of `[heads, tokens, width]` with one item after another,
+/// an append takes: `added` for each item, which go after those `held`.
+#[derive(Clone, Copy)]
+pub(crate) struct Counts<'a> {
+    pub held: &'a [usize],
+    pub added: &'a [usize],
+    pub packed: bool,
+}
+
+type Store<'a> = dyn FnMut(&Rows<'_>, RowsMut<'_>, [usize; 2]) -> Result<()> + 'a;
+
+/// A head that is to have another centre.
+pub(crate) struct Move {
+    item: usize,
+    head: usize,
+    center: Vec<f32>,
+}
+
 /// The rows of each item and head. Their owner keeps the lengths.
 #[derive(Clone)]
 pub(crate) struct PagedRows {
+    /// `k` or `v`, for messages.
+    pub name: char,
     pub format: Format,
     pub heads: usize,
     /// In numbers.
@@ -24,13 +45,18 @@ pub(crate) struct PagedRows {
     pub scales: Option<Vec<f64>>,
     /// Whether rows are stored after [`rotate`].
     pub rotated: bool,
+    /// Whether appends choose centres.
+    pub centered: bool,
+    /// `[item][head][width]`, taken from rows after any rotation. It may be empty while all are zero.
+    pub centers: Vec<f32>,
     /// For each item.
     pages: Vec<Vec<Page>>,
 }
 
 impl PagedRows {
-    pub fn new(format: Format, [items, heads, width]: [usize; 3]) -> Result<Self> {
-        Ok(Self { format, heads, width, scales: None, rotated: false, pages: filled(items, Vec::new())? })
+    pub fn new(name: char, format: Format, [items, heads, width]: [usize; 3]) -> Result<Self> {
+        let (pages, centers) = (filled(items, Vec::new())?, Vec::new());
+        Ok(Self { name, format, heads, width, scales: None, rotated: false, centered: false, centers, pages })
     }
 
     /// The pages that hold this many tokens.
@@ -65,7 +91,12 @@ impl PagedRows {
     /// `items` items, each of which shares the pages of the one here that `source` names.
     pub fn picked(&self, items: usize, source: &dyn Fn(usize) -> usize) -> Result<Self> {
         let pages = collected((0..items).map(|item| copied(&self.pages[source(item)])))?;
-        Ok(Self { pages, scales: self.scales.as_deref().map(copied).transpose()?, ..*self })
+        let size = self.heads * self.width;
+        let mut centers = filled(if self.centers.is_empty() { 0 } else { items.saturating_mul(size) }, 0.0)?;
+        for (item, own) in centers.chunks_mut(size).enumerate() {
+            own.copy_from_slice(&self.centers[source(item) * size..][..size]);
+        }
+        Ok(Self { pages, centers, scales: self.scales.as_deref().map(copied).transpose()?, ..*self })
     }
 
     /// Frees the pages past these lengths.
@@ -74,6 +105,18 @@ impl PagedRows {
             .iter_mut()
             .zip(lengths)
             .for_each(|(pages, &length)| pages.truncate(Self::pages_for(length)));
+    }
+
+    /// Forgets the centres of empty items, which are all that is left of their keys.
+    pub fn clear_centers(&mut self, lengths: &[usize]) {
+        let items = self.centers.chunks_mut(self.heads * self.width).zip(lengths);
+        items.filter(|(_, length)| **length == 0).for_each(|(centers, _)| centers.fill(0.0));
+    }
+
+    /// Empty where it is known to be zero.
+    pub fn center(&self, item: usize, head: usize) -> &[f32] {
+        let first = (item * self.heads + head) * self.width;
+        self.centers.get(first..first + self.width).unwrap_or_default()
     }
 
     /// The page that holds a token, and the token's row in it.
@@ -86,7 +129,7 @@ impl PagedRows {
         [self.heads, PAGE, self.format.elements(self.width)]
     }
 
-    fn scale(&self, head: usize) -> f64 {
+    pub(super) fn scale(&self, head: usize) -> f64 {
         each(self.scales.as_deref(), head).unwrap_or(1.0)
     }
 
@@ -101,28 +144,23 @@ impl PagedRows {
         Ok(PlaneMut::dense(lines, self.format.dtype(), shape))
     }
 
-    /// Has `store` fill the next `counts` rows of each item, after its first `lengths`, from those of `from`. It gets
-    /// a strip of one head at a time, and that head's scale.
-    fn extend(
-        &mut self,
-        from: &Tensor<'_>,
-        [lengths, counts]: [&[usize]; 2],
-        store: &mut dyn FnMut(&Rows<'_>, RowsMut<'_>, f64),
-    ) -> Result<()> {
-        let mut list = Rows::new();
-        for (item, (&length, count)) in lengths.iter().zip(counts).enumerate() {
+    /// Has `store` fill the rows that an append adds. It gets a strip of one head at a time, with its item and head.
+    fn extend(&mut self, from: &Tensor<'_>, counts: Counts<'_>, store: &mut Store<'_>) -> Result<()> {
+        let (mut list, mut start) = (Rows::new(), 0);
+        for (item, (&length, count)) in counts.held.iter().zip(counts.added).enumerate() {
             for tokens in cut(length..length + count, MAX_STRIP) {
-                let (given, first) = (tokens.start - length..tokens.end - length, tokens.start % PAGE);
+                let given = start + tokens.start - length..start + tokens.end - length;
+                let (plane, first) = (from.item(if counts.packed { 0 } else { item }), tokens.start % PAGE);
                 for head in 0..self.heads {
-                    let scale = self.scale(head);
                     let (mut page, mut rows) = (self.own_page(item, tokens.start / PAGE)?, Rows::new());
                     store(
-                        list.clear().run(&from.item(item), head, given.clone()),
+                        list.clear().run(&plane, head, given.clone()),
                         page.list(&mut rows, head..head + 1, first..first + tokens.len()),
-                        scale,
-                    );
+                        [item, head],
+                    )?;
                 }
             }
+            start += if counts.packed { *count } else { 0 };
         }
         Ok(())
     }
@@ -132,58 +170,156 @@ impl PagedRows {
         &self,
         to: &mut ViewMut<'_>,
         lengths: &[usize],
-        load: &mut dyn FnMut(&Rows<'_>, RowsMut<'_>, f64),
+        load: &mut dyn FnMut(&Rows<'_>, RowsMut<'_>, [usize; 2]),
     ) {
+        let packed = to.shape().len() == 3;
         let (to, source) = (TensorMut::new(to, Tensor::whole(to.view())), Source::cached(self));
-        let (mut stored, mut list) = (Rows::new(), Rows::new());
+        let (mut stored, mut list, mut start) = (Rows::new(), Rows::new(), 0);
         for (item, &length) in lengths.iter().enumerate() {
             // SAFETY: the view is borrowed mutably, and this is its only claim.
-            let mut plane = unsafe { to.claim(item) };
-            for tokens in cut(0..to.layout().rows(), MAX_STRIP) {
+            let mut plane = unsafe { to.claim(if packed { 0 } else { item }) };
+            for tokens in cut(0..if packed { length } else { to.layout().rows() }, MAX_STRIP) {
                 for head in 0..self.heads {
                     load(
                         source.head(item, head).list(tokens.start..tokens.end.min(length), &mut stored),
-                        plane.list(&mut list, head..head + 1, tokens.clone()),
-                        self.scale(head),
+                        plane.list(&mut list, head..head + 1, start + tokens.start..start + tokens.end),
+                        [item, head],
                     );
                 }
             }
+            start += if packed { length } else { 0 };
         }
     }
 
-    /// Stores the first `counts` rows of each item after its first `lengths`.
-    pub fn write<T: Real>(
-        &mut self,
-        isa: &Isa<T>,
-        from: &Tensor<'_>,
-        lengths: &[usize],
-        counts: &[usize],
-    ) -> Result<()> {
+    /// Stores an append's rows. One that would overflow is an error, whatever its centre.
+    pub fn write<T: Real>(&mut self, isa: &Isa<T>, from: &Tensor<'_>, counts: Counts<'_>) -> Result<()> {
         let (routines, stride) = (isa.routines, isa.geometry.padded(self.width));
-        let (width, rotated) = (self.width, self.rotated);
+        let may_overflow = self.rotated || self.scales.is_some() || !self.format.has_range_of(from.dtype());
         let mut buffer = filled(from.rows().min(MAX_STRIP) * stride, T::ZERO)?;
-        self.extend(from, [lengths, counts], &mut |given, stored, scale| {
-            routines.widen(given, T::ONE, &mut buffer, stride);
-            if rotated {
-                rotate(&mut buffer[..given.starts().len() * stride], stride, width);
+        // The pages are lent out for writing, and the rest is read meanwhile.
+        let (scales, centers) = (self.scales.take(), std::mem::take(&mut self.centers));
+        let form = Self { scales, centers, pages: Vec::new(), ..*self };
+        let written = self.extend(from, counts, &mut |given, stored, [item, head]| {
+            let (rows, factor) =
+                (&mut buffer[..given.starts().len() * stride], T::of(1.0 / form.scale(head)));
+            routines.widen(given, T::ONE, rows, stride);
+            if form.rotated {
+                rotate(rows, stride, form.width);
             }
-            routines.narrow(&buffer, stride, &[T::of(1.0 / scale); MAX_STRIP], &stored);
-        })
+            if may_overflow {
+                form.check_range(rows, head)?;
+            }
+            shift(rows, stride, form.center(item, head), -T::ONE);
+            routines.narrow(rows, stride, &[factor; MAX_STRIP], &stored);
+            Ok(())
+        });
+        (self.scales, self.centers) = (form.scales, form.centers);
+        written
+    }
+
+    fn check_range<T: Real>(&self, rows: &[T], head: usize) -> Result<()> {
+        let (name, scale, largest) = (self.name, self.scale(head), self.format.largest());
+        let Some(number) = self.format.overflowing(rows, T::of(1.0 / scale)) else { return Ok(()) };
+        Err(error!(
+            Value,
+            "{name} holds {:?}{}, but {} holds at most {:?} times {name}_scale, which is {scale:?} for head {head}; \
+             use a larger {name}_scale, or a type with more range",
+            number as f32,
+            if self.rotated { " once rotated" } else { "" },
+            self.format.dtype(),
+            largest as f32
+        ))
     }
 
     /// As [`write`](Self::write), for rows that are in the stored form already.
-    pub fn write_stored(&mut self, from: &Tensor<'_>, lengths: &[usize], counts: &[usize]) -> Result<()> {
-        self.extend(from, [lengths, counts], &mut |given, mut stored, _| stored.copy_from(given))
+    pub fn write_stored(&mut self, from: &Tensor<'_>, counts: Counts<'_>) -> Result<()> {
+        self.extend(from, counts, &mut |given, mut stored, _| {
+            stored.copy_from(given);
+            Ok(())
+        })
+    }
+
+    /// One of an append's rows, with any rotation.
+    pub(super) fn load_given(
+        &self,
+        isa: &Isa<f32>,
+        from: &Plane<'_>,
+        [head, index]: [usize; 2],
+        row: &mut [f32],
+    ) {
+        isa.routines.widen(Rows::new().run(from, head, index..index + 1), 1.0, row, row.len());
+        if self.rotated {
+            rotate(row, row.len(), self.width);
+        }
+    }
+
+    /// The same for a row that is held.
+    pub(super) fn load_held(&self, isa: &Isa<f32>, [item, head, token]: [usize; 3], row: &mut [f32]) {
+        let ((page, index), stride) = (self.locate(item, token), row.len());
+        isa.routines.widen(
+            Rows::new().run(&page, head, index..index + 1),
+            self.scale(head) as f32,
+            row,
+            stride,
+        );
+        shift(row, stride, self.center(item, head), 1.0);
+    }
+
+    /// The centres that should move before an append.
+    pub fn moves(&self, isa: &Isa<f32>, from: &Tensor<'_>, counts: Counts<'_>) -> Result<Vec<Move>> {
+        let (mut moves, mut row) = (Vec::new(), filled(isa.geometry.padded(self.width), 0.0)?);
+        for (item, (&held, &added)) in counts.held.iter().zip(counts.added).enumerate() {
+            for head in 0..if added == 0 { 0 } else { self.heads } {
+                let keys = Keys { pages: self, isa, given: from.item(item), item, head, held, added };
+                let present = self.center(item, head).iter().chain(std::iter::repeat(&0.0));
+                match keys.better_center(&mut row)? {
+                    Some(center) if center.iter().zip(present).any(|(new, old)| new != old) => {
+                        push(&mut moves, Move { item, head, center })?;
+                    }
+                    _ => {}
+                }
+            }
+        }
+        Ok(moves)
+    }
+
+    /// Rounds a head's rows again, relative to another centre.
+    pub fn recenter(
+        &mut self,
+        isa: &Isa<f32>,
+        Move { item, head, center }: Move,
+        lengths: &[usize],
+    ) -> Result<()> {
+        if self.centers.is_empty() {
+            self.centers = filled(self.pages.len().saturating_mul(self.heads * self.width), 0.0)?;
+        }
+        let (stride, factor) = (isa.geometry.padded(self.width), (1.0 / self.scale(head)) as f32);
+        let mut row = filled(stride, 0.0)?;
+        for token in 0..lengths[item] {
+            self.load_held(isa, [item, head, token], &mut row);
+            shift(&mut row, stride, &center, -1.0);
+            self.check_range(&row, head)?;
+            let (mut page, index) = (self.own_page(item, token / PAGE)?, token % PAGE);
+            isa.routines.narrow(
+                &row,
+                stride,
+                &[factor],
+                &page.list(&mut Rows::new(), head..head + 1, index..index + 1),
+            );
+        }
+        self.centers[(item * self.heads + head) * self.width..][..self.width].copy_from_slice(&center);
+        Ok(())
     }
 
     /// Copies the real rows out, with zeros past each length.
     pub fn read<T: Real>(&self, isa: &Isa<T>, to: &mut ViewMut<'_>, lengths: &[usize]) -> Result<()> {
         let (routines, stride) = (isa.routines, isa.geometry.padded(self.width));
         let mut buffer = filled(MAX_STRIP * stride, T::ZERO)?;
-        self.visit(to, lengths, &mut |stored, real, scale| {
+        self.visit(to, lengths, &mut |stored, real, [item, head]| {
             let (held, beyond) = buffer.split_at_mut(stored.starts().len() * stride);
             beyond.fill(T::ZERO);
-            routines.widen(stored, T::of(scale), held, stride);
+            routines.widen(stored, T::of(self.scale(head)), held, stride);
+            shift(held, stride, self.center(item, head), T::ONE);
             if self.rotated {
                 rotate(held, stride, self.width);
             }
@@ -195,5 +331,14 @@ impl PagedRows {
     /// As [`read`](Self::read), but leaves the rows in the stored form.
     pub fn read_stored(&self, to: &mut ViewMut<'_>, lengths: &[usize]) {
         self.visit(to, lengths, &mut |stored, mut copy, _| copy.copy_from(stored));
+    }
+}
+
+/// Adds `sign` times a centre to each row.
+fn shift<T: Real>(rows: &mut [T], stride: usize, center: &[f32], sign: T) {
+    if center.iter().any(|&number| number != 0.0) {
+        for row in rows.chunks_exact_mut(stride) {
+            row.iter_mut().zip(center).for_each(|(number, &center)| *number += sign * T::of_f32(center));
+        }
     }
 }

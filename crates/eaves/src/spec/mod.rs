@@ -50,7 +50,7 @@ pub(crate) struct Spec<'a> {
     pub q_dtype: DType,
     /// Whether the arrays have a head axis.
     has_heads: bool,
-    scale: f64,
+    pub scale: f64,
 }
 
 /// The heads, width and type of the keys, or of the values.

@@ -13,6 +13,8 @@ const MOST_COST: usize = 1 << 16;
 /// The parameters of the operations that a call asks for.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct ScoreOps<'a> {
+    /// A cache's own, which turns products with its stored keys into the real scores.
+    pub restore: Option<AnyScoreFunction<'a>>,
     pub softcap: Option<f64>,
     pub alibi_slopes: Option<&'a [f64]>,
     pub function: Option<AnyScoreFunction<'a>>,
@@ -32,8 +34,9 @@ impl<'a> ScoreOps<'a> {
     /// In the order that they apply.
     #[inline]
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = ScoreOp<'a>> + use<'a> {
-        let Self { softcap, alibi_slopes, function } = *self;
-        [softcap.map(ScoreOp::Softcap), alibi_slopes.map(ScoreOp::Alibi), function.map(ScoreOp::Function)]
+        let Self { restore, softcap, alibi_slopes, function } = *self;
+        let [restore, function] = [restore, function].map(|function| function.map(ScoreOp::Function));
+        [restore, softcap.map(ScoreOp::Softcap), alibi_slopes.map(ScoreOp::Alibi), function]
             .into_iter()
             .flatten()
     }

@@ -1,6 +1,8 @@
 //! `KvCache` against plain lists of rows.
 
-use eaves::{DType, ErrorKind, KvCache, Options, Q4_0, View, ViewMut};
+use eaves::{
+    DType, ErrorKind, F8E4M3, KvCache, Options, Q4_0, ScoreFunction, SparseSum, TileIndices, View, ViewMut,
+};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -190,4 +192,74 @@ fn rotation_changes_what_is_stored_and_not_the_result() {
         let sum: f64 = (0..8).map(|column| sign(column) * plain.1[at / 8 * 8 + column]).sum();
         assert!((stored - sum / 8.0_f64.sqrt()).abs() < 1e-13);
     }
+}
+
+#[test]
+fn a_wrong_shape_is_told_what_may_vary() {
+    let mut cache = KvCache::new(1, 3, 64, 64, DType::F32).unwrap();
+    let zeros = [0.0_f32; 384];
+    let [flat, one, two] = [&[3, 1, 64][..], &[1, 3, 1, 64], &[1, 3, 2, 64]]
+        .map(|shape| View::new(&zeros[..shape.iter().product()], shape).unwrap());
+    let mut message = |k, v| cache.append(k, v, None).unwrap_err().to_string();
+    assert_eq!(message(&flat, &flat), "k has shape [3, 1, 64], but needs [1, 3, n, 64]");
+    assert_eq!(message(&one, &flat), "v has shape [3, 1, 64], but needs [1, 3, n, 64]");
+    assert_eq!(message(&one, &two), "v has shape [1, 3, 2, 64], but needs [1, 3, 1, 64]");
+}
+
+#[test]
+fn an_overflow_is_refused_before_anything_changes() {
+    let (fitting, beyond) = ([448.0_f32, f32::INFINITY], [1.0_f32, 1000.0]);
+    let [fitting, beyond] = [&fitting, &beyond].map(|row| View::new(row, &[1, 1, 1, 2]).unwrap());
+    let mut cache = KvCache::new(1, 1, 2, 2, DType::F8E4M3).unwrap();
+    assert!(cache.append(&fitting, &beyond, None).unwrap_err().to_string().contains("times v_scale"));
+    assert_eq!((cache.lengths(), cache.bytes()), (&[0][..], 0));
+
+    let mut codes = [F8E4M3(1); 2];
+    let mut convert = |from| {
+        eaves::convert(from, ViewMut::new(&mut codes, &[1, 1, 1, 2]).unwrap(), &Options::new())
+            .map(|()| codes)
+    };
+    assert_eq!(convert(&fitting).unwrap(), [F8E4M3(0x7e), F8E4M3(0x7f)]);
+    assert_eq!(convert(&beyond).unwrap_err().kind(), ErrorKind::Value);
+    assert_eq!(codes, [F8E4M3(0x7e), F8E4M3(0x7f)]);
+}
+
+/// Squares each score, so that a shift shows.
+struct Square;
+
+impl ScoreFunction<f32> for Square {
+    fn apply(&self, _: &TileIndices<'_>, scores: &mut [f32]) {
+        scores.iter_mut().for_each(|score| *score *= *score);
+    }
+
+    fn differentiate(&self, _: &TileIndices<'_>, _: &[f32], _: &mut [f32], _: &mut SparseSum) {
+        unreachable!("a cache has no backward")
+    }
+}
+
+#[test]
+fn centred_keys_are_real_to_a_score_function_and_survive_packing() {
+    let keys = [9.0_f32, 10.0, 11.0, 20.0, 0.0, 0.0];
+    let new = || KvCache::new(2, 1, 1, 1, DType::F16).unwrap().with_centering(true).unwrap();
+    let (mut cache, given) = (new(), View::new(&keys, &[2, 1, 3, 1]).unwrap());
+    cache.append(&given, &given, Some(&[3, 1])).unwrap();
+    assert_eq!(cache.centers(), [10.0, 20.0]);
+
+    let [mut k, mut v] = [[eaves::f16::ZERO; 4]; 2];
+    cache
+        .read_stored(ViewMut::new(&mut k, &[1, 4, 1]).unwrap(), ViewMut::new(&mut v, &[1, 4, 1]).unwrap())
+        .unwrap();
+    assert_eq!(k.map(f32::from), [-1.0, 0.0, 1.0, 0.0]);
+    let [k, v] = [&k, &v].map(|rows| View::new(rows, &[1, 4, 1]).unwrap());
+    let mut twin = new().with_centers(cache.centers()).unwrap();
+    assert!(twin.append_stored(&k, &v, Some(&[3, 2])).unwrap_err().to_string().contains("add up to 5"));
+    twin.append_stored(&k, &v, Some(&[3, 1])).unwrap();
+
+    let (q, mut out) = (View::new(&[0.1_f32; 2], &[2, 1, 1, 1]).unwrap(), [0.0_f32; 2]);
+    twin.attend(&q, ViewMut::new(&mut out, &[2, 1, 1, 1]).unwrap(), &Options::new().score_function(&Square))
+        .unwrap();
+    let weights = [0.81_f32, 1.0, 1.21].map(f32::exp);
+    let expected = weights.iter().zip(keys).map(|(weight, value)| weight * value).sum::<f32>()
+        / weights.iter().sum::<f32>();
+    assert!((out[0] - expected).abs() < 1e-5 && out[1] == 20.0);
 }
