@@ -6,10 +6,9 @@ import transformers
 
 from eaves import _ragged
 from eaves.transformers import _attention, _batching
-from tiny_models import eager_and_eaves, tiny_config
+from tiny_models import eager_and_eaves, needs_recent_transformers, tiny_config
 
-if not hasattr(transformers.ContinuousBatchingManager, "switch_to_cb_friendly_attn"):
-    pytest.skip(f"transformers {transformers.__version__} batches in another way", allow_module_level=True)
+pytestmark = needs_recent_transformers
 
 PROMPTS = [list(range(3, 3 + count)) for count in (3, 21, 9, 40, 1)]
 

@@ -17,6 +17,7 @@ from tiny_models import (
     compiled,
     eager_and_eaves,
     generated_logits,
+    needs_recent_transformers,
     skip_unless_served,
     skip_without_special_layers,
     tiny_config,
@@ -151,18 +152,78 @@ def test_a_refused_update_changes_nothing(paged):
     assert torch.equal(cache.layers[0].values, values)
 
 
-@torch.no_grad()
-def test_returned_states_outlive_appends_but_not_reordering():
-    cache, (keys, values) = Cache(), states(3)
-    earlier = cache.update(keys, values, 0)[0]
-    cache.update(*states(2), 0)
-    assert torch.equal(earlier, keys)
+CHANGES = {
+    "append": lambda cache: None,
+    "crop": lambda cache: cache.crop(-2),
+    "reorder": lambda cache: cache.reorder_cache(torch.tensor([1, 0])),
+    "reset": lambda cache: cache.reset(),
+}
 
-    cache.reset()
-    earlier = cache.update(keys, values, 0)[0]
-    cache.reorder_cache(torch.tensor([1, 0]))
-    with pytest.raises(RuntimeError, match="reordered"):
-        earlier.sum()
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize("way", ["returned from pages", "returned from tensors", "attribute"])
+@pytest.mark.parametrize("dtype", [None, torch.float32], ids=str)
+@torch.no_grad()
+def test_states_that_were_handed_out_are_kept(dtype, way, change):
+    cache, (keys, values) = Cache(dtype=dtype), states(21)
+    first = cache.update(keys[:, :, :20], values[:, :, :20], 0)[0]
+    if way != "returned from pages":
+        first.sum()
+    kept = cache.update(keys[:, :, 20:], values[:, :, 20:], 0)
+    if way == "attribute":
+        kept = cache.layers[0].keys, cache.layers[0].values
+    change(cache)
+    cache.update(*states(3), 0)
+    assert torch.equal(kept[0], keys) and torch.equal(kept[1], values)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float32], ids=str)
+@torch.no_grad()
+def test_a_write_to_the_keys_from_before_a_step_stays_out_of_the_cache(dtype):
+    cache, (keys, values) = Cache(dtype=dtype), states(20)
+    cache.update(keys, values, 0)[0].sum()
+    cache.update(*states(1), 0)
+    earlier = cache.layers[0].keys
+    cache.update(*states(1), 0)
+    earlier.zero_()
+    assert torch.equal(cache.layers[0].keys[:, :, :20], keys)
+
+
+@pytest.mark.parametrize("implementation", ["eager", "eaves"])
+@pytest.mark.parametrize("dtype", [None, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("moshi", {}),
+        ("recurrent_gemma", {"num_hidden_layers": 3, "lru_width": 32, "attention_window_size": 4}),
+    ],
+)
+def test_a_bare_cache_forgets_for_a_model_that_relies_on_that(model_type, settings, dtype, implementation):
+    if model_type == "recurrent_gemma":
+        skip_without_special_layers()
+    eager, ours = eager_and_eaves(tiny_config(model_type, **settings))
+    model, inputs = ours if implementation == "eaves" else eager, {"input_ids": batch()["input_ids"]}
+    assert_same(
+        generated_logits(model, inputs, past_key_values=Cache(dtype=dtype)), generated_logits(eager, inputs)
+    )
+
+
+@needs_recent_transformers
+@torch.no_grad()
+def test_such_a_model_refuses_a_bare_cache_when_it_is_compiled():
+    _, ours = eager_and_eaves(tiny_config("moshi"))
+    with pytest.raises(Exception, match=r"needs Cache\(model.config\) for its window"):
+        torch.compile(ours, backend="eager", fullgraph=True)(batch()["input_ids"], past_key_values=Cache())
+
+
+@torch.no_grad()
+def test_pruned_layers_with_padding_are_an_error(models):
+    inputs, cache = batch("left"), Cache()
+    models[1](inputs["input_ids"][:, :10], inputs["attention_mask"][:, :10], past_key_values=cache)
+    layer = cache.layers[1]
+    layer.keys, layer.values = layer.keys[:, :, 4:], layer.values[:, :, 4:]
+    with pytest.raises(ValueError, match="has shape"):
+        models[1](inputs["input_ids"][:, 10:], inputs["attention_mask"], past_key_values=cache)
 
 
 @pytest.mark.parametrize("model_type", ["t5", "bart"])
@@ -171,6 +232,8 @@ def test_one_cache_for_both_attentions_of_an_encoder_decoder_is_an_error(model_t
     _, ours = eager_and_eaves(tiny_config(model_type), AutoModelForSeq2SeqLM)
     with pytest.raises(ValueError, match="EncoderDecoderCache"):
         generated_logits(ours, batch(), past_key_values=Cache())
+    with pytest.raises(RuntimeError, match="EncoderDecoderCache"):  # With gradients, it has no pages.
+        ours(**batch(), decoder_input_ids=batch()["input_ids"], past_key_values=Cache())
 
 
 def test_t5gemma_rebuilds_its_cross_attention_cache():

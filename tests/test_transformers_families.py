@@ -15,25 +15,19 @@ from transformers import AutoModel, DynamicCache
 import eaves.transformers
 from eaves import _native
 from eaves.transformers import Cache, _latent, _linear, report
-from tiny_models import assert_same, batch, compiled, eager_and_eaves, generated_logits, tiny_config
-
-pytestmark = pytest.mark.skipif(
-    not hasattr(DynamicCache, "get_recurrent_state"),
-    reason="this transformers has earlier forms of these layers",
+from tiny_models import (
+    SPECIAL_LAYERS,
+    assert_same,
+    batch,
+    compiled,
+    eager_and_eaves,
+    generated_logits,
+    needs_recent_transformers,
+    tiny_config,
 )
 
-_SMALL = {
-    **dict.fromkeys(["linear_head_dim", "linear_key_head_dim", "hc_lowrank", "gated_norm_rank"], 8),
-    **dict.fromkeys(["index_head_dim", "indexer_head_dim", "kv_lora_rank", "linear_value_head_dim"], 16),
-    **dict.fromkeys(
-        ["linear_num_key_heads", "index_n_heads", "indexer_n_heads", "index_kpool", "moe_topk"], 2
-    ),
-    **dict.fromkeys(["linear_num_heads", "linear_num_value_heads", "index_topk", "zero_expert_num"], 4),
-    **dict.fromkeys(["shared_expert_intermediate_size", "shared_experts_intermediate_size"], 16),
-    **dict.fromkeys(["ffn_hidden_size", "expert_ffn_hidden_size"], 16),
-    **dict.fromkeys(["num_expert_group", "num_experts_per_token", "num_layers", "indexer_kv_heads"], 1),
-    **dict.fromkeys(["indexer_budget", "indexer_compress_ratio"], 4),
-}
+pytestmark = needs_recent_transformers
+
 _FULL, _INDEXED = ({"layer_types": ["linear_attention", f"{kind}_attention"]} for kind in ("full", "indexed"))
 LINEAR = {
     **dict.fromkeys(["lara_mini", "olmo_hybrid", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"], _FULL),
@@ -52,7 +46,9 @@ FAMILIES = LINEAR | BOTH | LATENT
 
 def models(name, auto_class=transformers.AutoModelForCausalLM):
     heads = {} if name in LINEAR else {"num_key_value_heads": 4}
-    return eager_and_eaves(tiny_config(name, _SMALL, **heads | copy.deepcopy(FAMILIES[name])), auto_class)
+    return eager_and_eaves(
+        tiny_config(name, SPECIAL_LAYERS, **heads | copy.deepcopy(FAMILIES[name])), auto_class
+    )
 
 
 @pytest.fixture
@@ -88,7 +84,7 @@ def test_no_family_is_left_out():
         for path in folder.glob("*/modeling_*.py")
         if any(map(path.read_text().__contains__, marks))
     }
-    assert found <= {name.removesuffix("_text") for name in FAMILIES}
+    assert found == {name.removesuffix("_text") for name in FAMILIES}
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -170,10 +166,10 @@ def test_in_bf16_the_error_is_no_larger_than_eagers(name):
     assert errors[0] < 1.5 * errors[1]
 
 
-@pytest.mark.parametrize("marks", [("cu_seq_lens_q", "cu_seq_lens_k"), ("seq_idx",)])
+@pytest.mark.parametrize("marks", [("cu_seq_lens_q", "cu_seq_lens_k"), ("seq_idx",), ()])
 @pytest.mark.parametrize("use_cache", [False, True])
 @pytest.mark.parametrize("name", SOME[:2])
-def test_packed_documents_stay_apart(name, use_cache, marks):
+def test_packed_documents_stay_apart_in_one_pass(name, use_cache, marks, served):
     (eager, ours), documents = models(name), batch(length=20)["input_ids"][:1].split([7, 1, 12], 1)
     collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
     packed = collate([{"input_ids": ids[0].tolist()} for ids in documents])
@@ -182,6 +178,21 @@ def test_packed_documents_stay_apart(name, use_cache, marks):
             **{key: packed[key] for key in ("input_ids", "position_ids", *marks)}, use_cache=use_cache
         ).logits
         assert_same(logits, torch.cat([eager(ids).logits for ids in documents], 1))
+    assert served.count("gated_delta_rule") == 1
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", SOME[:2])
+def test_linear_layers_go_on_from_the_last_document_or_refuse(name):
+    (eager, ours), ids = models(name), batch(length=14)["input_ids"][:1]
+
+    def step_after(*lengths):
+        positions = torch.cat([torch.arange(length) for length in lengths])[None]
+        return ours(ids[:, 12:], cache=ours(ids[:, :12], position_ids=positions).cache).logits
+
+    assert_same(step_after(5, 7), eager(ids[:, 5:]).logits[:, 7:])
+    with pytest.raises(ValueError, match="shorter than the convolution"):
+        step_after(11, 1)
 
 
 @pytest.mark.parametrize("name", SOME)

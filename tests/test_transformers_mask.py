@@ -9,7 +9,7 @@ from transformers import masking_utils as stock
 
 import reference
 from eaves.transformers._attention import attention_forward
-from eaves.transformers._mask import make_mask
+from eaves.transformers._mask import StructuredMask, make_mask
 
 TOKENS = torch.arange(32).view(2, 16)
 PATTERNS = [
@@ -64,6 +64,42 @@ def test_the_same_for_a_whole_prompt(pattern, size):
     assert torch.equal(mask + 0, stock.eager_mask(*request))
 
 
+def spans(size):
+    return st.lists(st.integers(0, size), min_size=2, max_size=2, unique=True).map(
+        lambda x: slice(*sorted(x))
+    )
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(
+    pattern=st.sampled_from(PATTERNS),
+    size=st.integers(1, 6),
+    block=st.tuples(spans(2), st.just(slice(None)), spans(16), spans(16)),
+    again=st.sampled_from([(...,), (..., slice(-3, None), slice(None)), (..., slice(2))]),
+    padding=st.sampled_from([None, TOKENS % 5 > 0]),
+)
+def test_a_block_of_a_mask_keeps_its_structure(pattern, size, block, again, padding):
+    request = (2, 16, 16, 0, 0, pattern(size), padding)
+    mask = make_mask(*request)[block][again]
+    qkv = [x[block[0]] for x in inputs(*mask.shape[2:])]
+    assert_attends_as(
+        qkv, mask, {"mask": stock.sdpa_mask(*request, allow_is_causal_skip=False)[block][again]}
+    )
+    assert type(mask) is StructuredMask
+    assert torch.equal(mask + 0, stock.eager_mask(*request)[block][again])
+
+
+def test_a_mask_and_its_blocks_share_writes():
+    shown = torch.ones(4, 4, dtype=torch.bool).tril()
+    shown[2] = True
+    for writes_to_block in (False, True):
+        mask = make_mask(2, 4, 4)
+        block = mask.narrow(-2, 2, 2)
+        (block[:, :, :1] if writes_to_block else mask[:, :, 2:3]).fill_(0)
+        assert_attends_as(inputs(4, 4), mask, {"mask": shown})
+        assert_attends_as(inputs(2, 4), block, {"mask": shown[2:]})
+
+
 def test_later_changes_to_offset_and_padding_do_not_reach_the_mask():
     offset, padding = torch.tensor(1), torch.tensor([[False, True, True, True, True]] * 2)
     mask = make_mask(2, 2, 5, q_offset=offset, attention_mask=padding)
@@ -87,6 +123,7 @@ def test_passing_a_mask_on_builds_nothing():
     mask = make_mask(1, 2**20, 2**20)
     assert mask.contiguous().to("cpu").to(torch.float32) is mask
     assert (mask.shape, mask.ndim, mask.size(2)) == ((1, 1, 2**20, 2**20), 4, 2**20)
+    assert mask[:, :, -5:, : 2**19].shape == (1, 1, 5, 2**19)
 
 
 def test_no_mask_means_top_left_causality_and_no_window():

@@ -16,6 +16,7 @@ from tiny_models import (
     compiled,
     eager_and_eaves,
     generated_logits,
+    needs_recent_transformers,
     skip_unless_served,
     skip_without_special_layers,
     tiny_config,
@@ -179,6 +180,33 @@ def test_a_model_that_takes_every_mask_for_bool():
     assert_same(ours, model(features)[0])
 
 
+@needs_recent_transformers
+@torch.no_grad()
+def test_a_model_that_lets_pad_tokens_into_its_state_is_as_under_sdpa():
+    config = tiny_config("recurrent_gemma", num_hidden_layers=4, lru_width=32, attention_window_size=4)
+    stock, ours = eager_and_eaves(config)
+    stock.set_attn_implementation("sdpa")
+    assert_same(ours(**batch("left"))[0], stock(**batch("left"))[0])
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("padding", [None, "left"])
+@pytest.mark.parametrize("kept", [0, 1, 3])
+def test_layers_that_share_keys_get_the_last_rows_of_the_mask_as_structure(kept, padding, calls):
+    shared = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 8}
+    config = tiny_config("gemma4_text", layer_types=["sliding_attention", "full_attention"] * 2, **shared)
+    eager, ours = eager_and_eaves(config)
+    inputs = batch(padding) | {"logits_to_keep": kept}
+    assert_same(ours(**inputs)[0][:, -8:], eager(**inputs)[0][:, -8:])
+    assert len(calls) == 4
+    for _, options in calls:
+        assert "bias" not in options and ("mask" not in options or options["mask"].shape == (2, 1, 1, 11))
+    positions = torch.cat([torch.arange(9), torch.arange(2)])[None]
+    alone = torch.cat([eager(ids)[0] for ids in inputs["input_ids"].split(9, 1)], 1)
+    assert_same(ours(inputs["input_ids"], position_ids=positions, logits_to_keep=kept)[0], alone[:, -kept:])
+    assert not any({"mask", "bias"} & options.keys() for _, options in calls[4:])
+
+
 def test_a_callers_own_mask():
     eager, ours = eager_and_eaves(tiny_config("llama"))
     ids = batch()["input_ids"]
@@ -244,16 +272,15 @@ def test_attention_weights_are_refused():
         ours(**batch(), output_attentions=True)
 
 
-def test_whisper_says_when_word_timestamps_end_eaves(calls):
+def test_whisper_returns_to_eaves_after_word_timestamps(calls):
     config = tiny_config("whisper", max_source_positions=16, begin_suppress_tokens=None)
     _, model = eager_and_eaves(config, transformers.AutoModelForSpeechSeq2Seq)
     model.generation_config.alignment_heads = [[1, 0]]
     features = torch.randn(1, config.num_mel_bins, 32)
-    with pytest.warns(UserWarning, match="set_attn_implementation") as caught:
-        model.generate(features, max_new_tokens=3, return_token_timestamps=True)
-    assert sum("Whisper has switched" in str(warning.message) for warning in caught) == 1
-    assert not calls
-    model.set_attn_implementation("eaves")
+    assert "token_timestamps" in model.generate(features, max_new_tokens=3, return_token_timestamps=True)
+    assert not calls and model.config._attn_implementation == "eaves"
+    with pytest.raises(RuntimeError, match="channels"):
+        model.generate(features[:, 1:], max_new_tokens=3, return_token_timestamps=True)
     model.generate(features, max_new_tokens=3)
     assert calls
 

@@ -6,49 +6,26 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import AutoModel, AutoModelForImageTextToText, DataCollatorWithFlattening
+from transformers import AutoModel, AutoModelForImageTextToText
 
 import reference
 from eaves.transformers import Cache
 from eaves.transformers._attention import attention_forward
 from eaves.transformers._mask import make_mask
-from tiny_models import VOCABULARY, assert_same, compiled, eager_and_eaves, tiny_config
-
-LENGTHS = [5, 1, 7]
-MARKS = {
-    "everything": {"return_flash_attn_kwargs": True, "return_seq_idx": True},
-    "lengths": {"return_flash_attn_kwargs": True, "return_position_ids": False},
-    "seq_idx": {"return_seq_idx": True, "return_position_ids": False},
-    "positions": {},
-}
+from packed_inputs import LENGTHS, MARKS, alone, documents, packed, with_gradients
+from tiny_models import (
+    VOCABULARY,
+    assert_same,
+    compiled,
+    eager_and_eaves,
+    needs_recent_transformers,
+    tiny_config,
+)
 
 
 @pytest.fixture(scope="module")
 def llamas():
     return eager_and_eaves(tiny_config("llama"))
-
-
-def documents(lengths=LENGTHS):
-    return torch.randint(3, VOCABULARY, (sum(lengths),), generator=torch.Generator().manual_seed(2)).split(
-        lengths
-    )
-
-
-def packed(marks, lengths=LENGTHS):
-    inputs = DataCollatorWithFlattening(**MARKS[marks])([{"input_ids": ids} for ids in documents(lengths)])
-    del inputs["labels"]
-    return inputs
-
-
-def alone(model):
-    return torch.cat([model(ids[None])[0] for ids in documents()], 1)
-
-
-def with_gradients(model, out):
-    """Through `backward`, which reentrant checkpointing needs."""
-    model.zero_grad()
-    out.sin().mean().backward()
-    return out, {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
 
 
 @pytest.mark.parametrize("marks", MARKS)
@@ -68,9 +45,10 @@ def test_windows_chunks_softcap_and_sinks_apply_within_a_document(model_type, us
 
 
 @pytest.mark.parametrize("model_type", ["bert", "modernbert"])
-def test_encoders(model_type):
+@pytest.mark.parametrize("marks", ["lengths", "positions"])
+def test_encoders(model_type, marks):
     eager, ours = eager_and_eaves(tiny_config(model_type), AutoModel)
-    assert_same(ours(**packed("everything"))[0], alone(eager))
+    assert_same(ours(**packed(marks), attention_mask=torch.ones(1, sum(LENGTHS)))[0], alone(eager))
 
 
 @torch.no_grad()
@@ -94,19 +72,6 @@ def test_lengths_beside_padding(llamas):
     eager, ours = llamas
     real = torch.arange(sum(LENGTHS))[None] < sum(LENGTHS) - 2
     assert_same(ours(**packed("everything"), attention_mask=real)[0][real], alone(eager)[real])
-
-
-def test_positions_mark_nothing_beside_a_mask_or_where_they_only_skip(llamas):
-    eager, ours = llamas
-    length = sum(LENGTHS)
-    causal = torch.full((1, 1, length, length), torch.finfo().min).triu(1)
-    for changes in (
-        {"attention_mask": causal},
-        {"attention_mask": torch.ones(1, length)},
-        {"position_ids": 2 * torch.arange(length)[None]},
-    ):
-        inputs = packed("positions") | changes
-        assert_same(ours(**inputs)[0], eager(**inputs)[0])
 
 
 @pytest.mark.parametrize("marks", ["lengths", "positions"])
@@ -156,6 +121,18 @@ def test_no_tensor_is_quadratic(marks, use_cache):
     assert largest.elements == 1000 * VOCABULARY
 
 
+@needs_recent_transformers
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_nor_is_one_if_a_multimodal_model_makes_the_masks(use_cache):
+    vision = tiny_config("siglip_vision_model", image_size=8, patch_size=4)
+    config = tiny_config("gemma3", text_config=tiny_config("gemma3_text"), vision_config=vision)
+    eager, ours = eager_and_eaves(config, AutoModelForImageTextToText)
+    assert_same(ours(**packed("positions"), use_cache=use_cache)[0], alone(eager))
+    with LargestTensor() as largest:
+        ours(**packed("positions", [600, 400]), use_cache=use_cache)
+    assert largest.elements == 1000 * VOCABULARY
+
+
 def test_an_image_encoder_ignores_the_lengths_of_the_text():
     """Even where it happens to have as many tokens: here five."""
     vision = tiny_config("clip_vision_model", image_size=8, patch_size=4)
@@ -187,21 +164,18 @@ def test_lengths_that_do_not_fit_are_an_error(llamas, lengths):
         llamas[1](**inputs)
 
 
-def test_an_encoder_warns_of_lengths_that_do_not_fit():
-    eager, ours = eager_and_eaves(tiny_config("bert"), AutoModel)
+def test_an_encoder_refuses_lengths_that_do_not_fit():
+    _, ours = eager_and_eaves(tiny_config("bert"), AutoModel)
     inputs = packed("lengths") | dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], torch.tensor([0, 5, 12]))
-    with pytest.warns(UserWarning, match="ignores them"):
-        assert_same(ours(**inputs)[0], eager(**inputs)[0])
+    with pytest.raises(ValueError, match="cu_seq_lens_q and cu_seq_lens_k must"):
+        ours(**inputs)
 
 
-def test_a_decoder_warns_if_it_has_keys_beyond_the_lengths():
+@pytest.mark.parametrize("marks", [{"cu_seq_lens_q": (0, 1, 4)}, {"seq_idx": torch.tensor([[0, 1, 1, 1]])}])
+def test_a_layer_refuses_marks_if_it_has_keys_beyond_them(marks):
     q, k = torch.randn(1, 2, 4, 8), torch.randn(1, 2, 6, 8)
-    lengths = dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], (0, 1, 4))
-    with pytest.warns(UserWarning, match="ignores them"):
-        out, _ = attention_forward(
-            torch.nn.Module(), q, k, k, make_mask(1, 4, 6, 2), is_causal=True, **lengths
-        )
-    assert_same(out, reference.attention(q, k, k, causal=True)[0].float().transpose(1, 2))
+    with pytest.raises(ValueError, match=r"(cu_seq_lens_k|seq_idx) must"):
+        attention_forward(torch.nn.Module(), q, k, k, make_mask(1, 4, 6, 2), is_causal=True, **marks)
 
 
 def test_documents_over_cached_keys_are_refused_beside_a_dense_mask():

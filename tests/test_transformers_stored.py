@@ -7,7 +7,7 @@ import pickle
 import pytest
 import safetensors.numpy
 import torch
-from transformers import DynamicCache
+from transformers import AutoModel, AutoModelForSeq2SeqLM, DynamicCache, EncoderDecoderCache
 
 import eaves
 from eaves.transformers import Cache, _attention
@@ -23,7 +23,7 @@ from tiny_models import (
 )
 
 TOKENS = batch(length=14)["input_ids"]
-PLAIN = {"rotate_k": False, "rotate_v": False}
+PLAIN = {"rotate_k": False, "rotate_v": False, "center_k": False}
 
 
 @pytest.fixture(scope="module")
@@ -105,6 +105,92 @@ def test_assigned_states_replace_the_stored_ones():
     assert torch.equal(cache.update(k, v, 0)[1] + 0, torch.cat([v[:, :, 4:], v], 2))
     cache.reset()
     assert (cache.get_seq_length(), cache.nbytes, layer.keys) == (0, 0, None)
+
+
+WRITES = {
+    "an index": lambda x: x[:, :, 3].zero_(),
+    "numpy": lambda x: x.numpy()[:, :, 3].fill(0),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_a_write_to_the_states_is_stored(models, name, write, tmp_path):
+    eager, ours = models[name]
+    cache, stock = Cache(ours.config, dtype="q8_0", **PLAIN), Rounding(eager.config, "q8_0")
+    with torch.inference_mode():
+        for own in (cache, stock):
+            logits(eager, own, PROMPT)
+            keys, values = own.layers[1].keys, own.layers[1].values
+            assert cache.nbytes  # This must not end the loan.
+            write(keys), write(values)
+            own.layers[0].values[:, :, 2] = 0
+    cache.save(tmp_path / "cache")
+    twins = [Cache.load(tmp_path / "cache"), copy.deepcopy(cache), pickle.loads(pickle.dumps(cache)), cache]
+    expected = logits(eager, stock, *REST)
+    assert all(torch.equal(logits(eager, twin, *REST), expected) for twin in twins)
+
+
+@pytest.mark.parametrize("dtype", ["q8_0", "q4_0", torch.float8_e4m3fn], ids=str)
+def test_storing_the_states_again_does_not_wear_the_keys(dtype):
+    k, v = randn(2, 1, 2, 40, 32)
+    layer = Cache([(k + 30, v)], dtype=dtype).layers[0]
+    first = layer.keys.clone()
+    for _ in range(10):
+        layer.keys, layer.values = layer.keys[:, :, 1:], layer.values[:, :, 1:]
+        layer.pages()
+    assert_same(layer.keys, first[:, :, 10:])
+
+
+@pytest.mark.parametrize("context", [torch.inference_mode, torch.enable_grad])
+@pytest.mark.parametrize("window", [None, torch.tensor(4)])
+def test_a_write_to_what_update_returned_is_an_error(window, context):
+    k, v = randn(2, 1, 2, 9, 32)
+    cache = Cache([(k, v, window)], dtype="q8_0")
+    with context():
+        cache.update(k, v, 0)[1].sum()
+        cache.update(k, v, 0)[1][:, :, -1] = 0
+        with pytest.raises(ValueError, match="changed in place"):
+            cache.update(k, v, 0)
+
+
+def test_cross_attention_keeps_no_copies():
+    config = tiny_config("bart")
+    _, ours = eager_and_eaves(config, AutoModelForSeq2SeqLM)
+    cache = EncoderDecoderCache(Cache(), Cache(dtype=torch.half))
+    generated_logits(ours, batch(), past_key_values=cache)
+    assert [layer._lent for layer in cache.cross_attention_cache.layers] == [None, None]
+
+
+def test_an_overflow_names_the_scale_and_takes_the_pass_back(models):
+    _, ours = models["llama"]
+    cache, scaled = (Cache(dtype=torch.float8_e4m3fn, v_scale=scale) for scale in (None, 1000))
+    logits(ours, cache, PROMPT)
+    twin = copy.deepcopy(cache)
+    with ours.model.layers[1].self_attn.v_proj.register_forward_hook(lambda *call: call[2] * 1e4):
+        with pytest.raises(ValueError, match=r"448\.0 times v_scale"):
+            logits(ours, cache, REST[0])
+        assert logits(ours, scaled, PROMPT).isfinite().all()
+    assert [layer.get_seq_length() for layer in cache.layers] == [9, 9]
+    assert torch.equal(logits(ours, cache, *REST), logits(ours, twin, *REST))
+
+
+@pytest.mark.parametrize("dtype", ["q8_0", torch.bfloat16], ids=str)
+@pytest.mark.parametrize("first", [1, 9])
+@pytest.mark.parametrize("name", ["qwen2", "gpt_oss"])
+def test_a_bias_on_the_keys_costs_no_precision(name, first, dtype):
+    """The bias is in a channel that rope all but leaves alone. gpt_oss has sinks and a sliding layer."""
+    rope = {"rope_type": "default", "rope_theta": 1e9}
+    eager, ours = eager_and_eaves(tiny_config(name, head_dim=32, rope_parameters=rope))
+    for layer in (*eager.model.layers, *ours.model.layers):
+        layer.self_attn.k_proj.bias[15::16] = 100
+    steps = [slice(first), *(slice(index, index + 1) for index in range(first, 14))]
+    expected = logits(eager, DynamicCache(config=eager.config), *steps)
+    centered, plain = (
+        (logits(ours, Cache(ours.config, dtype=dtype, center_k=flag), *steps) - expected).abs().median()
+        for flag in (None, False)
+    )
+    assert centered < plain / 4
 
 
 def test_autocast_and_compilation_keep_the_stored_type(models):
@@ -220,6 +306,96 @@ def test_another_models_file_or_a_damaged_one_is_refused(path):
         safetensors.numpy.save_file(arrays, path, metadata | {"cache": json.dumps(description)})
         with pytest.raises(ValueError, match=message):
             Cache.load(path)
+
+
+OTHERS = {
+    "is a llama, and this one a qwen2": ("qwen2", {}),
+    "10000.0 as rope_parameters.rope_theta": ("llama", {"rope_parameters": {"rope_theta": 5e5}}),
+    "rope_type": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}),
+    "rms_norm_eps": ("llama", {"rms_norm_eps": 1e-3}),
+}
+
+
+@pytest.mark.parametrize("implementation", ["eager", "eaves"])
+def test_a_file_knows_its_model(models, implementation, tmp_path):
+    def model(config):
+        return eager_and_eaves(config)[implementation == "eaves"]
+
+    own, path = models["llama"][implementation == "eaves"], tmp_path / "cache"
+    logits(own, cache := Cache(), PROMPT)
+    pickle.loads(pickle.dumps(cache)).save(path)
+    for message, (name, settings) in OTHERS.items():
+        config = tiny_config(name, head_dim=32, **settings)
+        with pytest.raises(ValueError, match=f"not saved from a model with this config.*{message}"):
+            Cache.load(path, config)
+        with pytest.raises(ValueError, match=f"not saved from this model.*{message}"):
+            logits(model(config), copy.deepcopy(Cache.load(path)), REST[0])
+
+    tuned, loaded = copy.deepcopy(own), Cache.load(path, own.config)
+    tuned.model.layers[1].self_attn.v_proj.weight += 0.01
+    with pytest.raises(ValueError, match=r"other weights in layer 1\.self_attn\.v_proj"):
+        logits(tuned, loaded, REST[0])
+    assert torch.equal(logits(own, loaded, *REST), logits(own, cache, *REST))
+
+
+def test_the_same_model_in_another_guise_takes_its_file(models, tmp_path):
+    _, ours = models["llama"]
+    logits(ours, cache := Cache(dtype="q8_0"), PROMPT)
+    cache.save(tmp_path / "cache")
+    ours.save_pretrained(tmp_path)
+    settings = {
+        "pad_token_id": 5,
+        "use_cache": False,
+        "max_position_embeddings": 99,
+        "attention_dropout": 0.1,
+    }
+    for dtype in (torch.bfloat16, torch.half):
+        again = AutoModel.from_pretrained(tmp_path, dtype=dtype, attn_implementation="sdpa", **settings)
+        again(TOKENS[:, 9:], past_key_values=(loaded := Cache.load(tmp_path / "cache", again.config)))
+        assert loaded.get_seq_length() == 14
+
+
+def test_a_damaged_file_is_refused_by_its_checksum(path):
+    whole = path.read_bytes()
+    for content in (whole[:-100] + bytes(100), whole.replace(b"10000.0", b"20000.0")):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=r"damaged.*checksum"):
+            Cache.load(path, tiny_config("gemma2", head_dim=32))
+
+
+def test_what_a_cache_knows_of_packed_documents_is_kept(path):
+    cache = Cache.load(path)
+    cache._eaves_packed = {"starts": [0, 4], "labels": [None, 1]}
+    pickle.loads(pickle.dumps(copy.deepcopy(cache))).save(path)
+    assert Cache.load(path)._eaves_packed == cache._eaves_packed
+
+
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 16}
+
+
+@pytest.mark.parametrize(("name", "settings"), [("qwen3_5_text", HYBRID), ("gemma2", {})])
+@pytest.mark.parametrize("more", [0, 3])
+def test_a_cache_is_saved_after_speculation(name, settings, more, tmp_path):
+    skip_without_special_layers()
+    eager, ours = eager_and_eaves(tiny_config(name, **settings))
+    cache, prompt = Cache(ours.config), TOKENS[:1, :5].repeat(1, 3)
+    options = {"min_new_tokens": 4, "max_new_tokens": 4, "do_sample": False, "prompt_lookup_num_tokens": 3}
+    ids = torch.cat([ours.generate(prompt, past_key_values=cache, **options), TOKENS[:1, :6]], 1)
+    if more:  # The layers still record their past, and nothing has trimmed it.
+        ours(ids[:, cache.get_seq_length() :][:, :more], past_key_values=cache)
+    cache.save(tmp_path / "cache")
+    loaded, seen = Cache.load(tmp_path / "cache", ours.config), int(cache.get_seq_length())
+    steps = [ours(part, past_key_values=loaded).logits for part in ids[:, seen:].tensor_split([1, 2], 1)]
+    assert_same(torch.cat(steps, 1), eager(ids).logits[:, seen:])
+
+
+def test_a_model_with_states_of_its_own_has_no_file_and_no_crop(tmp_path):
+    skip_without_special_layers()
+    _, ours = eager_and_eaves(tiny_config("recurrent_gemma", num_hidden_layers=3, lru_width=32))
+    logits(ours, cache := Cache(), slice(3))
+    for call in (lambda: cache.save(tmp_path / "cache"), lambda: cache.crop(-1)):
+        with pytest.raises(ValueError, match="keeps recurrent states in its own modules"):
+            call()
 
 
 def test_a_layer_of_another_kind_is_refused_by_name(path):

@@ -1,19 +1,24 @@
 """Tiny random transformers models, in pairs that differ only in their attention."""
 
 import copy
-import functools
-import sys
 
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 
 import eaves.transformers
 
 VOCABULARY = 99
+# From this release on, no test skips: what transformers then renames or drops must fail one.
+IS_EARLIER = Version(transformers.__version__).release < (5, 27)
+_EARLIER = f"transformers {transformers.__version__} is earlier than 5.27"
+needs_recent_transformers = pytest.mark.skipif(IS_EARLIER, reason=_EARLIER)
+# Of the tests' families, those that 5.4 has with attention of their own.
+_SERVED_LATER = ["falcon", "t5", "switch_transformers"]
 
 # Each architecture takes those that its configuration has.
-_SETTINGS = {
+SETTINGS = {
     **dict.fromkeys(["vocab_size", "vocab_size_per_layer_input"], VOCABULARY),
     **dict.fromkeys(["hidden_size", "d_model", "embedding_size", "word_embed_proj_dim"], 32),
     **dict.fromkeys(["intermediate_size", "d_ff", "ffn_dim", "encoder_ffn_dim", "decoder_ffn_dim"], 32),
@@ -30,29 +35,38 @@ _SETTINGS = {
     # Large weights make attention sharp, so that a wrong mask shows.
     **dict.fromkeys(["initializer_range", "init_std"], 0.2),
 }
+# The sizes of linear, latent and sparse attention.
+SPECIAL_LAYERS = {
+    **dict.fromkeys(["linear_head_dim", "linear_key_head_dim", "hc_lowrank", "gated_norm_rank"], 8),
+    **dict.fromkeys(["index_head_dim", "indexer_head_dim", "kv_lora_rank", "linear_value_head_dim"], 16),
+    **dict.fromkeys(
+        ["linear_num_key_heads", "index_n_heads", "indexer_n_heads", "index_kpool", "moe_topk"], 2
+    ),
+    **dict.fromkeys(["linear_num_heads", "linear_num_value_heads", "index_topk", "zero_expert_num"], 4),
+    **dict.fromkeys(["shared_expert_intermediate_size", "shared_experts_intermediate_size"], 16),
+    **dict.fromkeys(["ffn_hidden_size", "expert_ffn_hidden_size"], 16),
+    **dict.fromkeys(["num_expert_group", "num_experts_per_token", "num_layers", "indexer_kv_heads"], 1),
+    **dict.fromkeys(["indexer_budget", "indexer_compress_ratio"], 4),
+}
 
 
 def skip_without_special_layers():
-    if not hasattr(transformers.DynamicCache, "update_conv_state"):
-        pytest.skip(f"hybrid models have caches of their own in transformers {transformers.__version__}")
+    if IS_EARLIER:
+        pytest.skip(f"{_EARLIER}: hybrid models may have caches of their own")
 
 
 def skip_unless_served(config):
-    """Older releases of transformers have not moved every architecture to the attention interface."""
-    model_class = transformers.MODEL_MAPPING[type(config)]
-    if not hasattr(sys.modules[model_class.__module__], "ALL_ATTENTION_FUNCTIONS"):
-        pytest.skip(
-            f"{config.model_type} computes attention itself in transformers {transformers.__version__}"
-        )
+    if IS_EARLIER and config.model_type in _SERVED_LATER:
+        pytest.skip(f"{_EARLIER}: {config.model_type} may compute attention itself")
 
 
 def tiny_config(model_type, more_settings=None, **overrides):
-    if model_type not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
+    if IS_EARLIER and model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"{_EARLIER}, and has no {model_type}")
     default = transformers.AutoConfig.for_model(model_type)
     settings = {
         default.attribute_map.get(name, name): value
-        for name, value in (_SETTINGS | (more_settings or {})).items()
+        for name, value in (SETTINGS | (more_settings or {})).items()
         if name not in overrides
         and (name in vars(default) or hasattr(default, name))
         and not isinstance(getattr(type(default), name, None), property)
@@ -62,7 +76,7 @@ def tiny_config(model_type, more_settings=None, **overrides):
 
 def tiny_t5gemma():
     """Through dictionaries, since not every release registers the configuration of its halves."""
-    half = {name: _SETTINGS[name] for name in _SETTINGS if hasattr(transformers.T5GemmaModuleConfig(), name)}
+    half = {name: SETTINGS[name] for name in SETTINGS if hasattr(transformers.T5GemmaModuleConfig(), name)}
     return tiny_config("t5gemma", encoder=half, decoder=dict(half))
 
 
@@ -78,20 +92,9 @@ def eager_and_eaves(config, auto_class=transformers.AutoModelForCausalLM):
 
 
 def compiled(model, backend="aot_eager"):
-    """As one graph, unless this torch cannot do that for this transformers even without eaves."""
-    whole = _stock_compiles_whole()
+    """As one graph, which torch 2.6 cannot make of a model even without eaves."""
     torch.compiler.reset()
-    return torch.compile(model, backend=backend, fullgraph=whole)
-
-
-@functools.cache
-def _stock_compiles_whole():
-    stock, _ = eager_and_eaves(tiny_config("llama", num_hidden_layers=0))
-    try:
-        torch.compile(stock, backend="eager", fullgraph=True)(**batch())
-    except torch._dynamo.exc.Unsupported:
-        return False
-    return True
+    return torch.compile(model, backend=backend, fullgraph=Version(torch.__version__).release >= (2, 7))
 
 
 def batch(padding=None, length=11):

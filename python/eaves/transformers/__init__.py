@@ -18,7 +18,8 @@ from eaves.transformers._batching import allow_continuous_batching
 from eaves.transformers._cache import Cache
 from eaves.transformers._layers import report, watch_models
 from eaves.transformers._mask import make_mask
-from eaves.transformers._whisper import warn_when_whisper_switches
+from eaves.transformers._packed_cache import forget_on_reset
+from eaves.transformers._whisper import switch_whisper_back
 
 __all__ = ["Cache", "register", "report"]
 
@@ -28,5 +29,6 @@ def register() -> None:
     transformers.AttentionInterface.register("eaves", attention_forward)
     transformers.AttentionMaskInterface.register("eaves", make_mask)
     allow_continuous_batching()
-    warn_when_whisper_switches()
+    forget_on_reset()
+    switch_whisper_back()
     watch_models()

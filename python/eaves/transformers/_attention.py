@@ -9,14 +9,17 @@ from torch.compiler import is_dynamo_compiling
 from eaves import attention
 from eaves.transformers import _batching
 from eaves.transformers._deferred import Deferred, is_traced
-from eaves.transformers._documents import Documents, attend_packed, in_chunks, marked_documents
+from eaves.transformers._documents import Documents, attend_packed, marked_documents
 from eaves.transformers._latent import LatentKeys, LatentValues
 from eaves.transformers._mask import StructuredMask
+from eaves.transformers._packing import require
 from eaves.transformers._pages import pages_behind
 
 _BY_INDEX = ("mask", "bias", "q_offset")
 """Options that refer to the tokens of a whole row, which `attend_packed` does not have."""
-_UNUSUAL = frozenset(["output_attentions", "head_mask", "block_indices", "cu_seq_lens_q", "cu_seq_lens_k"])
+_UNUSUAL = frozenset(
+    ["output_attentions", "head_mask", "block_indices", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx"]
+)
 """The other keywords that matter to a lone query."""
 
 
@@ -85,13 +88,13 @@ def attention_forward(
     batch, _, queries, _ = query.shape
     keys = key.shape[2] if pages is None else pages.length
     causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
-    by_positions = causal and getattr(attention_mask, "is_unpadded", False)
-    documents = marked_documents(module, (batch, queries, keys), causal, by_positions, kwargs)
+    documents = marked_documents(module, (batch, queries, keys), kwargs)
+    is_marked = documents is not None
     if attention_mask is None:
-        options = _implied_options(causal, queries, documents is not None)
+        options = _implied_options(causal, queries, is_marked)
     elif isinstance(attention_mask, StructuredMask) and attention_mask.fits(queries, keys):
         options = dict(attention_mask.options)
-        documents = _with_those_of(attention_mask, documents)
+        documents = attention_mask.documents_within(documents)
     else:
         dense = attention_mask.dense() if isinstance(attention_mask, Deferred) else attention_mask
         options = {"mask": dense} if dense.dtype == torch.bool else {"bias": dense}
@@ -101,7 +104,7 @@ def attention_forward(
     if position_bias is not None:
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
     if documents is not None and (is_traced() or any(name in options for name in _BY_INDEX)):
-        if causal and queries != keys:
+        if is_marked and causal and queries != keys:
             _refuse_several(documents)
         _confine(options, documents.mask())
         documents = None
@@ -156,10 +159,7 @@ def _refuse_several(documents: Documents) -> None:
     """A mask aligns the queries with the last keys of the row, not with those of each document."""
     single = documents.of_keys[:, 0] == documents.of_keys[:, -1]
     message = "eaves cannot honour cu_seq_lens_k over cached keys with padding, a dense mask or torch.compile"
-    if is_traced():
-        torch._assert_async(single.all(), message)
-    elif not single.all():
-        raise ValueError(message)
+    require(single.all(), message, is_traced())
 
 
 def _implied_options(causal: bool, queries: int, packed: bool) -> dict[str, Any]:
@@ -170,15 +170,6 @@ def _implied_options(causal: bool, queries: int, packed: bool) -> dict[str, Any]
     if not causal or queries == 1:
         return {}
     return {"causal": True} if packed else {"causal": True, "q_offset": 0}
-
-
-def _with_those_of(mask: StructuredMask, documents: Documents | None) -> Documents | None:
-    """Cuts the marked documents further, at the mask's own documents and chunks."""
-    if mask.documents is None:
-        return documents
-    # Both numberings rise, so their sum changes wherever either does.
-    numbers = mask.documents if documents is None else mask.documents + documents.of_queries
-    return Documents.of_tokens(numbers if mask.chunk_size is None else in_chunks(numbers, mask.chunk_size))
 
 
 def _selection(indices: Tensor, keys: int) -> Tensor:

@@ -6,25 +6,32 @@ here, and a new attribute needs a default on its class.
 
 import copy
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedConfig
+from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from eaves._cache_file import AnyPath
+from eaves._cache_file import VERSION, VERSIONS, AnyPath
+from eaves.transformers import _identity as identity
+from eaves.transformers._cropping import length_after_crop
 from eaves.transformers._deferred import is_traced
-from eaves.transformers._pages import KEYS, VALUES, Pages, length_after_crop
+from eaves.transformers._guarded import GuardedCache
+from eaves.transformers._pages import KEYS, VALUES, Pages
+from eaves.transformers._progress import Progress
 from eaves.transformers._stored import StoredLayer, StoredWindowLayer, storage_for
 
 PAGED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+PARTIAL = "its model keeps recurrent states in its own modules"
+_WINDOW_MASKS = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
 _READ = "code other than eaves' attention has used the keys or values"
 
 
-class Cache(DynamicCache):
+class Cache(GuardedCache):
     """A `DynamicCache` that does not copy its contents for each new token.
 
     Args:
@@ -39,10 +46,22 @@ class Cache(DynamicCache):
         rotate_k: With `dtype`, whether keys are stored after a Hadamard rotation. By default they are in the
             formats where that was measured to help.
         rotate_v: The same for values.
+        center_k: With `dtype`, whether keys that share a large offset are stored relative to their mean. By
+            default they are in any type of 16 bits or fewer that is narrower than the model's.
+        k_scale: With `dtype`, a number that keys are stored divided by, to fit fp8's range.
+        v_scale: The same for values.
     """
 
     _storage: dict[str, Any] | None = None
     """The options of each layer's `KVCache`, if a `dtype` was given."""
+    _identity: identity.Identity | None = None
+    _has_met_model = False
+    _source: str | None = None
+    """The file that it was loaded from, until a model has been compared with that file's."""
+    _is_partial = False
+    """Whether its model keeps states of the sequence in its own modules."""
+    _lending: tuple[StoredLayer, ...] = ()
+    """The layers that had lent no copies when the running pass began."""
 
     def __init__(
         self,
@@ -54,6 +73,9 @@ class Cache(DynamicCache):
         dtype: object = None,
         rotate_k: bool | None = None,
         rotate_v: bool | None = None,
+        center_k: bool | None = None,
+        k_scale: float | None = None,
+        v_scale: float | None = None,
     ) -> None:
         if offloading:
             raise ValueError("offloading must be False: an eaves cache is in CPU memory already")
@@ -64,7 +86,10 @@ class Cache(DynamicCache):
             data, config = None, data
         if config is not None and not isinstance(config, PreTrainedConfig):
             raise TypeError(f"config must be a model's configuration or None, got {type(config).__name__}")
-        self._storage = storage_for(dtype, rotate_k, rotate_v)
+        flags = {"rotate_k": rotate_k, "rotate_v": rotate_v, "center_k": center_k}
+        self._storage = storage_for(dtype, flags, {"k_scale": k_scale, "v_scale": v_scale})
+        self._progress = Progress()
+        self._identity = None if config is None else identity.of_config(config)
         super().__init__(data, config=config)
         self.layers = [self._in_place_of(layer) for layer in self.layers]
         if self.layer_class_to_replicate is not None:
@@ -78,11 +103,48 @@ class Cache(DynamicCache):
             return StoredWindowLayer.of(stock, self._storage)
         return StoredLayer.of(stock, self._storage) if type(stock) is DynamicLayer else stock
 
-    def _begin_pass(self, model: torch.nn.Module) -> None:
+    def _begin_pass(self, model: PreTrainedModel) -> None:
         """Called before the outermost forward pass of a model that runs on eaves."""
+        self._meet(model)
+        self._progress.begin(self)
+        self._progress.is_unseen = self._is_partial
+        if self._storage:
+            self._lending = tuple(x for x in self.layers if isinstance(x, StoredLayer) and x._lent is None)
+
+    def _begin_compiled_pass(self, model: PreTrainedModel) -> None:
+        """A graph cannot give the cache other layers, as `_meet` does."""
+        config, is_bare = model.config, self.layer_class_to_replicate is not None
+        if is_bare and not self._has_met_model and getattr(config, "sliding_window", None):
+            slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+            if slides and not config.is_encoder_decoder and not _masks_windows(type(model)):
+                raise ValueError(
+                    f"a compiled {type(model).__name__} needs Cache(model.config) for its window"
+                )
 
     def _end_pass(self) -> None:
         """Called once that pass has returned normally."""
+        # Cross-attention reads its layers at every step, and their copies would otherwise stay.
+        for layer in self._lending:
+            if layer._lent is not None:
+                layer.take_back()
+        self._lending = ()
+        self._progress.end()
+
+    def _meet(self, model: PreTrainedModel) -> None:
+        """Learns which model the states are of, or checks it against a file's."""
+        if self._has_met_model:
+            return
+        known, given = self._identity, identity.of_model(model)
+        if self._source and known and (difference := identity.difference(known, given)):
+            raise ValueError(f"{self._source} was not saved from this model: {difference}")
+        if self.layer_class_to_replicate is not None and not any(self.is_sliding) and _evicts_by_cache(model):
+            configured: list[Any] = Cache(model.config, **self._storage or {}).layers
+            for layer, (keys, values, _) in zip(configured, self, strict=False):
+                if keys is not None:
+                    layer.update(keys, values)
+            self.layers, self.layer_class_to_replicate = configured, None
+        self._is_partial = _keeps_states(model)
+        self._identity, self._source, self._has_met_model = given, None, True
 
     @property
     def nbytes(self) -> int:
@@ -99,7 +161,7 @@ class Cache(DynamicCache):
 
     @classmethod
     def load(cls, path: AnyPath, config: PreTrainedConfig | None = None) -> "Cache":
-        """The cache that `save` wrote, in pages. With `config`, one that does not fit it is refused."""
+        """The cache that `save` wrote. Another model's is refused: here by `config`, and when it is used."""
         from eaves.transformers import _saving
 
         return _saving.load(cls, path, config)
@@ -109,17 +171,60 @@ class Cache(DynamicCache):
         groups: dict[str, list[str]] = {}
         for index, layer in enumerate(self.layers):
             ours = isinstance(layer, _OURS)
-            storage = layer.storage() if ours else f"transformers' {type(layer).__name__}"  # type: ignore[union-attr]
+            storage = layer.storage() if ours else f"transformers' {type(layer).__name__}"
             groups.setdefault(storage, []).append(str(index))
         lines = [f"layers {', '.join(indices)}: {storage}" for storage, indices in groups.items()]
         return "\n".join(lines) or "no layers yet"
 
+    def crop(self, *args: int, **kwargs: int) -> None:
+        """As in `DynamicCache`, but of all layers or none. It may take back a pass that was interrupted."""
+        (argument,) = *args, *kwargs.values()  # Its name differs between releases.
+        if self._is_partial and argument:
+            raise ValueError(f"this cache cannot be cropped: {PARTIAL}")
+        self._crop(argument)
+        if self._is_empty():
+            self._source, self._has_met_model = None, False
+
     def reset(self) -> None:
+        self._progress.is_torn = True
         # Older releases of transformers only zero a sliding layer's states, which then outnumber its tokens.
         for layer in self.layers:
             if type(layer) is DynamicSlidingWindowLayer:
                 layer.keys, layer.values, layer.is_initialized = None, None, False
         super().reset()  # type: ignore[no-untyped-call]
+        self._source, self._has_met_model = None, False
+        self._progress.end()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_version": VERSION, "_lending": ()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (version := state.get("_version", 1)) not in VERSIONS:
+            raise ValueError(f"this Cache was pickled in format version {version}; upgrade eaves to open it")
+        vars(self).update({"_progress": Progress(), **state})
+
+
+def _keeps_states(model: object) -> bool:
+    """RecurrentGemma does, in its recurrent layers."""
+    return hasattr(model, "_setup_cache")
+
+
+def _evicts_by_cache(model: PreTrainedModel) -> bool:
+    """Whether a model has windows but no mask for them, and so relies on its cache to forget.
+
+    One that keeps states itself leaves layers empty, and makes its mask for one of those.
+    """
+    text = model.config.get_text_config(decoder=True)
+    if not (getattr(text, "sliding_window", None) or getattr(text, "attention_chunk_size", None)):
+        return False
+    is_masked = not _keeps_states(model) and _masks_windows(type(model.get_decoder()))  # type: ignore[no-untyped-call]
+    return not is_masked and not model.config.is_encoder_decoder and any(DynamicCache(config=text).is_sliding)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _masks_windows(kind: type) -> bool:
+    modules = [vars(sys.modules[base.__module__]) for base in kind.__mro__]
+    return not _keeps_states(kind) and any(name in names for names in modules for name in _WINDOW_MASKS)
 
 
 def _bytes_in(value: object) -> int:
@@ -149,7 +254,7 @@ def _asking_for_config(method: Callable[..., Any]) -> Callable[..., Any]:
 # The methods that serve special layers differ between releases of transformers.
 for _name in dir(DynamicCache):
     if any(word in _name for word in ("_state", "_compress", "_indexer", "is_recording")):
-        setattr(Cache, _name, _asking_for_config(getattr(DynamicCache, _name)))
+        setattr(Cache, _name, _asking_for_config(getattr(GuardedCache, _name)))
 
 
 class _Growing:
@@ -188,6 +293,10 @@ class _Growing:
     def drop_last(self, count: int) -> None:
         if self.states is not None:
             self.states = self.states[..., :-count, :]
+
+    def leave_buffer(self) -> None:
+        """Has the next append move the states, so that those which were handed out stay as they are."""
+        self._buffer = None
 
 
 def _with_room(parts: list[Tensor], more: int) -> Tensor:
@@ -281,6 +390,8 @@ class InPlaceLayer(DynamicLayer):  # type: ignore[no-untyped-call]
         tensors = self._unpaged()
         if tensors[KEYS].states is not None or tensors[VALUES].states is not None:
             self._is_exposed = True
+        for tensor in tensors:
+            tensor.leave_buffer()
         return tensors
 
     def _live_pages(self) -> Pages | None:
@@ -353,6 +464,9 @@ class InPlaceLayer(DynamicLayer):  # type: ignore[no-untyped-call]
         self._pages, self._tensors = None, [_Growing(), _Growing()]
         self.is_initialized = self._is_exposed = self._is_latent = False
 
+    def check_crop(self, tokens_to_remove: int) -> None:
+        """A full layer can follow any crop."""
+
     def crop(self, tokens_to_remove: int) -> None:
         length = self.get_seq_length()
         kept = length_after_crop(length, int(tokens_to_remove))
@@ -363,6 +477,8 @@ class InPlaceLayer(DynamicLayer):  # type: ignore[no-untyped-call]
         else:
             for tensor in self._unpaged():
                 tensor.drop_last(length - kept)
+                if not self._is_latent:  # That keeps nothing from one step to the next.
+                    tensor.leave_buffer()
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if (pages := self._live_pages()) is not None:

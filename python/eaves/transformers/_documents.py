@@ -1,6 +1,5 @@
-"""Packed documents: the ways in which transformers marks them, and attention that keeps them apart."""
+"""Attention within packed documents."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from eaves import attention_varlen
 from eaves.transformers._deferred import is_traced
+from eaves.transformers._packing import require
 
 
 class Documents(NamedTuple):
@@ -41,74 +41,62 @@ def in_chunks(numbers: Tensor, size: int) -> Tensor:
 
 
 def marked_documents(
-    module: torch.nn.Module,
-    shape: tuple[int, int, int],
-    causal: bool,
-    by_positions: bool,
-    kwargs: dict[str, Any],
+    module: torch.nn.Module, shape: tuple[int, int, int], kwargs: dict[str, Any]
 ) -> Documents | None:
-    """The documents that a model's keyword arguments mark, for a call of `(B, L, S)`.
+    """The documents that the arguments of a call of `(B, L, S)` mark.
 
-    `by_positions` says whether `position_ids` may mark them.
+    A model's marks come in its mask instead. These are of a caller that runs a layer by itself.
     """
     cu_q, cu_k, labels = kwargs.get("cu_seq_lens_q"), kwargs.get("cu_seq_lens_k"), kwargs.get("seq_idx")
-    positions = kwargs.get("position_ids") if by_positions else None
-    if cu_q is None and cu_k is None and labels is None and positions is None:
+    if cu_q is None and cu_k is None and labels is None:
         return None
     # A multimodal model also hands the text's arguments to its image and audio encoders.
     if hasattr(module, "config") and not hasattr(module.config, "vocab_size"):
         return None
+    batch, queries, keys = shape
     if cu_q is not None or cu_k is not None:
-        return _from_lengths(cu_k if cu_q is None else cu_q, cu_q if cu_k is None else cu_k, shape, causal)
-
-    batch, queries, keys = shape
-    marks = positions if labels is None else labels
-    if queries != keys or queries < 2 or not isinstance(marks, Tensor):
-        return None
-    if marks.shape != (batch, queries) and marks.shape != (1, queries):
-        return None
-    # Whole rows, since under torch.export a shorter slice would narrow the lengths that a program takes.
-    begins = marks == marks.amin(1, keepdim=True) if labels is None else marks != marks.roll(1, 1)
-    if not is_traced() and not begins[:, 1:].any():
-        return None
-    return Documents.of_tokens(begins.cumsum(1).expand(batch, -1))
+        cu_q, cu_k = both_lengths(cu_q, cu_k)
+        check_lengths(cu_q, cu_k, batch * queries, batch * keys, is_traced())
+        return Documents(numbered(cu_q, batch, queries), numbered(cu_k, batch, keys))
+    labels = torch.as_tensor(labels)
+    if (labels.shape != (batch, keys) and labels.shape != (1, keys)) or queries > keys:
+        raise ValueError(
+            f"seq_idx must label the {keys} keys of each row, but has shape {list(labels.shape)}"
+        )
+    numbers = changes(labels).cumsum(1).expand(batch, -1)
+    return Documents(numbers[:, keys - queries :], numbers)
 
 
-def _from_lengths(cu_q: Any, cu_k: Any, shape: tuple[int, int, int], causal: bool) -> Documents | None:
-    """A decoder's queries must fit the lengths.
+def changes(numbers: Tensor) -> Tensor:
+    """True where a number differs from the one before it in its row."""
+    # By whole rows, since under torch.export a shorter slice would narrow the lengths that a program takes.
+    return (numbers != numbers.roll(1, 1)) & (torch.arange(numbers.shape[1]) > 0)
 
-    Another misfit need not be the caller's fault: an encoder may get a decoder's lengths, cross-attention
-    has other keys, and some models add keys of their own.
-    """
-    batch, queries, keys = shape
-    cu_q, cu_k = torch.as_tensor(cu_q), torch.as_tensor(cu_k)
+
+def both_lengths(cu_q: Any, cu_k: Any) -> tuple[Tensor, Tensor]:
+    """One that is missing is the same as the other."""
+    return torch.as_tensor(cu_k if cu_q is None else cu_q), torch.as_tensor(cu_q if cu_k is None else cu_k)
+
+
+def check_lengths(cu_q: Tensor, cu_k: Tensor, queries: int, keys: int, traced: bool) -> None:
     if cu_q.dim() != 1 or cu_q.shape != cu_k.shape or len(cu_q) < 2:
         raise ValueError(
             "cu_seq_lens_q and cu_seq_lens_k must each have one axis, with one entry more than there are "
             f"documents, but have shapes {list(cu_q.shape)} and {list(cu_k.shape)}"
         )
-    queries_fit = _spans(cu_q, batch * queries)
-    fit = queries_fit & _spans(cu_k, batch * keys)
+    fit = _spans(cu_q, queries) & _spans(cu_k, keys)
     rule = "cu_seq_lens_q and cu_seq_lens_k must rise from 0 to the numbers of queries and keys"
-    if is_traced():
-        if causal:
-            torch._assert_async(queries_fit, rule)
-    elif not fit:
-        problem = f"{rule}, {batch * queries} and {batch * keys}, but are {cu_q} and {cu_k}"
-        if causal and (queries == keys or not queries_fit):
-            raise ValueError(problem)
-        if causal or queries == keys:
-            warnings.warn(f"{problem}; this layer ignores them", stacklevel=2)
-        return None
-    # A traced call cannot branch on `fit`, so lengths that do not fit make all tokens one document.
-    return Documents(_numbered(cu_q, batch, queries) * fit, _numbered(cu_k, batch, keys) * fit)
+    if not traced and not fit:
+        rule += f", {queries} and {keys}, but are {cu_q} and {cu_k}"
+    require(fit, rule, traced)
 
 
 def _spans(cu_seqlens: Tensor, tokens: int) -> Tensor:
     return (cu_seqlens[0] == 0) & (cu_seqlens[-1] == tokens) & (cu_seqlens.diff() >= 0).all()
 
 
-def _numbered(cu_seqlens: Tensor, batch: int, length: int) -> Tensor:
+def numbered(cu_seqlens: Tensor, batch: int, length: int) -> Tensor:
+    """`[B, L]`, the document of each token. The lengths count the tokens of all rows, end to end."""
     tokens = torch.arange(batch * length).view(batch, length)
     return torch.searchsorted(cu_seqlens.long(), tokens, right=True)
 

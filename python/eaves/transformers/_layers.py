@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from eaves.transformers import _latent, _linear, _passes
 from eaves.transformers._models import is_chosen, names_used_by
@@ -16,6 +16,23 @@ def watch_models() -> None:
     """Wraps, once, the methods after which a model may have chosen eaves."""
     for name in ("post_init", "set_attn_implementation", "__setstate__"):
         setattr(PreTrainedModel, name, _then_attach(getattr(PreTrainedModel, name)))
+    choice: Any = vars(PreTrainedConfig)["_attn_implementation"]
+
+    def choose(config: PreTrainedConfig, value: object) -> None:
+        """A choice that is written straight into a configuration names no model, only classes."""
+        choice.fset(config, value)
+        if is_chosen(config):
+            for kind in _subclasses(PreTrainedModel):
+                if kind.config_class is type(config) and "forward" in vars(kind):
+                    _passes.attach(kind)
+
+    PreTrainedConfig._attn_implementation = choice.setter(choose)  # type: ignore[method-assign]
+
+
+def _subclasses(kind: Any) -> Iterator[Any]:
+    for child in kind.__subclasses__():
+        yield child
+        yield from _subclasses(child)
 
 
 def _then_attach(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -23,7 +40,7 @@ def _then_attach(stock: Callable[..., Any]) -> Callable[..., Any]:
     def method(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
         result = stock(model, *args, **kwargs)
         for _, layer, config in _layers(model, "", None):
-            if is_chosen(config) and isinstance(layer, PreTrainedModel):
+            if isinstance(layer, PreTrainedModel) and (is_chosen(config) or is_chosen(model.config)):
                 _passes.attach(type(layer))
             elif is_chosen(config) and _linear.is_linear(layer):
                 _linear.attach(layer, config)

@@ -17,7 +17,8 @@ from torch import Tensor
 
 from eaves import _native
 from eaves.transformers._deferred import is_traced
-from eaves.transformers._models import names_used_by
+from eaves.transformers._models import is_chosen, names_used_by
+from eaves.transformers._packing import Packing, require, running
 
 _RULES = (
     "torch_chunk_gated_delta_rule",
@@ -31,6 +32,7 @@ _SILU = ("silu", "swish")
 _CONFIG = "_eaves_config"
 # The elements of a block for each thread, so that the norm's temporaries stay in L2.
 _NORM_BLOCK = 1 << 16
+_UNSERVED = "eaves cannot keep packed documents apart in {}, which has left eaves' kernels in this pass"
 
 _Function = Callable[..., Any]
 
@@ -39,6 +41,7 @@ _Function = Callable[..., Any]
 class _Step:
     """The running layer's."""
 
+    layer: torch.nn.Module
     # Of the documents that are packed in its one row.
     boundaries: Tensor | None
 
@@ -60,9 +63,31 @@ def attach(layer: Any, config: object) -> None:
 
 def obstacle(layer: torch.nn.Module) -> str | None:
     """Why a layer keeps transformers' own path, whatever its inputs."""
-    if getattr(vars(layer).get(_CONFIG), "_attn_implementation", None) != "eaves":
+    if not is_chosen(vars(layer).get(_CONFIG)):
         return 'attn_implementation is not "eaves"'
     return "the model is in training" if layer.training else None
+
+
+def obstacle_to_packing(layer: torch.nn.Module, arguments: dict[str, Any], packing: Packing) -> str | None:
+    """Why a layer cannot keep documents apart in one pass. Only eaves' kernels know their boundaries."""
+    if not packing.begins.any():
+        return None  # The last document goes on from the cache's state, which is its own.
+    inputs = [x for x in arguments.values() if isinstance(x, Tensor) and x.is_floating_point()]
+    if obstacle(layer) or torch.is_grad_enabled() or not _suit(*inputs, *layer.parameters()):
+        return "runs on transformers' own path, which carries its state from one document to the next"
+    if len(packing.begins) > 1 or packing.cached:
+        return "takes packed documents only in a prompt of one row"
+    layers = (each for value in arguments.values() for each in getattr(value, "layers", ()))
+    return "is recording its past" if any(getattr(x, "record_past", False) for x in layers) else None
+
+
+def obstacle_to_steps(model: torch.nn.Module, packing: Packing) -> str | None:
+    """Why the states that one pass leaves in a cache are not the last document's alone."""
+    _, first, end = packing.spans()[-1]
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Conv1d) and end - first < module.kernel_size[0]:
+            return f"the last is shorter than the convolution {name}, whose state holds the one before it"
+    return None
 
 
 @functools.cache
@@ -72,8 +97,11 @@ def _wrap(kind: Any) -> None:
     @functools.wraps(stock)
     def forward(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         if is_traced() or obstacle(self):
+            packing = running.confining
+            if packing is not None:
+                require(~packing.begins.any(), _UNSERVED.format(type(self).__name__), is_traced())
             return stock(self, *args, **kwargs)
-        token = _step.set(_Step(_boundaries(kwargs)))
+        token = _step.set(_Step(self, _boundaries(running.confining)))
         try:
             return stock(self, *args, **kwargs)
         finally:
@@ -89,34 +117,32 @@ def _wrap_functions(module: str) -> None:
     ours: dict[str, _Function] = {"causal_conv1d_fn": _convolve, "causal_conv1d_update": _convolve_step}
     for name, function in (ours | dict.fromkeys(_RULES, _delta_rule)).items():
         if name in names:
-            names[name] = _preferring(function, names[name])
+            names[name] = _preferring(function, names[name], mixes=True)
 
 
 @functools.cache
 def _wrap_norm(kind: Any) -> None:
-    kind.forward = _preferring(functools.partial(_norm_in_blocks, kind.forward), kind.forward)
+    kind.forward = _preferring(functools.partial(_norm_in_blocks, kind.forward), kind.forward, mixes=False)
 
 
-def _preferring(ours: _Function, stock: _Function) -> _Function:
-    """`ours` returns None for a call that it cannot serve."""
+def _preferring(ours: _Function, stock: _Function, mixes: bool) -> _Function:
+    """`ours` returns None for a call that it cannot serve. `stock` knows of no documents."""
 
     @functools.wraps(stock)
     def call(*args: Any, **kwargs: Any) -> Any:
         step = None if is_traced() else _step.get()
         result = None if step is None else ours(step, *args, **kwargs)
+        if result is None and mixes and step is not None and step.boundaries is not None:
+            raise ValueError(_UNSERVED.format(type(step.layer).__name__))
         return stock(*args, **kwargs) if result is None else result
 
     return call
 
 
-def _boundaries(kwargs: dict[str, Any]) -> Tensor | None:
-    boundaries: Tensor | None = kwargs.get("cu_seq_lens_q")
-    documents = kwargs.get("seq_idx")
-    if boundaries is None and documents is not None:
-        # Rows count as joined, so several of them fit no call.
-        lengths = documents.flatten().unique_consecutive(return_counts=True)[1]
-        boundaries = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
-    return boundaries
+def _boundaries(packing: Packing | None) -> Tensor | None:
+    if packing is None or not packing.begins.any():
+        return None
+    return torch.tensor([0, *(end for _, _, end in packing.spans())])
 
 
 def _suit(*tensors: Tensor | None) -> bool:
@@ -190,6 +216,8 @@ def _convolve_step(
     bias: Tensor | None = None,
     activation: str | None = None,
 ) -> Tensor | None:
+    if step.boundaries is not None:
+        return None
     if activation not in (None, *_SILU) or not _suit(hidden_states, conv_state, weight, bias):
         return None
     out: Tensor = _native.causal_conv1d(

@@ -8,7 +8,6 @@ from typing import Any, ClassVar, TypeAlias
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from transformers.cache_utils import DynamicLayer
 
 from eaves import KVCache
 from eaves._cache import put_together, taken_apart
@@ -16,8 +15,16 @@ from eaves.transformers._deferred import CPU, Deferred, outside_graph
 
 KEYS, VALUES = 0, 1
 
-_Moment: TypeAlias = tuple[int, int]
-"""The length of some pages, and how often they had been cropped or reordered."""
+
+class _Era:
+    """The time between two crops or reorderings. The states that were handed out in it keep it alive."""
+
+    store: KVCache | None = None
+    """The pages as they were at its end."""
+
+
+_Moment: TypeAlias = tuple[int, _Era]
+"""The length of some pages, and when they had it."""
 _wrapper: Any = Tensor._make_wrapper_subclass
 
 _STORES: "weakref.WeakValueDictionary[int, KVCache]" = weakref.WeakValueDictionary()
@@ -61,7 +68,9 @@ class Pages:
         self.store, self.dtype, self.lasting = store, dtype, lasting
         self.batch, self.heads, self.length = len(lengths), form["kv_heads"], max(lengths, default=0)
         self.widths: tuple[int, int] = (form["head_dim"], form["value_dim"])
-        self.rearrangements = 0
+        self._era = _Era()
+        self._watched: list[tuple[Tensor, int]] = []
+        """The version counters of copies that stand for the pages in a model, and their first values."""
         self.unpacked: tuple[Tensor, Tensor] | None = None
         self.latest: _Moment | None = None
         """That of the states that stand for just what the pages hold, if there are any."""
@@ -84,6 +93,8 @@ class Pages:
         """`append` and `states`, with the checks made natively. Does nothing unless the step is ordinary."""
         if is_dynamo_compiling() or self.unpacked or keys.dtype is not self.dtype or torch.is_grad_enabled():
             return None
+        if self._watched:
+            self.check_unwritten()
         added = self.store._pages.append_step(keys, values)
         if added is None:
             return None
@@ -96,7 +107,7 @@ class Pages:
         key_width, value_width = self.widths
         keys = _wrapper(PagedKeys, (batch, heads, length, key_width), dtype=dtype, device=CPU)
         values = _wrapper(PagedValues, (batch, heads, length, value_width), dtype=dtype, device=CPU)
-        self.latest = moment = (length, self.rearrangements)
+        self.latest = moment = (length, self._era)
         keys.origin = values.origin = (self, moment, [])
         return keys, values
 
@@ -111,30 +122,61 @@ class Pages:
             )
 
     def crop(self, length: int) -> None:
+        self._end_era()
         self.store.crop([length] * self.batch)
-        self.length, self.latest = length, None
-        self.rearrangements += 1
+        self.length = length
 
     def select(self, indices: Tensor) -> None:
         rows = torch.arange(self.batch)[indices].tolist()
+        self._end_era()
         self.store.reorder(rows)
-        self.batch, self.latest = len(rows), None
-        self.rearrangements += 1
+        self.batch = len(rows)
+
+    def _end_era(self) -> None:
+        ended, self._era, self.latest = weakref.ref(self._era), _Era(), None
+        if (era := ended()) is not None:
+            era.store = copy.copy(self.store)
 
     def last(self, count: int) -> "Pages":
         """These pages if they hold no more than `count` tokens, and else a copy of the last `count`."""
         if self.length <= count:
             return self
         description, arrays = taken_apart(self.store)
-        parts = {name: arrays[name][:, :, self.length - count :] for name in "kv"}
-        parts["lengths"] = arrays["lengths"].clip(max=count)
-        return Pages(put_together(description, parts.__getitem__), self.dtype, self.lasting)
+        for name in "kv":
+            by_item = arrays[name].reshape(self.heads, self.batch, self.length, arrays[name].shape[2])
+            arrays[name] = by_item.swapaxes(0, 1)[:, :, self.length - count :]
+        arrays["lengths"] = arrays["lengths"].clip(max=count)
+        pages = Pages(put_together(description, arrays.__getitem__), self.dtype, self.lasting)
+        pages._watched = self._watched
+        return pages
 
     def read(self) -> tuple[Tensor, Tensor]:
         """Copies of the real values, in the model's type."""
         read = outside_graph(self.store.read) if is_dynamo_compiling() else self.store.read
         states: tuple[Tensor, Tensor] = read(self.dtype)
         return states
+
+    def read_watched(self) -> tuple[Tensor, Tensor]:
+        """As `read`, for code that may write to the copies, as `check_unwritten` then tells."""
+        if is_dynamo_compiling():
+            return self.read()
+        # An inference tensor has no version counter.
+        with torch.inference_mode(False):
+            states = self.read()
+            for tensor in states:
+                # This shares the counter, and lets the memory go.
+                witness = tensor.detach()
+                witness.data = tensor.new_empty(0)
+                self._watched.append((witness, witness._version))
+        return states
+
+    def check_unwritten(self) -> None:
+        if any(witness._version != version for witness, version in self._watched):
+            raise ValueError(
+                "the keys or values that update returned were changed in place, but a cache with a dtype "
+                "returns copies; call reset(), and write to cache.layers[i].keys and .values instead"
+            )
+        self._watched.clear()
 
     def unpack(self) -> tuple[Tensor, Tensor]:
         """Gives up the pages for ordinary tensors."""
@@ -148,9 +190,17 @@ class Pages:
             del self.store
         return self.unpacked
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_era", "_watched", "latest")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _era=_Era(), _watched=[], latest=None)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Pages":
         twin = object.__new__(Pages)
-        vars(twin).update(copy.deepcopy(vars(self), memo))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         if twin.unpacked is None and not twin.lasting:
             twin._handle = _handle_of(twin.store)
         return twin
@@ -161,17 +211,15 @@ class PagedStates(Deferred):
 
     which: ClassVar[int]
     origin: tuple[Pages, _Moment, list[Tensor]]
-    """Shared by the keys and the values. The list has their copies, once lasting pages have been read."""
+    """Shared by the keys and the values. The list has their copies, if they had to be copied."""
 
     def dense(self) -> Tensor:
-        pages, (length, rearrangements), copies = self.origin
-        if not copies and rearrangements != pages.rearrangements:
-            raise RuntimeError(
-                "these keys or values came from an eaves cache that has since been cropped or reordered; "
-                "clone them first to keep them"
-            )
-        if pages.lasting and not copies:
-            copies += pages.read()
+        pages, moment, copies = self.origin
+        length, era = moment
+        if not copies and era.store is not None:
+            copies += era.store.read(self.dtype)
+        elif not copies and pages.lasting:
+            copies += pages.read_watched() if moment is pages.latest else pages.read()
         return (copies or pages.unpack())[self.which][:, :, :length]
 
     def as_latent(self) -> Tensor:
@@ -194,12 +242,3 @@ def pages_behind(key: Tensor, value: Tensor) -> Pages | None:
         if origin is value.origin and moment is pages.latest and not copies:
             return pages
     return None
-
-
-def length_after_crop(length: int, argument: int) -> int:
-    """Asks transformers: a positive argument is a length to keep in some releases, and an error in others."""
-    stock = DynamicLayer()  # type: ignore[no-untyped-call]
-    stock.keys = stock.values = torch.empty(1).expand(length, 1)
-    stock.is_initialized = True
-    stock.crop(argument)
-    return stock.keys.shape[0]

@@ -17,9 +17,9 @@ _KINDS = ("conv", "recurrent")
 
 def taken_apart(layer: Any) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
     """The type and rank of each state that it holds, and the states, widened to a type that NumPy has."""
-    if layer.record_past:
-        raise ValueError("it is recording its past, for speculative decoding")
-    conv = [state if layer.has_previous_state[index] else None for index, state in layer.conv_states.items()]
+    conv = [
+        _last_inputs(layer, index) if layer.has_previous_state[index] else None for index in layer.conv_states
+    ]
     description, arrays = {}, {}
     for kind, states in zip(_KINDS, (conv, list(layer.recurrent_states.values())), strict=True):
         description[kind] = [
@@ -30,6 +30,12 @@ def taken_apart(layer: Any) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
                 wide = x.detach().to(torch.promote_types(x.dtype, torch.float32))
                 arrays[f"{kind}.{index}"] = wide.contiguous().numpy()
     return description, arrays
+
+
+def _last_inputs(layer: Any, index: int) -> torch.Tensor:
+    """Just one kernel's, though a layer that records its past for speculation may have more or fewer."""
+    state, size = layer.conv_states[index], layer.conv_kernel_size[index]
+    return torch.nn.functional.pad(state, (size - state.shape[-1], 0))
 
 
 def _held(description: Mapping[str, Any]) -> Iterator[tuple[str, int, Any]]:

@@ -1,4 +1,4 @@
-"""A `Cache` as a file: each layer's kind, and its states as a `KVCache`. See docs/transformers.md."""
+"""A `Cache` as a file: each layer's kind, and its states as a `KVCache`. See docs/transformers-cache.md."""
 
 from types import NoneType
 from typing import Any
@@ -12,8 +12,8 @@ from eaves import _cache_file
 from eaves._arrays import LONG_NAMES, dtype_name
 from eaves._cache import check_saved, put_together, taken_apart
 from eaves._cache_file import AnyPath, Damaged, Reader, fields
-from eaves.transformers import _recurrent
-from eaves.transformers._cache import PAGED_DTYPES, Cache, InPlaceLayer
+from eaves.transformers import _identity, _packed_cache, _recurrent
+from eaves.transformers._cache import PAGED_DTYPES, PARTIAL, Cache, InPlaceLayer
 from eaves.transformers._pages import Pages
 from eaves.transformers._stored import StoredLayer, StoredWindowLayer
 
@@ -27,6 +27,17 @@ _LAYER_KINDS = {
 }
 _MODEL_DTYPES = {name: getattr(torch, LONG_NAMES[name]) for name in ("f32", "f64", "bf16", "f16")}
 _STORAGE_FIELDS = {"dtype": str, "rotate_k": bool, "rotate_v": bool}
+_FIELDS: dict[str, type | tuple[type, ...]] = {"storage": (dict, NoneType), "grows": bool, "layers": list}
+_FIELDS_SINCE_2: dict[str, type | tuple[type, ...]] = {
+    "model": (dict, NoneType),
+    "last_write": (list, NoneType),
+    "packed": (dict, list, str, int, float, bool, NoneType),
+}
+_STORAGE_FIELDS_SINCE_2 = {
+    "center_k": (bool, NoneType),
+    "k_scale": (float, NoneType),
+    "v_scale": (float, NoneType),
+}
 _LAYER_FIELDS: dict[str, type | tuple[type, ...]] = {
     "kind": str,
     "window": (int, NoneType),
@@ -36,6 +47,10 @@ _LAYER_FIELDS: dict[str, type | tuple[type, ...]] = {
 
 
 def save(cache: Cache, path: AnyPath) -> None:
+    cache._progress.check(cache)
+    _packed_cache.settle(cache)
+    if cache._is_partial:
+        raise ValueError(f"this cache cannot be saved: {PARTIAL}")
     for index, layer in enumerate(cache.layers):
         if type(layer) not in _LAYER_KINDS:
             raise ValueError(
@@ -43,7 +58,6 @@ def save(cache: Cache, path: AnyPath) -> None:
                 "full, sliding-window and linear attention; pickle this cache instead"
             )
     layers = []
-    # Older releases of safetensors spoil a file that has no tensor, so even an empty cache has this one.
     arrays = {"seen": np.zeros(len(cache.layers), np.int64)}
     for index, layer in enumerate(cache.layers):
         entry = {**_kind_of(layer), "model_dtypes": None, "cache": None}
@@ -53,8 +67,15 @@ def save(cache: Cache, path: AnyPath) -> None:
             raise ValueError(f"the keys and values of layer {index} cannot be saved: {error}") from None
         arrays |= {f"layers.{index}.{name}": array for name, array in parts.items()}
         layers.append(entry)
-    grows = cache.layer_class_to_replicate is not None
-    _cache_file.write(path, _KIND, {"storage": cache._storage, "grows": grows, "layers": layers}, arrays)
+    description = {
+        "storage": cache._storage and dict.fromkeys(_STORAGE_FIELDS_SINCE_2) | cache._storage,
+        "grows": cache.layer_class_to_replicate is not None,
+        "layers": layers,
+        "model": cache._identity,
+        "last_write": cache._progress.unverified(),
+        "packed": getattr(cache, "_eaves_packed", None),
+    }
+    _cache_file.write(path, _KIND, description, arrays)
 
 
 def _describe(layer: Any, entry: dict[str, Any]) -> tuple[dict[str, Any], int]:
@@ -65,6 +86,8 @@ def _describe(layer: Any, entry: dict[str, Any]) -> tuple[dict[str, Any], int]:
     if (held := _held_by(layer)) is None:
         return {}, 0
     pages, dtypes = held
+    if entry["window"]:  # It holds more while it records its past for speculative decoding.
+        pages = pages.last(entry["window"] - 1)
     entry["cache"], parts = taken_apart(pages.store)
     entry["model_dtypes"] = [dtype_name("dtype", dtype) for dtype in dtypes]
     return parts, layer.get_seq_length()
@@ -99,25 +122,42 @@ def load(kind: type[Cache], path: AnyPath, config: PreTrainedConfig | None) -> C
     if not isinstance(config, PreTrainedConfig | None):
         raise TypeError(f"config must be a model's configuration or None, got {type(config).__name__}")
     with _cache_file.opened(path, _KIND) as file:
-        whole = fields(file.description, {"storage": (dict, NoneType), "grows": bool, "layers": list})
-        storage = {} if whole["storage"] is None else fields(whole["storage"], _STORAGE_FIELDS)
+        is_new = file.version > 1
+        whole = fields(file.description, _FIELDS | (_FIELDS_SINCE_2 if is_new else {}))
+        storage = whole["storage"] or {}
+        if whole["storage"] is not None:
+            fields(storage, _STORAGE_FIELDS | (_STORAGE_FIELDS_SINCE_2 if is_new else {}))
         try:
             cache = kind(**storage)
-        except TypeError as error:
+            if last_write := whole.get("last_write"):
+                cache._progress.resume(*last_write)
+        except (TypeError, ValueError) as error:
             raise Damaged(error) from None
+        if (model := whole.get("model")) is not None:
+            _identity.check(model)
         entries = whole["layers"]
         if file.shape("seen", "I64", 1) != [len(entries)]:
             raise Damaged(f"'seen' must have a count for each of its {len(entries)} layers")
         for index, (entry, seen) in enumerate(zip(entries, file.array("seen").tolist(), strict=True)):
             _check(file, entry, index, seen, storage)
             entry["seen"] = seen
-        if config is not None and not entries:
-            return kind(config, **storage)
-        if config is not None and (misfit := _misfit(entries, config)):
-            raise ValueError(f"{file.path} was not saved from a model with this config: {misfit}")
-        cache.layers = [_layer(file, entry, index, storage) for index, entry in enumerate(entries)]
+        cache.layers = [
+            _layer(file, entry, index, cache._storage or {}) for index, entry in enumerate(entries)
+        ]
+    if config is not None and not entries:
+        return kind(config, **storage)
+    given = None if config is None else _identity.of_config(config)
+    if (
+        config
+        and given
+        and (misfit := _misfit(entries, config) or (model and _identity.difference(model, given)))
+    ):
+        raise ValueError(f"{file.path} was not saved from a model with this config: {misfit}")
+    cache._identity, cache._source = model or given, str(file.path)
     if not whole["grows"]:
         cache.layer_class_to_replicate = None
+    if whole.get("packed") is not None:
+        vars(cache)["_eaves_packed"] = whole["packed"]
     return cache
 
 
@@ -142,7 +182,7 @@ def _check(file: Reader, entry: Any, index: int, seen: int, storage: dict[str, A
         raise Damaged(f"layer {index} has {dtypes!r:.100} as the model's dtypes")
     widest = torch.promote_types(*(_MODEL_DTYPES[name] for name in dtypes))
     for name, needed in (storage or {"dtype": dtype_name("dtype", widest)}).items():
-        if form[name] != needed:
+        if name in _STORAGE_FIELDS and form[name] != needed:
             raise Damaged(f"layer {index} has {form[name]} as {name}, but the cache has {needed}")
 
 
