@@ -25,7 +25,7 @@ build: | $(VENV)/bin/maturin
 
 test: $(VENV)/.has-dev build
 	$(IN_VENV) cargo test --workspace
-	$(IN_VENV) pytest
+	$(IN_VENV) pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(VENV)/.has-dev
 	cargo fmt --all --check
