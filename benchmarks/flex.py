@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from eaves.cli.memory import with_peak_growth
+from eaves._bench.memory import with_peak_growth
 from eaves.torch import flex_attention
 
 HEADS, WIDTH = 8, 64

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as by_torch
 
 from eaves import scaled_dot_product_attention as by_eaves
-from eaves.cli.timing import Comparison, in_turns, timer_of
+from eaves._bench.timing import Comparison, in_turns, timer_of
 
 # A name, the call, and what it is compared with.
 Job = tuple[str, Callable[[], Tensor], Callable[[], Tensor]]

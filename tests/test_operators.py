@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import eaves
 import eaves.torch
 import variants
-from eaves import _dispatch, _operators
+from eaves._torch import dispatch, operators
 from support import assert_close, leaves, qkv, randn, torch_math
 
 
@@ -26,7 +26,7 @@ def compiled(function, **options):
 
 
 def operands(tensors, **options):
-    return tuple(_dispatch._operands(dict(zip("qkv", tensors, strict=True)) | options))
+    return tuple(dispatch._operands(dict(zip("qkv", tensors, strict=True)) | options))
 
 
 OPERANDS = {
@@ -43,15 +43,15 @@ OPERANDS = {
 def test_opcheck(name):
     checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
     checks += ["test_aot_dispatch_dynamic"] * (name == "varlen")
-    results = torch.library.opcheck(_operators.attention, OPERANDS[name](), test_utils=checks)
+    results = torch.library.opcheck(operators.attention, OPERANDS[name](), test_utils=checks)
     assert set(results.values()) == {"SUCCESS"}
 
 
 def test_opcheck_of_the_backward_operator():
     inputs = operands(transposed(qkv()), **variants.variants(9, 21)["all"])
-    out, lse, stats = _operators.attention(*inputs)
+    out, lse, stats = operators.attention(*inputs)
     arguments = (out * 2, lse * 2, out, stats, 0b11101, *inputs)
-    assert set(torch.library.opcheck(_operators.attention_backward, arguments).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(operators.attention_backward, arguments).values()) == {"SUCCESS"}
 
 
 def test_one_compiled_graph_serves_every_length():

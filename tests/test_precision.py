@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import eaves
 import reference
 import variants
-from eaves.cli.probes import product_types
+from eaves._bench.probes import product_types
 from support import assert_close, assert_matches_reference, qkv, rms
 
 SIXTEEN_BIT = [torch.bfloat16, torch.float16]

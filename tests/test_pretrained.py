@@ -9,7 +9,7 @@ import eaves
 import eaves.torch
 import eaves.transformers
 import reference
-from eaves.cli.probes import product_types
+from eaves._bench.probes import product_types
 from eaves.transformers import Cache, _attention
 from tiny_models import assert_same
 

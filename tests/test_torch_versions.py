@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from eaves._torch_hooks import OLDEST
+from eaves._torch.versions import OLDEST
 from support import run_python
 
 ROOT = Path(__file__).parent.parent
@@ -60,7 +60,7 @@ def test_a_torch_without_the_private_functions_still_works():
             del torch.Tensor.__dlpack_c_exchange_api__
         q, k, v = support.qkv()
         expected = eaves.attention(q.numpy(), k.numpy(), v.numpy())
-        import eaves._torch_hooks
+        import eaves._torch.versions
         for name, owner in owners.items():
             setattr(owner, name, saved[name])
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from eaves import _ragged
+from eaves._torch import ragged as _ragged
 from eaves.transformers import _attention, _batching
 from tiny_models import eager_and_eaves, needs_recent_transformers, tiny_config
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import importlib
 from types import ModuleType
 
-from . import _native
-from ._attention import attention, attention_varlen, merge
-from ._cache import KVCache
-from ._drop_in import scaled_dot_product_attention
-from ._linear import causal_conv1d, gated_delta_rule
-from ._plan import Plan, Step, backends, compute_types, explain
-from ._quantized import Quantized, quantize
+from eaves import _migration, _native  # noqa: F401
+from eaves._core.attention import attention, attention_varlen, merge
+from eaves._core.blocks import Quantized, quantize
+from eaves._core.cache import KVCache
+from eaves._core.drop_in import scaled_dot_product_attention
+from eaves._core.linear import causal_conv1d, gated_delta_rule
+from eaves._core.plan import Plan, Step, backends, compute_types, explain
 
 __all__ = [
     "KVCache",
@@ -30,6 +30,9 @@ __all__ = [
     "scaled_dot_product_attention",
 ]
 __version__: str = _native.VERSION
+
+for _name in __all__:
+    globals()[_name].__module__ = __name__  # Pickles hold this name, so it must outlast the layout.
 
 
 def __dir__() -> list[str]:

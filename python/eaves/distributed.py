@@ -10,9 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 import eaves
-from eaves import _dispatch, _native
-from eaves._arrays import refuse_masked
-from eaves._attention import drops_weights
+from eaves import _native
+from eaves._core.arrays import refuse_masked
+from eaves._core.attention import drops_weights
+from eaves._torch import dispatch
 
 __all__ = ["attention"]
 
@@ -52,7 +53,7 @@ def attention(
     def attend_to_shard() -> tuple[int, object]:
         local = _shard_options(options, q.shape[-2], lengths, rank)
         wide = torch.float64 if q.dtype == torch.float64 else torch.float32
-        queries, k, v = _dispatch.autocast(q, k_shard, v_shard)
+        queries, k, v = dispatch.autocast(q, k_shard, v_shard)
         out, _, stats = _native.forward(queries, k, v, {**local, "return_lse": True, "out_dtype": wide}, True)
         _check_output(options, out.shape)
         partial.append(torch.cat([out, stats], dim=-1).contiguous())

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import eaves
-from eaves.cli import contenders, main, probes, timing
-from eaves.cli.contenders.flex import Flex
-from eaves.cli.roofline import ceilings, checks
+from eaves._bench import peers, probes, timing
+from eaves._bench.peers.flex import Flex
+from eaves._bench.roofline import ceilings, checks
+from eaves.cli import main
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +26,7 @@ def brief_measurements(monkeypatch):
 @pytest.fixture(autouse=True)
 def flex_form(monkeypatch):
     """FlexAttention takes many seconds to compile, so it runs only where a test calls this."""
-    forms = contenders.PEERS[0].forms
+    forms = peers.PEERS[0].forms
     compiled = {name: form for name, form in forms.items() if isinstance(form, Flex)}
     for name in compiled:
         monkeypatch.delitem(forms, name)

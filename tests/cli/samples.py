@@ -9,8 +9,8 @@ import time
 from unittest import mock
 
 import eaves
-from eaves.cli.contenders import open_vino
-from eaves.cli.inputs import make_inputs
+from eaves._bench.inputs import make_inputs
+from eaves._bench.peers import open_vino
 
 right = eaves.scaled_dot_product_attention
 not_a_function = 3

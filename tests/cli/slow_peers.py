@@ -5,7 +5,7 @@ import os
 import pytest
 from test_cli_peers import forms_of
 
-from eaves.cli import contenders
+from eaves._bench import peers
 
 
 def test_compiled_flex_is_a_form_of_torch(flex_form, run_json):
@@ -28,7 +28,7 @@ def test_compiled_flex_is_a_form_of_torch(flex_form, run_json):
     ],
 )
 def test_llama_cpp_is_a_peer_when_its_library_is_named(options, forms, monkeypatch, run_json):
-    monkeypatch.setattr(contenders, "PEERS", ())
+    monkeypatch.setattr(peers, "PEERS", ())
     (result,) = run_json(f"bench --rounds 1 {options} --ggml", os.environ["EAVES_TEST_GGML"])["results"]
     assert len(forms_of(result, "llama.cpp")) == forms
     assert [failure["kind"] for failure in result["failures"]] == ([] if forms else ["unsupported"])

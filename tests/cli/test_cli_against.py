@@ -7,18 +7,19 @@ from xml.etree import ElementTree
 import pytest
 import samples
 
-from eaves.cli import contenders, main
-from eaves.cli.contenders import open_vino
-from eaves.cli.contenders.forms import Contender
-from eaves.cli.errors import ContenderError
-from eaves.cli.guard import stage
-from eaves.cli.guard.worker import Worker
-from eaves.cli.workloads import WORKLOADS
+from eaves._bench import peers
+from eaves._bench.errors import ContenderError
+from eaves._bench.guard import stage
+from eaves._bench.guard.worker import Worker
+from eaves._bench.peers import open_vino
+from eaves._bench.peers.forms import Contender
+from eaves._bench.workloads import WORKLOADS
+from eaves.cli import main
 
 
 @pytest.fixture(autouse=True)
 def no_peers(monkeypatch):
-    monkeypatch.setattr(contenders, "PEERS", ())
+    monkeypatch.setattr(peers, "PEERS", ())
 
 
 def libraries(result):
@@ -106,11 +107,11 @@ def test_a_plain_kernel_runs_what_it_can_and_the_rest_is_explained(run_json, tmp
 
 def test_a_failing_peer_is_named_and_the_others_are_timed(run_json, monkeypatch):
     order = (samples.chatty, samples.segfaults, samples.scribbles, samples.slightly_wrong, samples.chatty)
-    peers = [
-        contenders.Peer(name, (), {"f": functools.partial(samples.form, kernel)})
+    faulty = [
+        peers.Peer(name, (), {"f": functools.partial(samples.form, kernel)})
         for name, kernel in zip("abcde", order, strict=True)
     ]
-    monkeypatch.setattr(contenders, "PEERS", peers)
+    monkeypatch.setattr(peers, "PEERS", faulty)
     (result,) = run_json("bench small --rounds 1")["results"]
     assert libraries(result) == {"eaves", "a", "e"}
     failures = [(failure["library"], failure["kind"]) for failure in result["failures"]]

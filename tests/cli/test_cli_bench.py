@@ -5,10 +5,11 @@ import pytest
 import torch
 
 import eaves
-from eaves.cli import contenders, figures, main, measure
-from eaves.cli.memory import with_peak_growth
-from eaves.cli.probes import Probe
-from eaves.cli.timing import Comparison, Timing, in_turns, take_turns
+from eaves._bench import measure, peers
+from eaves._bench.memory import with_peak_growth
+from eaves._bench.probes import Probe
+from eaves._bench.timing import Comparison, Timing, in_turns, take_turns
+from eaves.cli import figures, main
 
 ALL = {"eaves", "torch", "onnxruntime", "openvino"}
 
@@ -43,14 +44,14 @@ def test_figures_follow_from_the_rounds(run_json):
     report = run_json("bench small --rounds 3 --threads 1")
     assert report["machine"]["threads"] == torch.get_num_threads() == 1
     (result,) = report["results"]
-    ours, *peers = result["contenders"]
+    ours, *others = result["contenders"]
     for entry in result["contenders"]:
         assert entry["seconds"] == sorted(entry["rounds"])[1]
         assert entry["gflops"] == pytest.approx(4 * 64**3 / entry["seconds"] / 1e9)
         assert entry["roof_share"] == pytest.approx(result["roof"]["seconds"] / entry["seconds"])
         rivals = [x["seconds"] for x in result["contenders"] if x["library"] == entry["library"]]
         assert entry["best_form"] == (entry["seconds"] == min(rivals))
-    for entry in peers:
+    for entry in others:
         assert entry["eaves_speedup"] == pytest.approx(entry["seconds"] / ours["seconds"])
 
 
@@ -131,7 +132,7 @@ def test_a_tie_is_no_win_and_keeps_its_figure_in_json(made_up_rounds, run_json, 
 def test_the_roof_is_that_of_the_products_that_the_inputs_allow(
     options, peaks, products, made_up_rounds, monkeypatch, run_json, capsys
 ):
-    monkeypatch.setattr(contenders, "PEERS", ())
+    monkeypatch.setattr(peers, "PEERS", ())
     monkeypatch.setattr(measure, "product_types", lambda: list(peaks))
     monkeypatch.setattr(measure, "multiply_probe", lambda kind, _: Probe(None, peaks[kind] * 1e9))
     # Ours takes as long as its 4 * 64**3 operations would at 40 GFLOP/s.

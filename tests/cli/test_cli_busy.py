@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 import pytest
 
-from eaves.cli import main, probes
-from eaves.cli.results import Entry, Measurement
-from eaves.cli.roofline import survey
-from eaves.cli.roofline.ceilings import Ceilings
-from eaves.cli.roofline.loops import Profile, bind
-from eaves.cli.timing import Timing
+from eaves._bench import probes
+from eaves._bench.results import Entry, Measurement
+from eaves._bench.roofline import survey
+from eaves._bench.roofline.ceilings import Ceilings
+from eaves._bench.roofline.loops import Profile, bind
+from eaves._bench.timing import Timing
+from eaves.cli import main
 
 
 @dataclass(frozen=True)

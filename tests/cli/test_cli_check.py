@@ -71,8 +71,8 @@ def test_the_other_commands_need_only_numpy(tmp_path):
     assert [entry["library"] for entry in small["contenders"]] == ["eaves"]
     assert train["left_out"] == ["not run: gradients need torch"]
 
-    shrink = "from eaves.cli.roofline import ceilings; ceilings.MEMORY_BYTES = 1 << 22"
-    shrink += "; from eaves.cli.roofline import survey; survey.ATTEMPTS = 1"
+    shrink = "from eaves._bench.roofline import ceilings; ceilings.MEMORY_BYTES = 1 << 22"
+    shrink += "; from eaves._bench.roofline import survey; survey.ATTEMPTS = 1"
     page = tmp_path / "page.html"
     roofline = run_with_numpy_alone("roofline", "small", "--rounds", 1, "-o", page, before=shrink)
     assert roofline.returncode == 0, roofline.stderr

@@ -5,11 +5,12 @@ import pytest
 
 import eaves
 from eaves import _native
-from eaves.cli.roofline import caches, findings
-from eaves.cli.roofline.caches import Cache, Caches
-from eaves.cli.roofline.ceilings import Ceilings, for_threads, measure_ceilings
-from eaves.cli.roofline.loops import Profile, bind
-from eaves.cli.workloads import WORKLOADS
+from eaves._bench.roofline import caches
+from eaves._bench.roofline.caches import Cache, Caches
+from eaves._bench.roofline.ceilings import Ceilings, for_threads, measure_ceilings
+from eaves._bench.roofline.loops import Profile, bind
+from eaves._bench.workloads import WORKLOADS
+from eaves.cli.roofline import findings
 
 K, M = 1 << 10, 1 << 20
 ROOFS = Ceilings(2, {"scalar": 10, "f32": 100, "int16": 200}, {"L1": 400, "L2": 100, "memory": 10}, {})

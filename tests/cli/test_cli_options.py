@@ -6,9 +6,9 @@ from dataclasses import asdict
 
 import pytest
 
+from eaves._bench.models.source import located
+from eaves._bench.workloads import WORKLOADS
 from eaves.cli import main
-from eaves.cli.models.source import located
-from eaves.cli.workloads import WORKLOADS
 
 
 @pytest.fixture

@@ -8,15 +8,15 @@ import torch
 from torch.nn.attention.flex_attention import flex_attention
 
 from eaves import _native
-from eaves.cli import contenders
-from eaves.cli.contenders import flex, onnx_runtime
-from eaves.cli.contenders.forms import Contender
-from eaves.cli.errors import ContenderError
-from eaves.cli.guard import hosts, stage
-from eaves.cli.inputs import make_inputs, visible
-from eaves.cli.reference import exact_answer
-from eaves.cli.verify import answer_of, checked_error
-from eaves.cli.workloads import PATTERNS, WORKLOADS, Workload
+from eaves._bench import peers
+from eaves._bench.errors import ContenderError
+from eaves._bench.guard import hosts, stage
+from eaves._bench.inputs import make_inputs, visible
+from eaves._bench.peers import flex, onnx_runtime
+from eaves._bench.peers.forms import Contender
+from eaves._bench.reference import exact_answer
+from eaves._bench.verify import answer_of, checked_error
+from eaves._bench.workloads import PATTERNS, WORKLOADS, Workload
 
 PROMPT = Workload("prompt", 2, 4, 4, 300, 300, 16)
 DECODE = replace(PROMPT, kv_heads=2, queries=1)
@@ -117,7 +117,7 @@ def test_no_compile_is_reported_only_where_flex_would_have_run(flex_form, run_js
 
 @pytest.mark.usefixtures("numpy_workers")
 def test_a_library_that_is_not_ggml_is_named_and_the_command_goes_on(monkeypatch, run_json):
-    monkeypatch.setattr(contenders, "PEERS", ())
+    monkeypatch.setattr(peers, "PEERS", ())
     (result,) = run_json("bench small --rounds 1 --ggml", _native.__file__)["results"]
     ((library, kind, reason),) = [(x["library"], x["kind"], x["reason"]) for x in result["failures"]]
     assert (library, kind) == ("llama.cpp", "import")

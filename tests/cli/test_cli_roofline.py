@@ -5,9 +5,9 @@ from xml.etree import ElementTree
 
 import pytest
 
+from eaves._bench.roofline.ceilings import Ceilings, rate_text
 from eaves.cli import main
 from eaves.cli.report import Table
-from eaves.cli.roofline.ceilings import Ceilings, rate_text
 from eaves.cli.roofline.chart import Dot, chart
 from eaves.cli.roofline.findings import share_text
 from eaves.cli.roofline.labels import shortened

@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from eaves.cli.contenders import user
-from eaves.cli.errors import ContenderError
-from eaves.cli.inputs import make_inputs
-from eaves.cli.reference import exact_answer
-from eaves.cli.verify import answer_of, checked_error
-from eaves.cli.workloads import Workload
+from eaves._bench.errors import ContenderError
+from eaves._bench.inputs import make_inputs
+from eaves._bench.peers import user
+from eaves._bench.reference import exact_answer
+from eaves._bench.verify import answer_of, checked_error
+from eaves._bench.workloads import Workload
 
 PLAIN = Workload("plain", 2, 4, 4, 24, 24, 8)
 CALLS = {

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import reference
-from eaves.cli import reference as cli_reference
-from eaves.cli.contenders.ours import eaves_call
-from eaves.cli.inputs import make_inputs, visible
-from eaves.cli.probes import keys_probe
-from eaves.cli.workloads import PATTERNS, WORKLOADS, Workload
+from eaves._bench import reference as cli_reference
+from eaves._bench.inputs import make_inputs, visible
+from eaves._bench.peers.ours import eaves_call
+from eaves._bench.probes import keys_probe
+from eaves._bench.workloads import PATTERNS, WORKLOADS, Workload
 
 BASE = Workload("base", 3, 4, 2, 20, 300, 8)
 MEANINGS = {

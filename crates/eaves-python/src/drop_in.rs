@@ -1,6 +1,6 @@
 //! The drop-in's short cut for plain calls without dropout.
 //!
-//! torch's contract is in `eaves._contract`. What it says of a call depends only on a [`Signature`], so
+//! torch's contract is in `eaves._core.contract`. What it says of a call depends only on a [`Signature`], so
 //! it is asked once for each, and later calls run no Python code but what records a gradient.
 
 use std::sync::{Arc, Mutex, PoisonError};
@@ -30,7 +30,7 @@ struct Signature {
     enable_gqa: bool,
 }
 
-/// `eaves._contract.Translation`.
+/// `eaves._core.contract.Translation`.
 struct Translation {
     options: Vec<(String, Py<PyAny>)>,
     mask_option: Option<String>,
@@ -59,7 +59,7 @@ impl Signature {
     fn ask(&self, py: Python<'_>) -> PyResult<Translation> {
         let forms = self.forms.map(|(dtype, rank, heads)| (dtype.name(), rank, heads));
         let arguments = (forms, self.mask.map(DType::name), self.is_causal, self.enable_gqa);
-        let original = py.import("eaves._contract")?.call_method1("translate", arguments)?;
+        let original = py.import("eaves._core.contract")?.call_method1("translate", arguments)?;
         let (options, mask_option, heads): (Bound<'_, PyDict>, _, Option<usize>) = original.extract()?;
         Ok(Translation {
             options: options.items().extract()?,
@@ -128,7 +128,7 @@ pub fn drop_in<'py>(
         let (out, stats): (Object<'_>, Object<'_>) = attend(&arrays, &settings, true)?.extract()?;
         let scale = (!scale.is_none()).then(|| float("scale", scale)).transpose()?;
         let call = (out, stats, &translation.original, scale);
-        RECORD.import(py, "eaves._short_cut", "record")?.call1((q, k, v, attn_mask, call)).map(Some)
+        RECORD.import(py, "eaves._torch.short_cut", "record")?.call1((q, k, v, attn_mask, call)).map(Some)
     };
     attempt().or_else(|error: PyErr| if is_refusal(py, &error) { Ok(None) } else { Err(error) })
 }

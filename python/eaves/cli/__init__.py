@@ -5,9 +5,9 @@ import os
 import sys
 from collections.abc import Sequence
 
+from eaves._bench.errors import UsageError
+from eaves._bench.machine import package_version
 from eaves.cli import bench, check, explain, ggml, roofline, spelling
-from eaves.cli.errors import UsageError
-from eaves.cli.machine import package_version
 from eaves.cli.report import show
 
 __all__ = ["main"]

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from eaves._arrays import BLOCK
+from eaves._bench.errors import UsageError
+from eaves._bench.peers import Lineup
+from eaves._bench.peers.ggml import find_library
+from eaves._bench.workloads import ITEM_BYTES, PATTERNS, WORKLOADS, Workload
+from eaves._core.arrays import BLOCK
 from eaves.cli import spelling
-from eaves.cli.contenders import Lineup
-from eaves.cli.contenders.ggml import find_library
-from eaves.cli.errors import UsageError
 from eaves.cli.spelling import positive
-from eaves.cli.workloads import ITEM_BYTES, PATTERNS, WORKLOADS, Workload
 
 TRAITS = ("kv_heads", "dtype", "kv_dtype", "pattern", "compute", "bias", "softcap", "train", "dropout")
 _MOST_SECONDS = 1_000_000

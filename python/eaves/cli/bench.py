@@ -4,14 +4,15 @@ import argparse
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from eaves.cli import arguments, figures, machine, models
-from eaves.cli.contenders import PEERS, installed_peers
-from eaves.cli.errors import UsageError
-from eaves.cli.guard.hosts import start_peers
-from eaves.cli.measure import measure_all
+from eaves._bench import machine
+from eaves._bench.errors import UsageError
+from eaves._bench.guard.hosts import start_peers
+from eaves._bench.measure import measure_all
+from eaves._bench.peers import PEERS, installed_peers
+from eaves._bench.results import Measurement
+from eaves._bench.workloads import WORKLOADS
+from eaves.cli import arguments, figures, models
 from eaves.cli.report import Report, Table
-from eaves.cli.results import Measurement
-from eaves.cli.workloads import WORKLOADS
 
 SUMMARY = "time eaves beside PyTorch, ONNX Runtime, OpenVINO and llama.cpp, or inside a whole model"
 _ROUNDS = 7

@@ -3,15 +3,16 @@
 import argparse
 from dataclasses import asdict, dataclass, replace
 
-from eaves.cli import arguments, machine
-from eaves.cli.contenders import pytorch
-from eaves.cli.contenders.ours import eaves_call
-from eaves.cli.inputs import make_inputs, obstacle
-from eaves.cli.optional import installed
-from eaves.cli.progress import progress
-from eaves.cli.reference import arrays_of, exact_answer, largest_error
+from eaves._bench import machine
+from eaves._bench.inputs import make_inputs, obstacle
+from eaves._bench.optional import installed
+from eaves._bench.peers import pytorch
+from eaves._bench.peers.ours import eaves_call
+from eaves._bench.progress import progress
+from eaves._bench.reference import arrays_of, exact_answer, largest_error
+from eaves._bench.workloads import WORKLOADS, Workload
+from eaves.cli import arguments
 from eaves.cli.report import Cell, Report, Table
-from eaves.cli.workloads import WORKLOADS, Workload
 
 SUMMARY = "compare answers with PyTorch and float64"
 

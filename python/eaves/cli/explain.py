@@ -4,10 +4,11 @@ import argparse
 from dataclasses import asdict
 
 import eaves
-from eaves.cli import arguments, machine
-from eaves.cli.contenders.ours import attention_arguments
-from eaves.cli.errors import UsageError
-from eaves.cli.inputs import make_inputs, obstacle
+from eaves._bench import machine
+from eaves._bench.errors import UsageError
+from eaves._bench.inputs import make_inputs, obstacle
+from eaves._bench.peers.ours import attention_arguments
+from eaves.cli import arguments
 from eaves.cli.report import Report, Table
 
 SUMMARY = "show what a call will do: back end, kernel, tiles and the type of each step"

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from eaves._bench.results import Measurement
+from eaves._bench.timing import Comparison, Timing
+from eaves._bench.workloads import WORKLOADS
 from eaves.cli.report import Cell, Table
-from eaves.cli.results import Measurement
-from eaves.cli.timing import Comparison, Timing
-from eaves.cli.workloads import WORKLOADS
 
 SPREAD_LEGEND = (
     "Time is the median round, +- half the distance between the quartiles; times that overlap are a tie."

@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Literal
 
-from eaves.cli.optional import installed
+from eaves._bench.optional import installed
 
 JSON_VERSION = 1
 Tone = Literal["", "good", "bad", "strong"]

@@ -1,6 +1,6 @@
 """The functions of flash-attn 2, with its signatures, layout and conventions, for CPU tensors."""
 
-from eaves import _torch_hooks  # noqa: F401  It refuses an old torch, so it comes first.
+from eaves._torch import versions  # noqa: F401  It refuses an old torch, so it comes first.
 
 # isort: split
 from eaves.flash_attn import bert_padding as bert_padding

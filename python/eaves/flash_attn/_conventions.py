@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from eaves import _ragged
+from eaves._torch import ragged
 
 BATCHED = ("batch", "tokens", "heads", "width")
 
@@ -34,7 +34,7 @@ def translate(
     return {
         "scale": softmax_scale,
         "causal": bool(causal),
-        "window": _ragged.window(window_size),
+        "window": ragged.window(window_size),
         "softcap": None if softcap <= 0 else softcap,
         "alibi_slopes": alibi_slopes,
     }

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eaves import _ragged
-from eaves._attention import drops_weights
-from eaves._ragged import PACKED, PAGED, check_axes
+from eaves._core.attention import drops_weights
+from eaves._torch import ragged
+from eaves._torch.ragged import PACKED, PAGED, check_axes
 from eaves.flash_attn._conventions import (
     BATCHED,
     batched_lse,
@@ -61,7 +61,7 @@ def flash_attn_func(
     options = translate(q.shape[0], q.shape[2], softmax_scale, causal, window_size, softcap, alibi_slopes)
     if _needs_fitting(options, return_attn_probs, lambda: q.shape[1] > k.shape[1]):
         fit_window(options, k.shape[1])
-    out, lse = _ragged.attend_batch(q, k, v, dropout_p=dropout_p, **options)
+    out, lse = ragged.attend_batch(q, k, v, dropout_p=dropout_p, **options)
     return _results(out, batched_lse(lse, options, k.shape[1]) if return_attn_probs else None)
 
 
@@ -128,21 +128,21 @@ def flash_attn_varlen_func(
     """
     check_axes(PACKED, q=q)
     check_axes(PACKED if block_table is None else PAGED, k=k, v=v)
-    cu_q = _ragged.boundaries("cu_seqlens_q", cu_seqlens_q)
+    cu_q = ragged.boundaries("cu_seqlens_q", cu_seqlens_q)
     batch = cu_q.shape[0] - 1
-    cu_k = _ragged.boundaries("cu_seqlens_k", cu_seqlens_k, batch)
+    cu_k = ragged.boundaries("cu_seqlens_k", cu_seqlens_k, batch)
     _refuse_weights(dropout_p, return_attn_probs)
     options = translate(batch, q.shape[1], softmax_scale, causal, window_size, softcap, alibi_slopes)
     if _needs_fitting(options, return_attn_probs, lambda: cu_seqlens_q is not cu_seqlens_k):
         fit_window(options, _most_keys(max_seqlen_k, cu_k))
     if block_table is None:
-        out, lse = _ragged.attend_packed(q, k, v, cu_q, cu_k, dropout_p=dropout_p, **options)
+        out, lse = ragged.attend_packed(q, k, v, cu_q, cu_k, dropout_p=dropout_p, **options)
     else:
         if drops_weights({"dropout_p": dropout_p}):
             raise ValueError("dropout_p must be 0 with a block_table, which is for inference")
-        table = _ragged.integers("block_table", block_table, ("batch", "pages"), batch)
-        _ragged.check_boundaries("keys", cu_k, None)
-        out, lse = _ragged.attend_paged(q, k, v, cu_q, cu_k.diff(), table, **options)
+        table = ragged.integers("block_table", block_table, ("batch", "pages"), batch)
+        ragged.check_boundaries("keys", cu_k, None)
+        out, lse = ragged.attend_paged(q, k, v, cu_q, cu_k.diff(), table, **options)
         out = without_gradient(out, "a call with a block_table", q, k, v)
     return _results(out, packed_lse(lse, options, cu_q, cu_k) if return_attn_probs else None)
 
@@ -214,10 +214,10 @@ def _needs_fitting(options: dict[str, Any], returns_lse: bool, may_lack_keys: Ca
 
 def _most_keys(stated: Any, cu_k: Tensor) -> int:
     """`max_seqlen_k`, where that is no less than the truth."""
-    if not _ragged.is_traced(cu_k):
+    if not ragged.is_traced(cu_k):
         return max(int(stated or 0), int(cu_k.diff().max()))
     most: Any = stated if isinstance(stated, (int, torch.SymInt)) and stated > 0 else _ANY_LENGTH
-    _ragged.require(cu_k.diff() <= most, "max_seqlen_k must be at least the length of each sequence's keys")
+    ragged.require(cu_k.diff() <= most, "max_seqlen_k must be at least the length of each sequence's keys")
     return most  # type: ignore[no-any-return]
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eaves import _ragged
-from eaves._ragged import PAGED, check_axes, integers, require
+from eaves._torch import ragged
+from eaves._torch.ragged import PAGED, check_axes, integers, require
 from eaves.flash_attn._conventions import (
     BATCHED,
     batched_lse,
@@ -100,7 +100,7 @@ def flash_attn_with_kvcache(
     inputs = q, k_cache, v_cache, k, v
     with torch.no_grad():
         if k is None or v is None:
-            out, lse = _ragged.attend_batch(q, k_cache, v_cache, **options)
+            out, lse = ragged.attend_batch(q, k_cache, v_cache, **options)
         else:
             positions = _following(lengths, added)
             if rotary:
@@ -169,7 +169,7 @@ def _append_and_attend(
     old_k, old_v = k_cache[slots], v_cache[slots]
     try:
         k_cache[slots], v_cache[slots] = k, v
-        return _ragged.attend_batch(q, k_cache, v_cache, **options)
+        return ragged.attend_batch(q, k_cache, v_cache, **options)
     except BaseException:
         k_cache[slots], v_cache[slots] = old_k, old_v
         raise

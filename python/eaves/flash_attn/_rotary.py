@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eaves._ragged import require
+from eaves._torch.ragged import require
 
 
 def turn(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

@@ -1,9 +1,12 @@
 """Routes torch's own `scaled_dot_product_attention` to eaves."""
 
-from eaves import _torch_hooks  # noqa: F401  It refuses an old torch, so it comes first.
+from eaves._torch import versions  # noqa: F401  It refuses an old torch, so it comes first.
 
 # isort: split
-from eaves import _dispatch, _linear_operators  # noqa: F401  Loading an exported program needs its operators registered.
+from eaves._torch import (
+    dispatch,  # noqa: F401  Loading an exported program needs its operators registered.
+    linear_operators,  # noqa: F401  Loading an exported program needs its operators registered.
+)
 from eaves.torch import _flops  # noqa: F401
 from eaves.torch._flex import flex_attention
 from eaves.torch._patch import Patch, patch

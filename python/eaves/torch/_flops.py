@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from eaves import _block_operators  # noqa: F401 (It defines its operators.)
-from eaves._operators import unpack
+from eaves._torch import block_operators  # noqa: F401 (It defines its operators.)
+from eaves._torch.operators import unpack
 
 
 def _flops(out: Tensor, operands: tuple[Any, ...], key_products: int, value_products: int) -> int:

@@ -13,7 +13,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from eaves._drop_in import DropInTypeError, DropInValueError
+from eaves._core.drop_in import DropInTypeError, DropInValueError
 from eaves.torch import _checkpoints
 from eaves.torch._report import Route, count
 from eaves.torch._routing import Call, reason_for_torch

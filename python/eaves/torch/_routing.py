@@ -9,8 +9,8 @@ from torch import Tensor
 from torch._guards import CompileContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from eaves import _torch_hooks
-from eaves._operators import depends_on_data
+from eaves._torch import versions
+from eaves._torch.operators import depends_on_data
 
 _PLAIN_TYPES = frozenset({type(None), Tensor, torch.nn.Parameter})
 # They stand for plain tensors while torch.compile traces.
@@ -18,7 +18,7 @@ _STAND_INS = frozenset({"FakeTensor", "FunctionalTensor"})
 
 # eaves uses AMX only on Linux.
 _ONLY_TORCH_HAS_AMX: bool = (
-    sys.platform != "linux" and _torch_hooks.private("cpu._is_amx_tile_supported", lambda: False)()
+    sys.platform != "linux" and versions.private("cpu._is_amx_tile_supported", lambda: False)()
 )
 # An AMX tile has 16 rows; with fewer queries the call is bound by memory, not by products.
 _AMX_QUERIES = 16
@@ -49,7 +49,7 @@ def reason_in_context(tensors: Sequence[Any], *, in_checkpoints: bool = False) -
         return "nested tensor"
     if not query.is_cpu:
         return f"device {query.device.type}"
-    traced = _torch_hooks.has_dispatch_mode()
+    traced = versions.has_dispatch_mode()
     if traced and in_checkpoints:
         modes = _get_current_dispatch_mode_stack()
         traced = any(type(mode).__module__ != "torch.utils.checkpoint" for mode in modes)
@@ -59,9 +59,9 @@ def reason_in_context(tensors: Sequence[Any], *, in_checkpoints: bool = False) -
     for kind in set(map(type, tensors)) - _PLAIN_TYPES:
         if not traced or kind.__name__ not in _STAND_INS:
             return "tensor subclass"
-    if _torch_hooks.has_transform():
+    if versions.has_transform():
         return "function transform"
-    if _torch_hooks.dual_level() >= 0:
+    if versions.dual_level() >= 0:
         return "forward-mode differentiation"
     return None
 
@@ -71,7 +71,7 @@ def reason_for_torch(call: Call) -> str | None:
     query, key, value, mask = tensors = call[:4]
     if why := reason_in_context(tensors):
         return why
-    traced = _torch_hooks.has_dispatch_mode()
+    traced = versions.has_dispatch_mode()
     if not torch.backends.cuda.flash_sdp_enabled():  # type: ignore[no-untyped-call]
         return "sdpa_kernel excludes fused attention"
     if traced and any(depends_on_data(size) for x in tensors if x is not None for size in x.shape):

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eaves import _native, _torch_hooks
+from eaves import _native
+from eaves._torch import versions
 from eaves.torch._report import Route, count
 from eaves.torch._routing import Call
 
@@ -30,7 +31,7 @@ class SecondOrder(torch.autograd.Function):
             pairs = zip_longest(ctx.saved_tensors[1:], needed)
             return d_out, None, *(torch.zeros_like(x) if need else None for x, need in pairs)
         again = torch.is_grad_enabled()
-        if not again and _torch_hooks.dual_level() < 0:
+        if not again and versions.dual_level() < 0:
             return d_out, None, *(None for _ in needed)
         count(Route("torch", "backward pass that is differentiated again"))
         seed, *tensors = ctx.saved_tensors

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from eaves import _drop_in, _torch_hooks
+from eaves._core import drop_in
+from eaves._torch import versions
 from eaves.torch._routing import Call
 from eaves.torch._second_order import SecondOrder
 
@@ -27,9 +28,9 @@ def serve(call: Call) -> Tensor:
     # The fused kernel saves a bool mask's conversion to floats, so the program may reuse the mask.
     if differentiated and mask is not None and mask.dtype is torch.bool:
         mask = _copy(mask)
-    if differentiated and not _torch_hooks.has_dispatch_mode():
+    if differentiated and not versions.has_dispatch_mode():
         query, key, value = map(_with_tokens_outermost, (query, key, value))
-    out = _drop_in.scaled_dot_product_attention(
+    out = drop_in.scaled_dot_product_attention(
         query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
     if query.is_contiguous() or not _is_fused(call):
@@ -66,8 +67,8 @@ def _train_like_math(call: Call) -> Tensor:
     query, key, value = (x.clone(memory_format=torch.contiguous_format) for x in call[:3])
     mask = None if call.attn_mask is None else _copy(call.attn_mask)
     options: dict[str, Any] = {"dropout_p": call.dropout_p, "scale": call.scale}
-    out: Tensor = _drop_in.attend(query, key, value, mask, call.is_causal, call.enable_gqa, options)
-    if _torch_hooks.has_dispatch_mode():  # A compiled graph has no second derivative.
+    out: Tensor = drop_in.attend(query, key, value, mask, call.is_causal, call.enable_gqa, options)
+    if versions.has_dispatch_mode():  # A compiled graph has no second derivative.
         return out.clone(memory_format=torch.contiguous_format)
     return cast(Tensor, SecondOrder.apply(out, options.get("seed"), query, key, value, mask, *call[4:]))
 

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from eaves import _dispatch, _ragged
-from eaves._ragged import PACKED, PAGED, check_axes
+from eaves._torch import dispatch, ragged
+from eaves._torch.ragged import PACKED, PAGED, check_axes
 
 
 class AuxRequest(Protocol):
@@ -66,22 +66,22 @@ def varlen_attn(
         raise ValueError(f"scale must be greater than 0, but got {scale}")
     if return_aux is not None and not hasattr(return_aux, "lse"):
         raise TypeError(f"return_aux must be an AuxRequest, but got {type(return_aux).__name__}")
-    cu_q = _ragged.boundaries("cu_seq_q", cu_seq_q)
+    cu_q = ragged.boundaries("cu_seq_q", cu_seq_q)
     batch = cu_q.shape[0] - 1
-    used = None if seqused_k is None else _ragged.integers("seqused_k", seqused_k, ("batch",), batch)
-    options: dict[str, Any] = {"scale": scale, "window": _ragged.window(window_size)}
+    used = None if seqused_k is None else ragged.integers("seqused_k", seqused_k, ("batch",), batch)
+    options: dict[str, Any] = {"scale": scale, "window": ragged.window(window_size)}
 
     with torch.autocast("cpu", enabled=False):  # Autocast leaves torch's function alone.
         if block_table is None:
-            cu_k = _ragged.boundaries("cu_seq_k", cu_seq_k, batch)
-            out, lse = _ragged.attend_packed(query, key, value, cu_q, cu_k, used, **options)
+            cu_k = ragged.boundaries("cu_seq_k", cu_seq_k, batch)
+            out, lse = ragged.attend_packed(query, key, value, cu_q, cu_k, used, **options)
         else:
             if used is None:
                 raise ValueError("block_table needs seqused_k")
-            for name in _dispatch.differentiated({"query": query, "key": key, "value": value}):
+            for name in dispatch.differentiated({"query": query, "key": key, "value": value}):
                 raise RuntimeError(
                     f"{name} requires a gradient, but block_table is inference-only; use torch.no_grad()"
                 )
-            table = _ragged.integers("block_table", block_table, ("batch", "pages"), batch)
-            out, lse = _ragged.attend_paged(query, key, value, cu_q, used, table, **options)
+            table = ragged.integers("block_table", block_table, ("batch", "pages"), batch)
+            out, lse = ragged.attend_paged(query, key, value, cu_q, used, table, **options)
     return (out, lse.T.contiguous()) if return_aux is not None and return_aux.lse else out

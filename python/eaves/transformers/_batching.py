@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eaves import _ragged
+from eaves._torch import ragged as _ragged
 
 MARK = "write_index"
 """A keyword that only continuous batching passes to an attention function."""

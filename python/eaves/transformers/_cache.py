@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from eaves._cache_file import VERSION, VERSIONS, AnyPath
+from eaves._core.cache_file import VERSION, VERSIONS, AnyPath
 from eaves.transformers import _identity as identity
 from eaves.transformers._cropping import length_after_crop
 from eaves.transformers._deferred import is_traced

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from eaves._cache_file import Damaged, fields
+from eaves._core.cache_file import Damaged, fields
 
 Identity: TypeAlias = dict[str, Any]
 

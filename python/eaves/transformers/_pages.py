@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from eaves import KVCache
-from eaves._cache import put_together, taken_apart
+from eaves._core.cache import put_together, taken_apart
 from eaves.transformers._deferred import CPU, Deferred, outside_graph
 
 KEYS, VALUES = 0, 1

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from transformers import DynamicCache, cache_utils
 
-from eaves._arrays import dtype_name
-from eaves._cache_file import Damaged, Reader, fields
+from eaves._core.arrays import dtype_name
+from eaves._core.cache_file import Damaged, Reader, fields
 
 # Earlier releases lay such a layer out otherwise.
 LAYER: Any = cache_utils.LinearAttentionLayer if hasattr(DynamicCache, "get_recurrent_state") else None

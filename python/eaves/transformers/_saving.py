@@ -8,10 +8,10 @@ import torch
 from transformers import PreTrainedConfig, cache_utils
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
-from eaves import _cache_file
-from eaves._arrays import LONG_NAMES, dtype_name
-from eaves._cache import check_saved, put_together, taken_apart
-from eaves._cache_file import AnyPath, Damaged, Reader, fields
+from eaves._core import cache_file as _cache_file
+from eaves._core.arrays import LONG_NAMES, dtype_name
+from eaves._core.cache import check_saved, put_together, taken_apart
+from eaves._core.cache_file import AnyPath, Damaged, Reader, fields
 from eaves.transformers import _identity, _packed_cache, _recurrent
 from eaves.transformers._cache import PAGED_DTYPES, PARTIAL, Cache, InPlaceLayer
 from eaves.transformers._pages import Pages

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from eaves._arrays import storage_name
-from eaves._cache import SMALL_FORMATS, KVCache
+from eaves._core.arrays import storage_name
+from eaves._core.cache import SMALL_FORMATS, KVCache
 from eaves.transformers._cropping import cropped_copy, length_after_crop
 from eaves.transformers._deferred import is_traced, outside_graph
 from eaves.transformers._pages import KEYS, VALUES, Pages

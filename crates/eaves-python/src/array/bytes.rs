@@ -17,7 +17,7 @@ pub(super) fn borrow_quantized<'py>(
 ) -> PyResult<Option<Array<'py>>> {
     static QUANTIZED: Once<Py<PyType>> = Once::new();
     let py = object.py();
-    if !object.get_type().is_subclass(QUANTIZED.import(py, "eaves._quantized", "Quantized")?)? {
+    if !object.get_type().is_subclass(QUANTIZED.import(py, "eaves._core.blocks", "Quantized")?)? {
         return Ok(None);
     }
     let dtype = storage_named(name, object.getattr(intern!(py, "_format"))?.cast::<PyString>()?)?;

@@ -23,7 +23,7 @@ type Strides = SmallVec<[isize; 5]>;
 /// The package's `_arrays` module, which does what is rare or is easier in Python.
 pub fn helpers(py: Python<'_>) -> PyResult<&Bound<'_, PyModule>> {
     static MODULE: Once<Py<PyModule>> = Once::new();
-    Ok(MODULE.get_or(py, || py.import("eaves._arrays").map(Bound::unbind))?.bind(py))
+    Ok(MODULE.get_or(py, || py.import("eaves._core.arrays").map(Bound::unbind))?.bind(py))
 }
 
 const STORAGE: [DType; 8] =

@@ -1,4 +1,4 @@
-//! The functions of torch that a call on tensors needs. `eaves._torch_hooks` knows where they are.
+//! The functions of torch that a call on tensors needs. `eaves._torch.versions` knows where they are.
 
 use eaves::DType;
 use pyo3::prelude::*;
@@ -23,7 +23,7 @@ impl Hooks {
     pub fn get(py: Python<'_>) -> PyResult<&'static Self> {
         static HOOKS: Once<Hooks> = Once::new();
         HOOKS.get_or(py, || {
-            let (hooks, torch) = (py.import("eaves._torch_hooks")?, py.import("torch")?);
+            let (hooks, torch) = (py.import("eaves._torch.versions")?, py.import("torch")?);
             let hook = |name| hooks.getattr(name).map(Bound::unbind);
             let public = |name| torch.getattr(name).map(Bound::unbind);
             Ok(Self {

@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from eaves.cli.errors import UsageError
+from eaves._bench.errors import UsageError
 from eaves.cli.ggml import compare, launch
 from eaves.cli.report import Report
 from eaves.cli.spelling import positive

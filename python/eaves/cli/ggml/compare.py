@@ -6,9 +6,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
 
-from eaves.cli.errors import UsageError
+from eaves._bench.errors import UsageError
+from eaves._bench.progress import progress
 from eaves.cli.ggml import launch
-from eaves.cli.progress import progress
 from eaves.cli.report import Cell, Report, Table
 
 ROUNDS = 2

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import eaves
-from eaves.cli.errors import UsageError
+from eaves._bench.errors import UsageError
 
 VARIABLE = "GGML_BACKEND_PATH"
 FLASH_ATTENTION = ("-fa", "--flash-attn")

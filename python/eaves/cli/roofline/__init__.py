@@ -6,16 +6,17 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from eaves.cli import arguments, figures, machine
-from eaves.cli.errors import UsageError
-from eaves.cli.guard.hosts import start_peers
+from eaves._bench import machine
+from eaves._bench.errors import UsageError
+from eaves._bench.guard.hosts import start_peers
+from eaves._bench.results import Measurement
+from eaves._bench.roofline.caches import find_caches
+from eaves._bench.roofline.survey import take_survey
+from eaves.cli import arguments, figures
 from eaves.cli.report import Report, Table
-from eaves.cli.results import Measurement
 from eaves.cli.roofline import findings
-from eaves.cli.roofline.caches import find_caches
 from eaves.cli.roofline.page import Section, page
 from eaves.cli.roofline.plots import calls_chart, loops_chart
-from eaves.cli.roofline.survey import take_survey
 
 SUMMARY = "measure this machine's ceilings, and chart eaves, its loops and its peers under them"
 _DEFAULT = ("decode", "small", "large", "long")

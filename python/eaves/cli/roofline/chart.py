@@ -5,8 +5,8 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from eaves._bench.roofline.ceilings import Ceilings
 from eaves.cli.roofline import svg
-from eaves.cli.roofline.ceilings import Ceilings
 from eaves.cli.roofline.labels import Box, Layout, Point, shortened, text_width
 from eaves.cli.roofline.svg import FAINT, GRID, INK
 

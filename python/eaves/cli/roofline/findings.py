@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+from eaves._bench.roofline.caches import size_text
+from eaves._bench.roofline.ceilings import Ceilings, rate_text, threads_text
+from eaves._bench.roofline.loops import Loop, Profile
+from eaves._bench.roofline.survey import Survey
 from eaves.cli.figures import seconds_text
 from eaves.cli.report import Cell, Table
-from eaves.cli.roofline.caches import size_text
-from eaves.cli.roofline.ceilings import Ceilings, rate_text, threads_text
-from eaves.cli.roofline.loops import Loop, Profile
-from eaves.cli.roofline.survey import Survey
 
 LOOPS_LEGEND = (
     "Measured: the ceilings, and each loop's time. Counted: its operations and bytes, so GFLOP/s is a count "

@@ -1,11 +1,11 @@
 """What goes on each chart: whole calls of every contender, or the loops of one call."""
 
-from eaves.cli.roofline.ceilings import threads_text
+from eaves._bench.roofline.ceilings import threads_text
+from eaves._bench.roofline.loops import Profile
+from eaves._bench.roofline.survey import Survey
 from eaves.cli.roofline.chart import Dot, chart
 from eaves.cli.roofline.findings import share_text
 from eaves.cli.roofline.labels import shortened
-from eaves.cli.roofline.loops import Profile
-from eaves.cli.roofline.survey import Survey
 
 
 def calls_chart(cpu: str, survey: Survey) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eaves._ragged import check_axes
+from eaves._torch.ragged import check_axes
 from eaves.torch._flex import tracing
 from eaves.torch._flex.tracing import Mod
 

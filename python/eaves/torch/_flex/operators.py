@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eaves import _native, _operators
+from eaves import _native
+from eaves._torch import operators
 from eaves.torch._flex import blocks
 from eaves.torch._flex.call import Call, parse
 from eaves.torch._flex.graph import F64
@@ -61,8 +62,8 @@ def _doubled(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _fake_forward(tensors: Sequence[Tensor], text: str) -> tuple[Tensor, Tensor, Tensor]:
-    absent = [None] * (len(_operators.TENSORS) + len(_operators.SCALARS) - 3)
-    return _operators.fake_forward(*tensors[:3], *absent)
+    absent = [None] * (len(operators.TENSORS) + len(operators.SCALARS) - 3)
+    return operators.fake_forward(*tensors[:3], *absent)
 
 
 def _new_gradients(*arguments: Any) -> list[Tensor]:
@@ -127,7 +128,7 @@ def _differentiate(ctx: Any, needed: Sequence[bool], d_out: Tensor | None, d_lse
     d_out = out.new_zeros(()).expand_as(out) if d_out is None else d_out
     wanted = [index for index, is_needed in enumerate(needed) if is_needed]
     # In gradient mode, the operator records that it has no derivative of its own.
-    direct = not torch.is_grad_enabled() and _operators.are_plain([d_out, d_lse, *tensors], 2)
+    direct = not torch.is_grad_enabled() and operators.are_plain([d_out, d_lse, *tensors], 2)
     gradients = (_backward if direct else _backward_operator)(
         d_out, d_lse, out, stats, tensors, ctx.text, wanted
     )
@@ -165,5 +166,5 @@ _operator.register_autograd(
 )
 _backward_operator.register_fake(_new_gradients)
 _backward_operator.register_autograd(
-    _operators.AttentionBackward.backward, setup_context=lambda ctx, inputs, output: None
+    operators.AttentionBackward.backward, setup_context=lambda ctx, inputs, output: None
 )

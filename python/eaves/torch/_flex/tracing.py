@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eaves import _dispatch
+from eaves._torch import dispatch
 from eaves.torch._flex import operators
 from eaves.torch._flex.call import Call
 from eaves.torch._flex.graph import F32, F64, INT, Graph, Node, UnsupportedError, lacks
@@ -32,7 +32,7 @@ def attend(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Out, lse and each row's highest score. Tracing anew keeps what the functions capture current."""
     # q, k and v are never taken for captured tensors, whose gradients go another way.
-    tensors = [x.view_as(x) for x in _dispatch.autocast(*inputs)]
+    tensors = [x.view_as(x) for x in dispatch.autocast(*inputs)]
     q, k = tensors[:2]
     score_nodes, mask_nodes, bias = tuple[Node, ...](), tuple[Node, ...](), None
     hides_a_backward = False
@@ -52,7 +52,7 @@ def attend(
     differentiable = {0, 1, 2, bias, *(node.number for node in score_nodes if node.op == "load")}
     tensors = [x if index in differentiable else x.detach() for index, x in enumerate(tensors)]
     if (
-        _dispatch.differentiated({f"tensor {index}": x for index, x in enumerate(tensors)})
+        dispatch.differentiated({f"tensor {index}": x for index, x in enumerate(tensors)})
         and hides_a_backward
     ):
         raise lacks("backward pass through an autograd.Function")

@@ -1,0 +1,1 @@
+"""What the command line measures: workloads, peers, timing, models and the roofline."""

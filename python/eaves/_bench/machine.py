@@ -1,0 +1,65 @@
+"""The machine and the software that a result was measured on."""
+
+import platform
+import subprocess
+import sys
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+
+import eaves
+from eaves import _native
+from eaves._bench.optional import installed
+
+_PACKAGES = ("eaves", "numpy", "torch", "onnxruntime", "openvino", "transformers")
+
+
+@dataclass(frozen=True)
+class Machine:
+    cpu: str
+    backend: str
+    threads: int
+    packages: dict[str, str]
+
+    def describe(self) -> str:
+        packages = ", ".join(f"{name} {version}" for name, version in self.packages.items())
+        threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
+        return f"{self.cpu}, {self.backend} back end, {threads}; {packages}."
+
+
+def set_up(threads: int | None) -> Machine:
+    """Gives torch the thread count that everything else in the run gets, and describes the result."""
+    threads = threads or _native.default_threads()
+    set_torch_threads(threads)
+    one = np.zeros((1, 1), np.float32)
+    packages = {name: package_version(name) for name in _PACKAGES if installed(name)}
+    return Machine(_cpu_name(), eaves.explain(one, one, one).backend, threads, packages)
+
+
+def set_torch_threads(threads: int) -> None:
+    if installed("torch"):
+        import torch
+
+        torch.set_num_threads(threads)
+
+
+def package_version(name: str) -> str:
+    if name == "eaves":
+        return eaves.__version__
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:  # a build under another name, such as onnxruntime-gpu
+        return "of unknown version"
+
+
+def _cpu_name() -> str:
+    name = ""
+    if sys.platform == "darwin":
+        command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+        name = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    elif (info := Path("/proc/cpuinfo")).exists():
+        lines = info.read_text().splitlines()
+        name = next((line.partition(":")[2] for line in lines if line.startswith("model name")), "")
+    return name.strip() or platform.processor() or platform.machine()

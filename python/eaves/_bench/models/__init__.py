@@ -1,0 +1,1 @@
+"""Whole models of transformers as jobs to time."""

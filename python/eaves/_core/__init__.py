@@ -1,0 +1,1 @@
+"""The functions and classes that `eaves` exports. Nothing here imports torch."""

@@ -1,0 +1,70 @@
+"""Dropout seeds as tensors, which a compiled backward pass must not draw again.
+
+To save memory, torch.compile recomputes parts of the forward graph, random operators among them. It heeds
+only the checkpoint policy of a node. The operators here are composite: their bodies run while the graph
+that gets partitioned is traced, and set that policy on the nodes that they make.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from eaves._torch import versions  # It refuses an old torch, so it comes first.
+
+# isort: split
+import torch
+from torch import Tensor
+from torch.fx import traceback
+from torch.utils.checkpoint import CheckpointPolicy
+
+_SEEDS = 1 << 62
+
+
+def draw() -> Tensor:
+    """A seed from torch's generator. It stays a tensor, so that a graph draws a new one on each run."""
+    traced = torch.compiler.is_dynamo_compiling() or versions.has_dispatch_mode()
+    return torch.ops.eaves.draw_seed() if traced else torch.randint(_SEEDS, (), device="cpu")
+
+
+def kept(seed: Tensor) -> Tensor:
+    """The same seed, which a compiled graph saves for its backward pass."""
+    same: Tensor = torch.ops.eaves.keep_seed(seed)
+    return same
+
+
+def _draw() -> Tensor:
+    if not _saves_nothing():
+        return torch.randint(_SEEDS, (), device="cpu")
+    # A node with this policy is recomputed from the generator's old state. That would not hold for
+    # randint, which inductor replaces by a generator of its own.
+    with _policy(CheckpointPolicy.PREFER_RECOMPUTE):
+        return torch.empty((), dtype=torch.int64, device="cpu").random_(_SEEDS)
+
+
+def _keep(seed: Tensor) -> Tensor:
+    with _policy(CheckpointPolicy.MUST_SAVE):
+        return torch.maximum(seed, seed)  # Inductor would remove a clone, and its policy with it.
+
+
+def _saves_nothing() -> bool:
+    return getattr(sys.modules.get("torch._functorch.config"), "activation_memory_budget", 1) == 0
+
+
+@contextmanager
+def _policy(policy: CheckpointPolicy) -> Iterator[None]:
+    meta = traceback.get_current_meta()
+    # Inside a checkpoint there is a policy already, and torch replays the generator.
+    if not traceback.has_preserved_node_meta() or "recompute" in meta:
+        yield
+        return
+    meta.update(recompute=policy, ac_graph_id=0)
+    try:
+        yield
+    finally:
+        del meta["recompute"], meta["ac_graph_id"]
+
+
+torch.library.define("eaves::draw_seed", "() -> Tensor", tags=(torch.Tag.nondeterministic_seeded,))
+torch.library.impl("eaves::draw_seed", "CompositeImplicitAutograd", _draw)
+torch.library.define("eaves::keep_seed", "(Tensor seed) -> Tensor")
+torch.library.impl("eaves::keep_seed", "CompositeImplicitAutograd", _keep)
