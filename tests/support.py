@@ -6,11 +6,31 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import eaves
 import reference
+
+# What the oldest torch lacks, and the release that has it.
+_TORCH_SINCE = {
+    "refusal of FlexAttention's gradients on a CPU": "2.7",
+    "strict export of block masks": "2.7",
+    "tags for the compiler's caches": "2.7",
+    "AuxRequest": "2.9",
+    "threads to lend": "2.10",
+    "today's varlen_attn": "2.12",
+}
+
+
+def torch_has(feature):
+    return torch.__version__ >= _TORCH_SINCE[feature]
+
+
+def needs_torch(feature):
+    """A mark for a test or a parameter."""
+    return pytest.mark.skipif(not torch_has(feature), reason=f"{feature}: from torch {_TORCH_SINCE[feature]}")
 
 
 def randn(*shape, seed=0, dtype=torch.float32):

@@ -82,7 +82,7 @@ def test_output_has_the_axis_order_of_the_query(order):
     assert sdpa(q, k, v[..., :5]).permute(order).is_contiguous()
 
 
-def test_the_short_cut_never_takes_one_call_for_another():
+def test_the_fast_path_never_takes_one_call_for_another():
     # More kinds of call than it remembers, each of them twice.
     for heads in [*range(2, 40)] * 2:
         q, k, v = qkv(2, 3, batch=1, heads=2 * heads, kv_heads=heads, width=2)

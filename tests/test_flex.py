@@ -11,7 +11,7 @@ from torch.nn.attention import flex_attention as stock
 
 from eaves.torch import flex_attention
 from flex_reference import blocks, check, dense, learned, mask_mods, score_mods, with_gradients
-from support import assert_close, qkv, randn, run_python
+from support import assert_close, needs_torch, qkv, randn, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(flex_attention called without|return_lse is deprecated)")
 
@@ -158,7 +158,7 @@ def test_the_signature_is_torchs():
     assert ours[: len(theirs)] == theirs
 
 
-@pytest.mark.skipif(not hasattr(stock, "AuxRequest"), reason="this torch has no AuxRequest")
+@needs_torch("AuxRequest")
 def test_auxiliary_results():
     q, k, v = qkv(kv_heads=4)
     out, aux = flex_attention(q, k, v, lambda s, *_: s * 2, return_aux=stock.AuxRequest(True, True))

@@ -12,7 +12,7 @@ from torch.utils import checkpoint
 import eaves.torch
 from eaves.torch import Route, flex_attention
 from flex_reference import blocks, check, dense, learned, mask_mods, score_mods
-from support import assert_close, qkv, randn
+from support import assert_close, needs_torch, qkv, randn, torch_has
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(flex_attention called without|return_lse is deprecated)")
 
@@ -28,8 +28,7 @@ def check_case(flex, name="table", mask="documents", queries=70, keys=131):
 
 
 def refused_by_torch():
-    """Gradients on a CPU, which torch 2.6 does not refuse."""
-    if torch.__version__ < "2.7":
+    if not torch_has("refusal of FlexAttention's gradients on a CPU"):
         return contextlib.nullcontext()
     return pytest.raises(NotImplementedError, match="backward")
 
@@ -136,10 +135,10 @@ class Layer(torch.nn.Module):
         return flex_attention(q, k, v, self.score_mod, enable_gqa=True)
 
 
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    "strict", [False, pytest.param(True, marks=needs_torch("strict export of block masks"))]
+)
 def test_an_exported_program_is_saved_and_loaded(strict):
-    if strict and torch.__version__ < "2.7":
-        pytest.skip("torch 2.6 cannot export the vmap that builds its block masks")
     layer, inputs, file = Layer(), qkv(), io.BytesIO()
     torch.export.save(torch.export.export(layer, inputs, strict=strict), file)
     file.seek(0)
@@ -160,7 +159,8 @@ def test_checkpointing_and_autocast():
 
 
 def test_a_transformers_model_trains_with_flex_attention():
-    transformers = pytest.importorskip("transformers")
+    import transformers  # Only this test needs it, and it is slow to import.
+
     sizes = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 16, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     ids = torch.randint(50, (2, 40), generator=torch.Generator().manual_seed(0))
@@ -196,7 +196,7 @@ def test_selective_checkpointing_under_the_patch(policy):
     assert list(patch.calls) == [Route("eaves")]
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 takes gradients on a CPU")
+@needs_torch("refusal of FlexAttention's gradients on a CPU")
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
 def test_where_torch_cannot_take_over_the_reason_is_ours(backend):
     inputs = [x.requires_grad_() for x in qkv(kv_heads=4)]

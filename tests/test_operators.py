@@ -8,8 +8,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import eaves
 import eaves.torch
 import variants
-from eaves._torch import dispatch, operators
-from support import assert_close, leaves, qkv, randn, torch_math
+from eaves._torch import operators
+from support import assert_close, leaves, qkv, randn, run_python, torch_math
 
 
 def transposed(tensors):
@@ -26,7 +26,7 @@ def compiled(function, **options):
 
 
 def operands(tensors, **options):
-    return tuple(dispatch._operands(dict(zip("qkv", tensors, strict=True)) | options))
+    return tuple(operators.pack(dict(zip("qkv", tensors, strict=True)) | options))
 
 
 OPERANDS = {
@@ -63,6 +63,22 @@ def test_one_compiled_graph_serves_every_length():
         assert torch.equal(out, drop_in(*eager))
         gradients = torch.autograd.grad(out.sum(), ours), torch.autograd.grad(drop_in(*eager).sum(), eager)
         assert all(map(torch.equal, *gradients))
+
+
+def test_the_first_call_on_tensors_may_be_a_compiled_one():
+    code = """
+        import sys, torch, eaves
+
+        def step(x):
+            x, _ = eaves.causal_conv1d(x, x[0].mT)
+            blocks = eaves.quantize(x, "q8_0")
+            return eaves.scaled_dot_product_attention(x, x, eaves.attention(x, blocks, blocks), None, 1e-9)
+
+        x = torch.linspace(-1, 1, 64).view(1, 2, 32)
+        assert "eaves._torch" not in sys.modules
+        print(torch.equal(torch.compile(step, fullgraph=True, backend="eager")(x), step(x)))
+    """
+    assert run_python(code) == "True"
 
 
 def test_every_option_compiles():

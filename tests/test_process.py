@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import eaves
-from support import qkv, run_python
+from support import needs_torch, qkv, run_python
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
@@ -137,7 +137,7 @@ def test_the_interpreter_exits_while_a_daemon_thread_is_in_a_call(length):
 
 
 @linux_only
-@pytest.mark.skipif(torch.__version__ < "2.10", reason="torch lends its threads from 2.10")
+@needs_torch("threads to lend")
 def test_torch_lends_its_threads_except_in_a_forked_child():
     code = """
         import os, signal, torch

@@ -16,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import eaves.torch
 import reference
 from eaves.torch import Route, _kernels, _routing
+from support import torch_has
 
 SERVED = Route("eaves")
 
@@ -47,7 +48,7 @@ def test_names_imported_earlier_reach_eaves_until_the_block_ends(mode):
 
 
 def cache_tag():
-    return getattr(getattr(torch.compiler, "config", None), "cache_key_tag", None)
+    return torch.compiler.config.cache_key_tag if torch_has("tags for the compiler's caches") else None
 
 
 def test_patches_end_in_any_order_and_count_for_themselves():

@@ -10,7 +10,7 @@ import torch
 import eaves.torch
 from eaves.torch import Route, varlen_attn
 from gpu_reference import assert_same_with_gradients, attend_packed, cumulative, in_pages, packed
-from support import assert_close
+from support import assert_close, needs_torch
 
 # With no queries, no keys, and more queries than keys.
 QUERIES, KEYS = [5, 0, 70, 3, 9, 1], [5, 4, 150, 0, 6, 33]
@@ -19,11 +19,11 @@ WINDOWS = [(-1, -1), (-1, 0), (7, 0), (3, 2), (4, -1)]
 WITH_LSE = SimpleNamespace(lse=True)
 
 
-@pytest.fixture
-def stock():
-    if torch.__version__ < "2.12":
-        pytest.skip("torch has this varlen_attn from 2.12")
-    return importlib.import_module("torch.nn.attention.varlen")
+@pytest.fixture(
+    params=[pytest.param("torch.nn.attention.varlen", marks=needs_torch("today's varlen_attn"), id="stock")]
+)
+def stock(request):
+    return importlib.import_module(request.param)
 
 
 def check(function, window):

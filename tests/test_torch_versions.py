@@ -3,6 +3,9 @@
 import re
 from pathlib import Path
 
+import pytest
+
+from eaves._torch import versions
 from eaves._torch.versions import OLDEST
 from support import run_python
 
@@ -73,3 +76,9 @@ def test_a_torch_without_the_private_functions_still_works():
             print(eaves.attention(q, k, v).dtype)
     """
     assert run_python(code) == "torch.bfloat16"
+
+
+def test_a_private_function_that_has_no_stand_in_fails_only_where_it_is_used():
+    missing = versions._required("_C._no_such_function")
+    with pytest.raises(RuntimeError, match=r"needs torch\._C\._no_such_function .* has none"):
+        missing()

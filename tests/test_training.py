@@ -9,6 +9,7 @@ import eaves
 import eaves.torch
 import reference
 import variants
+from eaves._core import drop_in
 from support import assert_close, leaves, qkv, randn, rms, run_python
 
 
@@ -44,7 +45,8 @@ def test_bf16_gradients_are_as_good_as_torchs(common):
 
 
 @pytest.mark.parametrize("mask", [None, "causal", "bool", "bias"])
-def test_the_drop_ins_short_cut_has_the_gradients_of_the_long_way(mask):
+def test_the_drop_ins_fast_path_has_the_gradients_of_attention(mask, monkeypatch):
+    monkeypatch.delattr(drop_in, "attend")  # So that only the fast path can serve the call.
     bias = randn(9, 11).requires_grad_()
     given = {"bool": bias > -1, "bias": bias}.get(mask)
     inputs = leaves(*qkv(9, 11))
@@ -58,7 +60,7 @@ def test_the_drop_ins_short_cut_has_the_gradients_of_the_long_way(mask):
         "bias": {"bias": given},
     }
     long = eaves.attention(*inputs, scale=0.3, **options[mask])
-    assert type(short.grad_fn) is not type(long.grad_fn)
+    assert type(short.grad_fn) is type(long.grad_fn)
     learned = [*inputs, bias] if mask == "bias" else inputs
     assert all(map(torch.equal, *(torch.autograd.grad(out.square().sum(), learned) for out in (short, long))))
 

@@ -6,7 +6,7 @@ Today's pickles name only public objects, so this table does not grow.
 
 import sys
 
-from ._core import attention, blocks, cache, drop_in, linear, plan
+from eaves._core import attention, blocks, cache, drop_in, linear, plan
 
 sys.modules.update(
     {

@@ -9,16 +9,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-import eaves
 from eaves import _native
 from eaves._core.arrays import refuse_masked
-from eaves._core.attention import drops_weights
-from eaves._torch import dispatch
+from eaves._core.attention import attention as local_attention
+from eaves._core.attention import drops_weights, merge
+from eaves._torch.context import autocast
 
 __all__ = ["attention"]
 
-# Options that may differ, as the CPUs may. All others say what is computed, and must be equal everywhere.
 _MERGED_LATER = ("out", "out_dtype", "return_lse")
+# Options that may differ, as the CPUs may. All others say what is computed, and must be equal everywhere.
 _OWN_OPTIONS = (
     *_MERGED_LATER,
     "k_scale",
@@ -29,7 +29,7 @@ _OWN_OPTIONS = (
     "dropout_p",
     "seed",
 )
-_SHARED_OPTIONS = [name for name in inspect.signature(eaves.attention).parameters if name not in _OWN_OPTIONS]
+_SHARED_OPTIONS = [name for name in inspect.signature(local_attention).parameters if name not in _OWN_OPTIONS]
 _OUTPUT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -53,7 +53,7 @@ def attention(
     def attend_to_shard() -> tuple[int, object]:
         local = _shard_options(options, q.shape[-2], lengths, rank)
         wide = torch.float64 if q.dtype == torch.float64 else torch.float32
-        queries, k, v = dispatch.autocast(q, k_shard, v_shard)
+        queries, k, v = autocast(q, k_shard, v_shard)
         out, _, stats = _native.forward(queries, k, v, {**local, "return_lse": True, "out_dtype": wide}, True)
         _check_output(options, out.shape)
         partial.append(torch.cat([out, stats], dim=-1).contiguous())
@@ -74,8 +74,8 @@ def _merge(parts: list[Tensor], sinks: Any) -> tuple[Tensor, Tensor]:
     """
     maxima, sums = torch.stack([part[..., -2:] for part in parts]).unbind(-1)
     shift = maxima.amax(0).nan_to_num(neginf=0)
-    out, lse = eaves.merge([part[..., :-2] for part in parts], list(maxima - shift + sums.log()))
-    return (out, lse + shift) if sinks is None else eaves.merge([out], [lse + shift], sinks=sinks)
+    out, lse = merge([part[..., :-2] for part in parts], list(maxima - shift + sums.log()))
+    return (out, lse + shift) if sinks is None else merge([out], [lse + shift], sinks=sinks)
 
 
 def _gather(part: Tensor, group: dist.ProcessGroup | None) -> list[Tensor]:

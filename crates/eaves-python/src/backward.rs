@@ -1,13 +1,13 @@
 //! The backward call, for autograd.
 
 use eaves::probe::Profile;
-use eaves::{Gradients, Options, Saved};
+use eaves::{Gradients, Options, Saved, View};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::array::Array;
 use crate::flex::Flex;
-use crate::forward::{inputs, keys, work};
+use crate::forward::{Inputs, keys, work};
 use crate::settings::Settings;
 use crate::{Object, host};
 
@@ -22,10 +22,10 @@ pub fn backward<'py>(
     targets: [Option<Object<'py>>; 4],
     want_sinks: bool,
 ) -> PyResult<Vec<f64>> {
-    differentiate(saved, (d_out, d_lse), options, (targets, want_sinks), Extra::None)
+    differentiate(saved, d_out, d_lse, options, targets, want_sinks, Extra::None)
 }
 
-/// The same for FlexAttention. `parameters` is a dense f64 array for the gradients of the captured tensors.
+/// The same for FlexAttention. `parameters` is a new, dense f64 array for the gradients of the captured tensors.
 #[pyfunction]
 pub fn flex_backward<'py>(
     saved: [Object<'py>; 5],
@@ -37,10 +37,13 @@ pub fn flex_backward<'py>(
     parameters: Option<Object<'py>>,
 ) -> PyResult<()> {
     let mut parameters = parameters.map(|sums| Array::output("parameters", &sums)).transpose()?;
-    let extra = Extra::Flex(&flex, parameters.as_mut().map(Array::zeroed_doubles).transpose()?);
-    differentiate(saved, (d_out, d_lse), options, (targets, false), extra).map(drop)
+    // SAFETY: the one caller, FlexAttention's backward operator, allocates the array for this call alone.
+    let sums = parameters.as_mut().map(|sums| unsafe { sums.zeroed_doubles() }).transpose()?;
+    let extra = Extra::Flex(&flex, sums);
+    differentiate(saved, d_out, d_lse, options, targets, false, extra).map(drop)
 }
 
+/// What a backward call has beyond its options.
 pub enum Extra<'e, 'py> {
     None,
     Profile(&'e Profile),
@@ -49,16 +52,18 @@ pub enum Extra<'e, 'py> {
 
 pub fn differentiate<'py>(
     saved: [Object<'py>; 5],
-    (d_out, d_lse): (&Object<'py>, Option<Object<'py>>),
+    d_out: &Object<'py>,
+    d_lse: Option<Object<'py>>,
     options: &Bound<'py, PyDict>,
-    (targets, want_sinks): ([Option<Object<'py>>; 4], bool),
+    targets: [Option<Object<'py>>; 4],
+    want_sinks: bool,
     extra: Extra<'_, 'py>,
 ) -> PyResult<Vec<f64>> {
     // What is large lies on the heap. torch's autograd is below this frame, and the stack may be small.
-    let (arrays, settings) = (borrow_inputs(&saved, d_out, d_lse.as_ref())?, Settings::boxed(options)?);
-    let views = arrays.iter().map(Array::view).collect::<PyResult<Vec<_>>>()?;
-    let saved = Saved::new(&views[0], &views[1], &views[2], &views[3], &views[4], &views[5]);
-    let saved = views.get(6).into_iter().fold(saved, Saved::d_lse);
+    let (arrays, settings) = (Operands::borrow(&saved, d_out, d_lse.as_ref())?, Settings::boxed(options)?);
+    let views = arrays.views()?;
+    let saved = Saved::new(&views.q, &views.k, &views.v, &views.out, &views.stats, &views.d_out);
+    let saved = views.d_lse.iter().fold(saved, Saved::d_lse);
 
     let (profile, flex, parameters) = match extra {
         Extra::None => (None, None, None),
@@ -72,11 +77,10 @@ pub fn differentiate<'py>(
         settings.sinks.as_ref().filter(|_| want_sinks).map(|sinks| vec![0.0; sinks.values().len()]);
     let gradients = gradients_in(&mut targets, d_sinks.as_deref_mut(), parameters)?;
 
-    let (q, k, out) = (&arrays[0], &arrays[1], &arrays[3]);
-    let work = work(q, out, keys(k, &settings));
+    let work = work(&arrays.q, &arrays.out, keys(&arrays.k, &settings));
     settings.with_options(|forward| {
         let forward = profile.into_iter().fold(forward, Options::profile);
-        Flex::lend(flex, forward, q.dtype(), |forward| {
+        Flex::lend(flex, forward, arrays.q.dtype(), |forward| {
             host::run(options.py(), forward, settings.threads, work, |forward| {
                 eaves::backward(&saved, *gradients, forward)
             })
@@ -85,20 +89,43 @@ pub fn differentiate<'py>(
     Ok(d_sinks.unwrap_or_default())
 }
 
-/// q, k, v, out, stats, the gradient of out, and that of lse if there is one.
-#[inline(never)]
-fn borrow_inputs<'py>(
-    [q, k, v, out, stats]: &[Object<'py>; 5],
-    d_out: &Object<'py>,
-    d_lse: Option<&Object<'py>>,
-) -> PyResult<Vec<Array<'py>>> {
-    let others = [("out", out), ("stats", stats), ("the gradient of out", d_out)];
-    let others = others.into_iter().chain(d_lse.map(|d_lse| ("the gradient of lse", d_lse)));
-    inputs(q, k, v)?
-        .into_iter()
-        .map(Ok)
-        .chain(others.map(|(name, array)| Array::input(name, array)))
-        .collect()
+/// What a backward call reads, as arrays or as views of them.
+struct Operands<T> {
+    q: T,
+    k: T,
+    v: T,
+    out: T,
+    stats: T,
+    d_out: T,
+    d_lse: Option<T>,
+}
+
+impl<'py> Operands<Array<'py>> {
+    #[inline(never)]
+    fn borrow(
+        [q, k, v, out, stats]: &[Object<'py>; 5],
+        d_out: &Object<'py>,
+        d_lse: Option<&Object<'py>>,
+    ) -> PyResult<Box<Self>> {
+        let Inputs { q, k, v } = Inputs::borrow(q, k, v)?;
+        let (out, stats) = (Array::input("out", out)?, Array::input("stats", stats)?);
+        let d_out = Array::input("the gradient of out", d_out)?;
+        let d_lse = d_lse.map(|d_lse| Array::input("the gradient of lse", d_lse)).transpose()?;
+        Ok(Box::new(Self { q, k, v, out, stats, d_out, d_lse }))
+    }
+
+    #[inline(never)]
+    fn views(&self) -> PyResult<Box<Operands<View<'_>>>> {
+        Ok(Box::new(Operands {
+            q: self.q.view()?,
+            k: self.k.view()?,
+            v: self.v.view()?,
+            out: self.out.view()?,
+            stats: self.stats.view()?,
+            d_out: self.d_out.view()?,
+            d_lse: self.d_lse.as_ref().map(Array::view).transpose()?,
+        }))
+    }
 }
 
 #[inline(never)]

@@ -1,19 +1,20 @@
-//! The drop-in's short cut for plain calls without dropout.
+//! The drop-in's fast path, for plain calls without dropout.
 //!
-//! torch's contract is in `eaves._core.contract`. What it says of a call depends only on a [`Signature`], so
-//! it is asked once for each, and later calls run no Python code but what records a gradient.
+//! The package knows torch's contract. What that says of a call depends only on a [`Signature`], so it is
+//! asked once for each, and later calls run no Python code but what records a gradient.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
 use eaves::DType;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyTuple};
 
 use crate::array::{Array, is_wide_float};
 use crate::error::is_refusal;
-use crate::forward::{attend, inputs};
+use crate::forward::{Inputs, attend};
 use crate::numbers::float;
-use crate::once::Once;
+use crate::once::{Once, intern};
+use crate::package::Package;
 use crate::settings::Settings;
 use crate::torch::Interest;
 use crate::{Object, torch};
@@ -21,21 +22,38 @@ use crate::{Object, torch};
 /// More signatures than a program's models use. Only at rank 3, where the heads are a batch, do they vary.
 const REMEMBERED: usize = 64;
 
+/// All that the contract reads of the query, the keys or the values.
+#[derive(Clone, Copy, PartialEq)]
+struct Form {
+    dtype: DType,
+    rank: usize,
+    heads: usize,
+}
+
+impl Form {
+    fn of(array: &Array<'_>) -> Self {
+        Self { dtype: array.dtype(), rank: array.shape().len(), heads: array.size_from_end(3) }
+    }
+}
+
 #[derive(PartialEq)]
 struct Signature {
-    /// The type, rank and heads of the query, the keys and the values.
-    forms: [(DType, usize, usize); 3],
+    forms: [Form; 3],
     mask: Option<DType>,
     is_causal: bool,
     enable_gqa: bool,
 }
 
-/// `eaves._core.contract.Translation`.
+/// A call in the terms of `attention`.
 struct Translation {
+    /// The options that the flags stand for.
     options: Vec<(String, Py<PyAny>)>,
-    mask_option: Option<String>,
+    /// Whether `attn_mask` is the option `bias`, and not `mask`.
+    mask_is_bias: bool,
     expands_query: bool,
-    original: Py<PyAny>,
+    /// For autograd, which only reads them: `options` as a dict, and the mask's option in a tuple of names.
+    scalars: Py<PyDict>,
+    names: Py<PyTuple>,
 }
 
 impl Signature {
@@ -57,20 +75,28 @@ impl Signature {
 
     #[cold]
     fn ask(&self, py: Python<'_>) -> PyResult<Translation> {
-        let forms = self.forms.map(|(dtype, rank, heads)| (dtype.name(), rank, heads));
+        let forms = self.forms.map(|Form { dtype, rank, heads }| (dtype.name(), rank, heads));
         let arguments = (forms, self.mask.map(DType::name), self.is_causal, self.enable_gqa);
-        let original = py.import("eaves._core.contract")?.call_method1("translate", arguments)?;
-        let (options, mask_option, heads): (Bound<'_, PyDict>, _, Option<usize>) = original.extract()?;
+        let (options, mask_option, query_heads): (Bound<'_, PyDict>, String, Option<usize>) =
+            Package::get()?.translate.bind(py).call1(arguments)?.extract()?;
         Ok(Translation {
             options: options.items().extract()?,
-            mask_option,
-            expands_query: heads.is_some(),
-            original: original.unbind(),
+            mask_is_bias: mask_option == "bias",
+            expands_query: query_heads.is_some(),
+            scalars: options.unbind(),
+            names: PyTuple::new(py, [mask_option])?.unbind(),
         })
     }
 }
 
-/// Returns `None` for all but plain calls, mistaken ones included. `_drop_in.py` then takes over.
+/// The package's eager autograd function. It takes the inputs and a finished call, and returns the output.
+fn record(py: Python<'_>) -> PyResult<&Object<'_>> {
+    static RECORD: Once<Py<PyAny>> = Once::new();
+    let look_up = || Package::get()?.load_torch_layer.call0(py)?.getattr(py, "record");
+    Ok(RECORD.get_or(py, look_up)?.bind(py))
+}
+
+/// Returns `None` for all but plain calls, mistaken ones included. The package then takes over.
 #[pyfunction]
 #[pyo3(signature = (q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa, /))]
 #[expect(clippy::too_many_arguments, reason = "they are torch's")]
@@ -93,15 +119,13 @@ pub fn drop_in<'py>(
         {
             return Ok(None);
         }
-        let arrays = inputs(q, k, v)?;
-        if interest == Interest::Gradient && !is_wide_float(arrays[0].dtype()) {
+        let inputs = Inputs::borrow(q, k, v)?;
+        if interest == Interest::Gradient && !is_wide_float(inputs.q.dtype()) {
             return Ok(None);
         }
         let mask = (!attn_mask.is_none()).then(|| Array::input("attn_mask", attn_mask)).transpose()?;
         let signature = Signature {
-            forms: arrays
-                .each_ref()
-                .map(|array| (array.dtype(), array.shape().len(), array.size_from_end(3))),
+            forms: [&inputs.q, &inputs.k, &inputs.v].map(Form::of),
             mask: mask.as_ref().map(Array::dtype),
             is_causal: is_causal.extract()?,
             enable_gqa: enable_gqa.extract()?,
@@ -117,18 +141,17 @@ pub fn drop_in<'py>(
         if !scale.is_none() {
             settings.set("scale", scale)?;
         }
-        match translation.mask_option.as_deref() {
-            Some("bias") => settings.bias = mask,
-            _ => settings.mask = mask,
-        }
+        *(if translation.mask_is_bias { &mut settings.bias } else { &mut settings.mask }) = mask;
         if interest == Interest::None {
-            return attend(&arrays, &settings, false).map(Some);
+            return attend(&inputs, &settings, false).map(Some);
         }
-        static RECORD: Once<Py<PyAny>> = Once::new();
-        let (out, stats): (Object<'_>, Object<'_>) = attend(&arrays, &settings, true)?.extract()?;
-        let scale = (!scale.is_none()).then(|| float("scale", scale)).transpose()?;
-        let call = (out, stats, &translation.original, scale);
-        RECORD.import(py, "eaves._torch.short_cut", "record")?.call1((q, k, v, attn_mask, call)).map(Some)
+        let results = attend(&inputs, &settings, true)?;
+        let mut scalars = translation.scalars.bind(py).clone();
+        if let Some(scale) = settings.scale {
+            scalars = scalars.copy()?;
+            scalars.set_item(intern!(py, "scale"), scale)?;
+        }
+        record(py)?.call1((q, k, v, attn_mask, (&translation.names, scalars, results))).map(Some)
     };
     attempt().or_else(|error: PyErr| if is_refusal(py, &error) { Ok(None) } else { Err(error) })
 }

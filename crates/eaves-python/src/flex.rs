@@ -9,13 +9,52 @@ use crate::Object;
 use crate::array::Array;
 use crate::error::to_python;
 
-/// `eaves.torch._flex.lowering.Function`, whose fields these are.
-#[derive(FromPyObject)]
-struct Function<'py>(Vec<Source>, Vec<Source>, Vec<(Object<'py>, usize, String)>, (bool, bool));
+/// A traced `score_mod` or `mask_mod`.
+struct Function<'py> {
+    code: Vec<Source>,
+    derivative: Vec<Source>,
+    tables: Vec<Table<'py>>,
+    precision: Precision,
+}
 
-/// The states and size of the blocks, `score_mod` and `mask_mod`.
-#[derive(FromPyObject)]
-pub struct Flex<'py>(Option<(Object<'py>, [usize; 2])>, Option<Function<'py>>, Option<Function<'py>>);
+/// A tensor that a function has captured.
+struct Table<'py> {
+    matrix: Object<'py>,
+    /// Where its gradient starts among the parameters.
+    first_parameter: usize,
+    /// Its original shape, for messages.
+    shape: String,
+}
+
+struct BlockMask<'py> {
+    states: Object<'py>,
+    block_size: [usize; 2],
+}
+
+pub struct Flex<'py> {
+    block_mask: Option<BlockMask<'py>>,
+    score_mod: Option<Function<'py>>,
+    mask_mod: Option<Function<'py>>,
+}
+
+/// Reads a struct from a tuple. PyO3's derive would look the fields up with its `intern!`: see [`crate::once`].
+macro_rules! from_tuple {
+    ($name:ident, $pattern:pat => $value:expr) => {
+        impl<'py> FromPyObject<'_, 'py> for $name<'py> {
+            type Error = PyErr;
+
+            fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+                object.extract().map(|$pattern| $value)
+            }
+        }
+    };
+}
+
+from_tuple!(Function, (code, derivative, tables, double, keeps_denormals) =>
+    Self { code, derivative, tables, precision: Precision { double, keeps_denormals } });
+from_tuple!(Table, (matrix, first_parameter, shape) => Self { matrix, first_parameter, shape });
+from_tuple!(BlockMask, (states, block_size) => Self { states, block_size });
+from_tuple!(Flex, (block_mask, score_mod, mask_mod) => Self { block_mask, score_mod, mask_mod });
 
 impl<'py> Flex<'py> {
     /// Lends `options` with these added, if there are any. `dtype` is q's.
@@ -25,15 +64,16 @@ impl<'py> Flex<'py> {
         dtype: DType,
         call: impl FnOnce(Options<'_>) -> PyResult<T>,
     ) -> PyResult<T> {
-        let Self(blocks, score_mod, mask_mod) = flex.unwrap_or(&Self(None, None, None));
-        let states = blocks.as_ref().map(|(states, _)| Array::input("block_mask", states)).transpose()?;
+        let Self { block_mask, score_mod, mask_mod } =
+            flex.unwrap_or(&Self { block_mask: None, score_mod: None, mask_mod: None });
+        let states = block_mask.as_ref().map(|mask| Array::input("block_mask", &mask.states)).transpose()?;
         let states = states.as_ref().map(Array::view).transpose()?;
         let (score_tables, mask_tables) = (borrow(score_mod)?, borrow(mask_mod)?);
         let (score, mask) = (bind(score_mod, &score_tables)?, bind(mask_mod, &mask_tables)?);
 
         let mut options = options;
-        if let (Some(states), Some((_, size))) = (&states, blocks) {
-            options = options.block_mask(states, *size);
+        if let (Some(states), Some(mask)) = (&states, block_mask) {
+            options = options.block_mask(states, mask.block_size);
         }
         options = match &score {
             Some(score) if dtype == DType::F64 => options.score_function_f64(score),
@@ -48,28 +88,27 @@ impl<'py> Flex<'py> {
 }
 
 fn borrow<'py>(function: &Option<Function<'py>>) -> PyResult<Vec<Array<'py>>> {
-    let tables = function.iter().flat_map(|Function(_, _, tables, _)| tables);
-    tables.map(|(table, ..)| Array::input("a captured tensor", table)).collect()
+    let tables = function.iter().flat_map(|function| &function.tables);
+    tables.map(|table| Array::input("a captured tensor", &table.matrix)).collect()
 }
 
 fn bind<'a>(function: &Option<Function<'_>>, arrays: &'a [Array<'_>]) -> PyResult<Option<Program<'a>>> {
-    let Some(Function(code, derivative, tables, (double, keeps_denormals))) = function else {
+    let Some(Function { code, derivative, tables, precision }) = function else {
         return Ok(None);
     };
-    let precision = Precision { double: *double, keeps_denormals: *keeps_denormals };
-    let views = arrays.iter().zip(tables).map(|(array, (_, first, _))| Ok((array.view()?, *first)));
-    Program::new([code, derivative], &views.collect::<PyResult<Vec<_>>>()?, precision)
+    let views = arrays.iter().zip(tables).map(|(array, table)| Ok((array.view()?, table.first_parameter)));
+    Program::new([code, derivative], &views.collect::<PyResult<Vec<_>>>()?, *precision)
         .map(Some)
         .map_err(to_python)
 }
 
 fn check(name: &str, function: &Option<Function<'_>>, program: Option<Program<'_>>) -> PyResult<()> {
-    let (Some(Function(_, _, tables, _)), Some(program)) = (function, program) else { return Ok(()) };
+    let (Some(function), Some(program)) = (function, program) else { return Ok(()) };
     let Some(Stray { table, place: [b, h, q, kv] }) = program.outcome().map_err(to_python)? else {
         return Ok(());
     };
     let place = format!("at b={b}, h={h}, q_idx={q}, kv_idx={kv}");
-    Err(match table.map(|table| &tables[table].2) {
+    Err(match table.map(|table| &function.tables[table].shape) {
         Some(shape) => {
             PyIndexError::new_err(format!("{name} indexes a tensor of shape {shape} out of range, {place}"))
         }

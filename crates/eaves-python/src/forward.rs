@@ -43,7 +43,7 @@ impl<'py> Results<'py> {
         })
     }
 
-    /// Only an output, which has been allocated.
+    /// An output that is already allocated, with no lse and no statistics.
     pub fn only(out: Array<'py>) -> Self {
         Self { out, callers_out: None, lse: None, stats: None }
     }
@@ -99,8 +99,20 @@ fn sum_dtype(q: &Array<'_>) -> DType {
     if q.dtype() == DType::F64 { DType::F64 } else { DType::F32 }
 }
 
-pub fn inputs<'py>(q: &Object<'py>, k: &Object<'py>, v: &Object<'py>) -> PyResult<[Array<'py>; 3]> {
-    Ok([Array::input("q", q)?, Array::stored_input("k", k)?, Array::stored_input("v", v)?])
+pub struct Inputs<'py> {
+    pub q: Array<'py>,
+    pub k: Array<'py>,
+    pub v: Array<'py>,
+}
+
+impl<'py> Inputs<'py> {
+    pub fn borrow(q: &Object<'py>, k: &Object<'py>, v: &Object<'py>) -> PyResult<Self> {
+        Ok(Self {
+            q: Array::input("q", q)?,
+            k: Array::stored_input("k", k)?,
+            v: Array::stored_input("v", v)?,
+        })
+    }
 }
 
 /// The most elements that are allocated for a result before its call has been checked.
@@ -133,15 +145,15 @@ fn evident_shape(q: &Array<'_>, k: &Array<'_>, v: &Array<'_>) -> Option<[usize; 
 }
 
 pub fn attend<'py>(
-    arrays: &[Array<'py>; 3],
+    inputs: &Inputs<'py>,
     settings: &Settings<'py>,
     keep_stats: bool,
 ) -> PyResult<Object<'py>> {
-    settings.with_options(|options| attend_with(arrays, settings, options, keep_stats))
+    settings.with_options(|options| attend_with(inputs, settings, options, keep_stats))
 }
 
 fn attend_with<'py>(
-    [q, k, v]: &[Array<'py>; 3],
+    Inputs { q, k, v }: &Inputs<'py>,
     settings: &Settings<'py>,
     options: Options<'_>,
     keep_stats: bool,
@@ -162,15 +174,16 @@ pub fn flex_forward<'py>(
     options: &Bound<'py, PyDict>,
     flex: Flex<'py>,
 ) -> PyResult<Object<'py>> {
-    let (arrays, settings) = (inputs(&qkv[0], &qkv[1], &qkv[2])?, Settings::boxed(options)?);
+    let [q, k, v] = &qkv;
+    let (inputs, settings) = (Inputs::borrow(q, k, v)?, Settings::boxed(options)?);
     settings.with_options(|options| {
-        Flex::lend(Some(&flex), options, arrays[0].dtype(), |options| {
-            attend_with(&arrays, &settings, options, true)
+        Flex::lend(Some(&flex), options, inputs.q.dtype(), |options| {
+            attend_with(&inputs, &settings, options, true)
         })
     })
 }
 
-/// Runs a call out of torch's sight. `keep_stats` adds what the backward pass needs to the results.
+/// Runs a call without asking whether torch must see it. `keep_stats` adds what the backward pass needs to the results.
 #[pyfunction]
 pub fn forward<'py>(
     q: &Object<'py>,
@@ -179,7 +192,7 @@ pub fn forward<'py>(
     options: &Bound<'py, PyDict>,
     keep_stats: bool,
 ) -> PyResult<Object<'py>> {
-    attend(&inputs(q, k, v)?, &Settings::read(options)?, keep_stats)
+    attend(&Inputs::borrow(q, k, v)?, &Settings::read(options)?, keep_stats)
 }
 
 /// Runs a call, or returns `None` if torch must see it.
@@ -194,7 +207,7 @@ pub fn attention<'py>(
     if torch::intercepts(q.py(), [q, k, v].into_iter().chain(given.iter().map(|(_, value)| value)))? {
         return Ok(None);
     }
-    attend(&inputs(q, k, v)?, &Settings::from_given(&given)?, false).map(Some)
+    attend(&Inputs::borrow(q, k, v)?, &Settings::from_given(&given)?, false).map(Some)
 }
 
 /// Joins results over disjoint sets of keys.

@@ -3,9 +3,9 @@
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::array::Array;
+use crate::array::{Array, STORAGE};
 use crate::error::to_python;
-use crate::forward::inputs;
+use crate::forward::Inputs;
 use crate::settings::Settings;
 use crate::torch::Torch;
 use crate::{Object, host};
@@ -19,6 +19,12 @@ pub fn backends() -> Vec<&'static str> {
 pub fn compute_types() -> PyResult<Vec<&'static str>> {
     let backend = eaves::default_backend().map_err(to_python)?;
     Ok(backend.compute_types().into_iter().map(|compute| compute.name()).collect())
+}
+
+/// Each type of keys and values: its name, the numbers in an element, and an element's bytes.
+#[pyfunction]
+pub fn storage_types() -> Vec<(&'static str, usize, usize)> {
+    STORAGE.iter().map(|dtype| (dtype.name(), dtype.numbers(), dtype.size())).collect()
 }
 
 /// The cores that a large call keeps busy when it names no thread count.
@@ -45,7 +51,7 @@ pub fn explain<'py>(
     options: &Bound<'py, PyDict>,
 ) -> PyResult<Bound<'py, PyDict>> {
     let py = q.py();
-    let ([q, k, v], settings) = (inputs(q, k, v)?, Settings::read(options)?);
+    let (Inputs { q, k, v }, settings) = (Inputs::borrow(q, k, v)?, Settings::read(options)?);
     let out = settings.out.as_ref().map(|out| Array::output("out", out)).transpose()?;
     let dtype = settings.out_dtype(&q, out.as_ref())?;
     let (q, k, v) = (q.view()?, k.view()?, v.view()?);

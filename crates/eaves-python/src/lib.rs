@@ -1,7 +1,8 @@
 //! `eaves._native`: turns Python objects into the core's views and options, and runs the call.
 //!
 //! The core validates shapes, types and values. This crate checks only what the core cannot see:
-//! that an object is an array, and that its memory is there.
+//! that an object is an array, and that its memory is there. It imports nothing of the Python package, which
+//! hands it what it needs through [`package::connect`].
 
 mod array;
 mod backward;
@@ -16,6 +17,7 @@ mod inspect;
 mod linear;
 mod numbers;
 mod once;
+mod package;
 mod probe;
 mod settings;
 mod torch;
@@ -40,9 +42,11 @@ mod _native {
     #[pymodule_export]
     use crate::host::rehearse_panic;
     #[pymodule_export]
-    use crate::inspect::{backends, compute_types, default_threads, describe, explain};
+    use crate::inspect::{backends, compute_types, default_threads, describe, explain, storage_types};
     #[pymodule_export]
     use crate::linear::{causal_conv1d, gated_delta_rule};
+    #[pymodule_export]
+    use crate::package::connect;
     #[pymodule_export]
     use crate::probe::{multiply_burst, profile, read, scalar_burst};
     #[pymodule_export]

@@ -31,9 +31,9 @@ pub fn gated_delta_rule<'py>(
     let [q, k, v, g, beta] = &arrays;
     let [q, k, v] = [Array::input("q", q)?, Array::input("k", k)?, Array::input("v", v)?];
     let (g, beta, initial) = (Array::input("g", g)?, Array::input("beta", beta)?, input("state", &state)?);
-    let views = [q.view()?, k.view()?, v.view()?, g.view()?, beta.view()?];
+    let (queries, keys, values, g, beta) = (q.view()?, k.view()?, v.view()?, g.view()?, beta.view()?);
     let (initial, boundaries) = (initial.as_ref().map(Array::view).transpose()?, boundaries(&cu_seqlens)?);
-    let mut inputs = DeltaRule::new(&views[0], &views[1], &views[2], &views[3], &views[4])
+    let mut inputs = DeltaRule::new(&queries, &keys, &values, &g, &beta)
         .normalize_qk(flag("normalize_qk", normalize_qk)?)
         .initial(initial.as_ref().map_or(Initial::Zeros, Initial::From));
     inputs = boundaries.iter().map(Numbers::values).fold(inputs, DeltaRule::cu_seqlens);
@@ -44,7 +44,7 @@ pub fn gated_delta_rule<'py>(
     let [out_shape, state_shape] = inputs.shapes().map_err(to_python)?;
     let (mut out, mut new) =
         (q.new_alike("out", &out_shape, q.dtype())?, q.new_dense("state", &state_shape, DType::F32)?);
-    let work = out.elements().saturating_mul(state_shape[2]).max(new.elements());
+    let work = out.elements().saturating_mul(q.size_from_end(1)).max(new.elements());
     let (out_view, new_view) = (out.view_mut()?, new.view_mut()?);
     host::run(normalize_qk.py(), Options::new(), threads, work, |options| {
         eaves::gated_delta_rule(&inputs, out_view, new_view, options)
@@ -63,7 +63,9 @@ pub fn causal_conv1d<'py>(
     threads: Optional<'py>,
 ) -> PyResult<(Object<'py>, Object<'py>)> {
     let (state, in_place) = state_and_in_place;
-    let (x, weight) = (Array::input("x", &arrays[0])?, Array::input("weight", &arrays[1])?);
+    let [x, weight] = &arrays;
+    let (x, weight) = (Array::input("x", x)?, Array::input("weight", weight)?);
+    let taps = weight.size_from_end(1);
     let (bias, initial) = (input("bias", &bias)?, if in_place { None } else { input("state", &state)? });
     let (x_view, weight, boundaries) = (x.view()?, weight.view()?, boundaries(&cu_seqlens)?);
     let (bias, initial) =
@@ -82,9 +84,9 @@ pub fn causal_conv1d<'py>(
         Some(state) => Array::output("state", &state)?,
         None => x.new_dense("state", &state_shape, x.dtype())?,
     };
-    let work = out.elements().max(new.elements()).saturating_mul(weight.shape()[1]);
+    let work = out.elements().max(new.elements()).saturating_mul(taps);
     let (out_view, new_view) = (out.view_mut()?, new.view_mut()?);
-    host::run(arrays[0].py(), Options::new(), threads, work, |options| {
+    host::run(x.object().py(), Options::new(), threads, work, |options| {
         eaves::causal_conv1d(&inputs, out_view, Some(new_view), options)
     })?;
     if in_place {

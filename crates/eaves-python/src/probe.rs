@@ -8,7 +8,7 @@ use pyo3::types::PyDict;
 use crate::array::Array;
 use crate::backward::{Extra, differentiate};
 use crate::error::to_python;
-use crate::forward::{Results, inputs, keys};
+use crate::forward::{Inputs, Results, keys};
 use crate::settings::{self, Settings};
 use crate::{Object, host};
 
@@ -50,7 +50,8 @@ pub fn profile<'py>(
     gradients: Option<[Object<'py>; 3]>,
 ) -> PyResult<(Object<'py>, Vec<LoopTotal>)> {
     let given = [q, k, v].map(Clone::clone);
-    let ([q, k, v], settings, profile) = (inputs(q, k, v)?, Settings::read(options)?, Profile::new());
+    let (Inputs { q, k, v }, settings, profile) =
+        (Inputs::borrow(q, k, v)?, Settings::read(options)?, Profile::new());
     let (queries, stored_keys, values) = (q.view()?, k.view()?, v.view()?);
     let mut result = settings.with_options(|options| {
         let options = if timed { options.profile(&profile) } else { options };
@@ -65,7 +66,7 @@ pub fn profile<'py>(
         (result, stats) = result.extract()?;
         let (saved, targets) = ([q, k, v, result.clone(), stats], [Some(d_q), Some(d_k), Some(d_v), None]);
         let extra = if timed { Extra::Profile(&profile) } else { Extra::None };
-        differentiate(saved, (&result, None), options, (targets, false), extra)?;
+        differentiate(saved, &result, None, options, targets, false, extra)?;
     }
     let loops = profile.loops().into_iter();
     Ok((result, loops.map(|x| (x.name, x.seconds, x.operations, x.array_bytes, x.scratch_bytes)).collect()))

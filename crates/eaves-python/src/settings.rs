@@ -52,7 +52,7 @@ macro_rules! settings {
                 call(self.options([$($array.as_ref()),*]))
             }
 
-            /// Apart, because each step leaves a copy in the frame, and the caller may have little stack.
+            /// Not inlined, because each step leaves a copy in the frame, and the caller may have little stack.
             #[inline(never)]
             fn options<'a>(&'a self, [$($array),*]: [Option<&'a View<'a>>; [$(stringify!($array)),*].len()]) -> Options<'a> {
                 let mut options = self.joint_options();

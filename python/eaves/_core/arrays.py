@@ -9,6 +9,8 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from eaves import _native
+
 
 class Array(Protocol):
     """A torch tensor, a NumPy array or any other DLPack producer on the CPU."""
@@ -30,10 +32,10 @@ LONG_NAMES = {
     "fp8-e5m2": "float8_e5m2",
 }
 SHORT_NAMES = {long: short for short, long in LONG_NAMES.items()}
-# The numbers in a block, and its size in each block format.
+# The native module lists the types of keys and values. An element is a number, or a block of `BLOCK` numbers.
 BLOCK = 32
-BLOCK_BYTES = {"q8_0": 34, "q4_0": 18}
-_FLOAT_BYTES = {"f32": 4, "f64": 8, "bf16": 2, "f16": 2, "fp8-e4m3fn": 1, "fp8-e5m2": 1}
+BLOCK_BYTES = {name: size for name, numbers, size in _native.storage_types() if numbers == BLOCK}
+NUMBER_BYTES = {name: size / numbers for name, numbers, size in _native.storage_types()}
 
 
 def is_tensor(value: object) -> bool:
@@ -84,7 +86,8 @@ def storage_name(dtype: Any) -> str:
 
 
 def row_bytes(storage: str, width: int) -> int:
-    return width // BLOCK * BLOCK_BYTES[storage] if storage in BLOCK_BYTES else width * _FLOAT_BYTES[storage]
+    """The width must be a whole number of blocks."""
+    return int(width * NUMBER_BYTES[storage])
 
 
 def empty(shape: Sequence[int], order: Sequence[int], dtype: str) -> NDArray[Any]:

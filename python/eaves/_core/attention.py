@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from eaves import _native
+from eaves._core import torch_layer
 from eaves._core.arrays import Array, Floats, Integers, is_compiling, is_tensor
 from eaves._core.blocks import Quantized
 
@@ -126,9 +127,7 @@ def merge(outs: Sequence[Array], lses: Sequence[Array], *, sinks: Floats | None 
         kinds = f"{type(outs).__name__} and {type(lses).__name__}"
         raise TypeError(f"outs and lses must be sequences of arrays, but got {kinds}") from None
     if is_compiling() or _native.is_intercepted([*outs, *lses, sinks]):
-        from eaves._torch import dispatch
-
-        return dispatch.merge(outs, lses, sinks)
+        return torch_layer.load().merge(outs, lses, sinks)
     return _native.merge(outs, lses, sinks)
 
 
@@ -137,9 +136,7 @@ def run(q: Array, k: Array | Quantized, v: Array | Quantized, options: dict[str,
     draw_seed(q, options)
     result = None if is_compiling() else _native.attention(q, k, v, options)
     if result is None:
-        from eaves._torch import dispatch
-
-        return dispatch.attention(q, k, v, options)
+        return torch_layer.load().attention(q, k, v, options)
     return result
 
 
@@ -147,7 +144,7 @@ def drops_weights(options: dict[str, Any]) -> bool:
     try:
         if options.get("dropout_p"):  # torch.compile cannot trace `bool` of a symbolic float.
             return True
-    except (RuntimeError, ValueError):  # An array has no truth.
+    except (RuntimeError, ValueError):  # An array has no truth value.
         raise TypeError(
             f"dropout_p must be a number, but got {type(options['dropout_p']).__name__}"
         ) from None
@@ -158,8 +155,6 @@ def draw_seed(q: Array, options: dict[str, Any]) -> None:
     """Gives a call with dropout a seed if it has none."""
     if drops_weights(options) and options.get("seed") is None:
         if is_tensor(q):
-            from eaves._torch import seeds
-
-            options["seed"] = seeds.draw()
+            options["seed"] = torch_layer.load().draw_seed()
         else:
             options["seed"] = int.from_bytes(os.urandom(8), "little")

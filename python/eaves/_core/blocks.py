@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 
 from eaves import _native
+from eaves._core import torch_layer
 from eaves._core.arrays import BLOCK, BLOCK_BYTES, Array, as_kind_of, format_name, is_compiling, is_tensor
+from eaves._core.pickles import Versioned
 
 
-class Quantized:
+class Quantized(Versioned):
     """An array of numbers in a block format, which `attention` takes as k or v. Nothing is copied.
 
     Args:
         data: A uint8 array `[..., width / 32 * bytes]`, byte for byte as ggml stores such rows.
-        format: `"q8_0"` or `"q4_0"`, in which 32 numbers take 34 or 18 bytes.
+        format: ggml's name for it, such as `"q8_0"`, in which 32 numbers take 34 bytes.
     """
 
     def __init__(self, data: Array, format: str) -> None:
@@ -35,7 +37,7 @@ class Quantized:
 
     @property
     def format(self) -> str:
-        """`"q8_0"` or `"q4_0"`."""
+        """The name of the block format, in lower case."""
         return self._format
 
     @property
@@ -56,9 +58,7 @@ class Quantized:
     def dequantize(self) -> Any:
         """The exact values, as an f32 array of `data`'s kind."""
         if is_tensor(self._data):
-            from eaves._torch import block_operators
-
-            return block_operators.dequantize(self._data, self._format)
+            return torch_layer.load().dequantize(self._data, self._format)
         values = np.empty(self.shape, np.float32)
         _native.convert(self, values)
         return _of_kind(self._data, values)
@@ -68,16 +68,14 @@ class Quantized:
 
 
 def quantize(x: Array, format: str) -> Quantized:
-    """Rounds `x` to `"q8_0"` or `"q4_0"` as ggml does. Its last axis must be a multiple of 32 wide.
+    """Rounds `x` to a block format as ggml does. Its last axis must be a multiple of 32 wide.
 
     The result's `data` is a new array of `x`'s kind. There is no gradient. A finite number that is too
     large for a block's f16 scale is a `ValueError`.
     """
     format = format_name(format)
     if is_tensor(x):
-        from eaves._torch import block_operators
-
-        return Quantized(block_operators.quantize(x, format), format)
+        return Quantized(torch_layer.load().quantize(x, format), format)
     data = np.empty(quantized_shape(_native.describe("x", x)[0], format), np.uint8)
     _native.convert(x, Quantized(data, format))
     return Quantized(_of_kind(x, data), format)
@@ -98,9 +96,7 @@ def _of_kind(model: Array, result: Any) -> Any:
 
 def _byte_shape(data: Any) -> tuple[int, ...]:
     if is_tensor(data):  # It may be fake, and have no memory for the native module to find.
-        import torch
-
-        if data.dtype != torch.uint8:
+        if str(data.dtype) != "torch.uint8":
             raise TypeError(
                 f"data is {data.dtype}, but must be uint8; eaves.quantize makes blocks of numbers"
             )

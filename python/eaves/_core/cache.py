@@ -11,10 +11,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eaves import _native
-from eaves._core import cache_file
-from eaves._core.arrays import LONG_NAMES, Array, Floats, Integers, dtype_name, empty, row_bytes, storage_name
+from eaves._core import cache_file, torch_layer
+from eaves._core.arrays import (
+    LONG_NAMES,
+    NUMBER_BYTES,
+    Array,
+    Floats,
+    Integers,
+    dtype_name,
+    empty,
+    row_bytes,
+    storage_name,
+)
 from eaves._core.attention import draw_seed
 from eaves._core.cache_file import AnyPath, Damaged
+from eaves._core.pickles import check_version
 
 _KIND = "eaves.KVCache"
 _FIELDS: dict[str, type | tuple[type, ...]] = {
@@ -23,7 +34,8 @@ _FIELDS: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("k_scale", "v_scale"), (list, NoneType)),
     **dict.fromkeys(("rotate_k", "rotate_v", "as_tensors"), bool),
 }
-SMALL_FORMATS = ("fp8-e4m3fn", "fp8-e5m2", "q8_0", "q4_0")
+# Those of fewer than 16 bits a number.
+SMALL_FORMATS = tuple(name for name, size in NUMBER_BYTES.items() if size < 2)
 
 
 class KVCache:
@@ -35,7 +47,7 @@ class KVCache:
         batch: The number of sequences.
         kv_heads: The number of key/value heads.
         head_dim: The width of a key.
-        dtype: The stored type, as torch's, as NumPy's or by name; or a block format, `"q8_0"` or `"q4_0"`.
+        dtype: The stored type, as torch's, as NumPy's or by name; or a block format, such as `"q8_0"`.
         value_dim: The width of a value; by default `head_dim`.
         k_scale: A float or `[kv_heads]`. Keys are stored divided by it, to fit fp8's range.
         v_scale: The same for values.
@@ -141,10 +153,7 @@ class KVCache:
 
     def __setstate__(self, state: tuple[int, dict[str, Any], dict[str, NDArray[Any]]]) -> None:
         version, description, arrays = state
-        if version not in cache_file.VERSIONS:
-            raise ValueError(
-                f"this KVCache was pickled in format version {version}; upgrade eaves to open it"
-            )
+        check_version(self, version, cache_file.VERSIONS)
         vars(self).update(vars(put_together(description, arrays.__getitem__)))
 
     def __copy__(self) -> KVCache:
@@ -223,7 +232,5 @@ def _is_torch_dtype(dtype: object) -> bool:
 
 def _refuse_gradients(**arguments: object) -> None:
     if _native.is_intercepted(list(arguments.values())):
-        from eaves._torch import dispatch
-
-        for name in dispatch.differentiated(arguments):
+        for name in torch_layer.load().differentiated(arguments):
             raise ValueError(f"{name} requires a gradient, but a KVCache has none; use torch.no_grad()")

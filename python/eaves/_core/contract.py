@@ -1,6 +1,6 @@
 """What torch's `scaled_dot_product_attention` accepts, and what that means in `attention`'s options.
 
-The native short cut remembers the answers, so they must depend on nothing but the arguments.
+The native fast path remembers the answers, so they must depend on nothing but the arguments.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ class Translation(NamedTuple):
     """
 
     options: dict[str, Any]
-    mask_option: str | None
+    mask_option: str
     query_heads: int | None
 
 
@@ -30,18 +30,18 @@ def translate(
     forms: Sequence[Form], mask_dtype: str | None, is_causal: bool, enable_gqa: bool
 ) -> Translation:
     """Checks a call on query, key and value of these forms. Other sizes are left to `attention`."""
-    dtype, k_dtype, v_dtype = (form[0] for form in forms)
+    (dtype, k_dtype, v_dtype), ranks, heads = zip(*forms, strict=True)
     if not dtype == k_dtype == v_dtype:
         raise TypeError(f"query, key and value must share a dtype, but got {dtype}, {k_dtype} and {v_dtype}")
-    for name, (_, rank, _) in zip(("query", "key", "value"), forms, strict=True):
+    for name, rank in zip(("query", "key", "value"), ranks, strict=True):
         if rank < 2:
             raise ValueError(f"{name} has shape of rank {rank}; it must have at least 2 axes")
     if is_causal and mask_dtype is not None:
         raise ValueError("attn_mask must be None when is_causal is True")
     return Translation(
         {"causal": True, "q_offset": 0} if is_causal else {},
-        None if mask_dtype is None else _mask_option(mask_dtype, dtype),
-        None if enable_gqa else _query_heads([form[2] for form in forms]),
+        "mask" if mask_dtype is None else _mask_option(mask_dtype, dtype),
+        None if enable_gqa else _query_heads(heads),
     )
 
 
@@ -51,7 +51,7 @@ def _mask_option(dtype: str, query_dtype: str) -> str:
     return "mask" if dtype == "bool" else "bias"
 
 
-def _query_heads(counts: list[int]) -> int | None:
+def _query_heads(counts: Sequence[int]) -> int | None:
     """Without enable_gqa the heads are a batch axis like any other, so even query's may broadcast."""
     stepped = [count for count in counts if count != 1]
     if any(count != stepped[0] for count in stepped):

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from eaves import _native
-from eaves._core import contract
+from eaves._core import contract, torch_layer
 from eaves._core.arrays import SHORT_NAMES, Array, as_numpy, is_compiling, is_tensor
 from eaves._core.attention import run
 
@@ -65,7 +65,7 @@ def scaled_dot_product_attention(
 
 
 def attend(q: Any, k: Any, v: Any, mask: Any, causal: bool, grouped: bool, options: dict[str, Any]) -> Any:
-    """The drop-in without its short cut. It completes `options`, with the seed if it draws one."""
+    """The drop-in without its fast path. It completes `options`, with the seed if it draws one."""
     try:
         return run(*_translate(q, k, v, mask, causal, grouped, options), options)
     except ValueError as error:
@@ -87,22 +87,21 @@ def _translate(
     # A `CausalBias` stands for a bool mask, which is never built.
     structured = _is_causal_bias(mask)
     if is_tensor(q):
-        from eaves._torch import dispatch
-
-        q, k, v = dispatch.autocast(q, k, v)
-        if is_tensor(mask) and not structured and _describe("attn_mask", mask)[1] != "f32":
-            (mask,) = dispatch.autocast(mask)
+        autocast = torch_layer.load().autocast
+        q, k, v = autocast(q, k, v)
+        if is_tensor(mask) and not structured and _dtype_of_mask(mask) != "f32":
+            (mask,) = autocast(mask)
 
     described = [_describe("query", q), _describe("key", k), _describe("value", v)]
     forms = [(dtype, len(shape), shape[-3] if len(shape) > 2 else 1) for shape, dtype in described]
-    mask_dtype = None if mask is None else "bool" if structured else _describe("attn_mask", mask)[1]
+    mask_dtype = None if mask is None else "bool" if structured else _dtype_of_mask(mask)
     flags, mask_option, heads = contract.translate(forms, mask_dtype, causal, grouped)
 
-    q_shape, k_shape = described[0][0], described[1][0]
+    (q_shape, _), (k_shape, _), _ = described
     options.update(flags)
     if structured:
         options.update(causal=True, q_offset=_causal_offset(mask, q_shape[-2], k_shape[-2]))
-    elif mask_option is not None:
+    elif mask is not None:
         options[mask_option] = mask
     if heads is not None:
         shape = [*q_shape[:-3], heads, *q_shape[-2:]]
@@ -117,6 +116,11 @@ def _describe(name: str, array: Any) -> tuple[list[int], str]:
         raise TypeError(f"{name} is a nested tensor; it must be dense (see eaves.attention_varlen)")
     dtype = str(array.dtype).removeprefix("torch.")
     return list(array.shape), SHORT_NAMES.get(dtype, dtype)
+
+
+def _dtype_of_mask(mask: Any) -> str:
+    _, dtype = _describe("attn_mask", mask)
+    return dtype
 
 
 def _is_causal_bias(mask: object) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from eaves import _native
+from eaves._core import torch_layer
 from eaves._core.arrays import Array, Integers, is_compiling
 
 
@@ -45,14 +46,20 @@ def gated_delta_rule(
         ValueError, TypeError: An argument is wrong, or requires a gradient.
     """
     if is_compiling() or _native.is_intercepted([q, k, v, g, beta, scale, state, cu_seqlens]):
-        from eaves._torch import linear_operators
-
-        if linear_operators.must_record(q=q, k=k, v=v, g=g, beta=beta, scale=scale, state=state):
-            boundaries = linear_operators.as_boundaries(cu_seqlens)
-            results = linear_operators.delta_rule(
-                q, k, v, g, beta, scale, state, normalize_qk, boundaries, threads
-            )
-            return results[0], results[1]
+        traced = torch_layer.load().gated_delta_rule(
+            q=q,
+            k=k,
+            v=v,
+            g=g,
+            beta=beta,
+            scale=scale,
+            state=state,
+            normalize_qk=normalize_qk,
+            cu_seqlens=cu_seqlens,
+            threads=threads,
+        )
+        if traced is not None:
+            return traced
     return _native.gated_delta_rule((q, k, v, g, beta), scale, state, normalize_qk, cu_seqlens, threads)
 
 
@@ -88,10 +95,9 @@ def causal_conv1d(
         raise ValueError(f'activation is {activation!r}, but must be None or "silu"')
     silu = activation is not None
     if is_compiling() or _native.is_intercepted([x, weight, bias, state, cu_seqlens]):
-        from eaves._torch import linear_operators
-
-        if linear_operators.must_record(x=x, weight=weight, bias=bias, state=state):
-            boundaries = linear_operators.as_boundaries(cu_seqlens)
-            results = linear_operators.convolution(x, weight, bias, state, silu, boundaries, threads)
-            return results[0], results[1]
+        traced = torch_layer.load().causal_conv1d(
+            x=x, weight=weight, bias=bias, state=state, silu=silu, cu_seqlens=cu_seqlens, threads=threads
+        )
+        if traced is not None:
+            return traced
     return _native.causal_conv1d((x, weight), bias, (state, False), silu, cu_seqlens, threads)

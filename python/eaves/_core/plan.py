@@ -6,12 +6,14 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from eaves import _native
+from eaves._core import torch_layer
 from eaves._core.arrays import Array, is_tensor
 from eaves._core.blocks import Quantized
+from eaves._core.pickles import Versioned
 
 
 @dataclass(frozen=True, kw_only=True)
-class Step:
+class Step(Versioned):
     """One stage of the kernel, with the types that it reads and the type that it makes."""
 
     name: str
@@ -20,7 +22,7 @@ class Step:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Plan:
+class Plan(Versioned):
     """How a call runs. Printing it gives a table.
 
     Attributes:
@@ -66,9 +68,7 @@ def explain(q: Array, k: Array | Quantized, v: Array | Quantized, **options: Any
     With `cu_seqlens_q` and `cu_seqlens_k` among the options, it is that of `attention_varlen`.
     """
     if is_tensor(q) and _native.is_intercepted([q]):
-        from eaves._torch import dispatch
-
-        q, k, v = dispatch.autocast_inputs(q, k, v, options)
+        q, k, v = torch_layer.load().autocast_inputs(q, k, v, options)
     fields = _native.explain(q, k, v, options)
     steps = tuple(
         Step(name=name, operands=operands, result=result) for name, operands, result in fields.pop("steps")

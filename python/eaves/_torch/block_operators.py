@@ -11,22 +11,18 @@ from torch import Tensor
 from eaves import _native
 from eaves._core.blocks import Quantized, quantized_shape
 from eaves._torch import operators
-
-
-def _is_traced(tensor: Tensor) -> bool:
-    """Other calls skip the dispatcher, which costs more than a small one."""
-    return torch.compiler.is_dynamo_compiling() or _native.is_traced([tensor])
+from eaves._torch.context import is_traced
 
 
 def quantize(x: Any, format: str) -> Any:
     if x.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"x requires a gradient, but {format} has none; detach it or use torch.no_grad()")
     quantized_shape(x.shape, format)  # A tracer would wrap the error in its own.
-    return (_quantize_operator if _is_traced(x) else _quantize)(x, format)
+    return (_quantize_operator if is_traced(x) else _quantize)(x, format)
 
 
 def dequantize(data: Tensor, format: str) -> Any:
-    return (_dequantize_operator if _is_traced(data) else _dequantize)(data, format)
+    return (_dequantize_operator if is_traced(data) else _dequantize)(data, format)
 
 
 def _new_blocks(x: Tensor, format: str) -> Tensor:

@@ -1,19 +1,20 @@
-"""The kernels as torch operators, and their derivative.
+"""Attention and its gradients as torch operators. Exported programs hold their names and schemas.
 
-Both operators take the options as flat operands: first `TENSORS`, then `SCALARS`. Eager calls skip the
-dispatcher, which costs more than a small call, and use `EagerAttention` instead.
+Both take the options as flat operands: first `TENSORS`, then `SCALARS`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from eaves import _native
-from eaves._torch import versions
+from eaves._core.arrays import LONG_NAMES, distinct_copy, dtype_name, refuse_masked
 
 # The type that each gets if it is given as plain numbers. Those with a gradient come first.
 TENSORS: dict[str, torch.dtype | None] = {
@@ -37,19 +38,73 @@ SCALARS = {
     "threads": "int",
     "out_dtype": "ScalarType",
 }
-_GRADIENTS = 5
-DIFFERENTIABLE = tuple(TENSORS)[:_GRADIENTS]
+GRADIENTS = 5
+DIFFERENTIABLE = tuple(TENSORS)[:GRADIENTS]
+TENSOR_OPTIONS = tuple(TENSORS)[3:]
 SCHEMA = ", ".join(
-    [f"Tensor {name}" for name in tuple(TENSORS)[:3]]
-    + [f"Tensor? {name}" for name in tuple(TENSORS)[3:]]
+    ["Tensor q", "Tensor k", "Tensor v"]
+    + [f"Tensor? {name}" for name in TENSOR_OPTIONS]
     + [f"{kind}? {name}" for name, kind in SCALARS.items()]
 )
 
 
-def unpack(operands: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor, dict[str, Any]]:
-    options = dict(zip((*TENSORS, *SCALARS), operands, strict=True))
+def pack(arguments: dict[str, Any]) -> list[Any]:
+    """q, k, v and the options as the operator's operands. It empties `arguments`."""
+    window = arguments.pop("window", None)
+    if window is not None:
+        if not isinstance(window, (tuple, list)) or len(window) != 2:
+            raise TypeError(f"window must be a pair (left, right), but got {window!r}")
+        arguments["window_left"], arguments["window_right"] = window
+    dtype = arguments.get("out_dtype")
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        arguments["out_dtype"] = getattr(torch, LONG_NAMES[dtype_name("out_dtype", dtype)])
+    seed = arguments.get("seed")
+    if isinstance(seed, int) and 1 << 63 <= seed < 1 << 64:
+        arguments["seed"] = seed - (1 << 64)
+
+    operands = [as_tensor(name, arguments.pop(name)) if name in arguments else None for name in TENSORS]
+    operands += [arguments.pop(name, None) for name in SCALARS]
+    for name in arguments:
+        raise TypeError(f"{name} is not an option of eaves.attention")
+    return operands
+
+
+def as_tensor(name: str, value: Any) -> Tensor | None:
+    if value is None or isinstance(value, Tensor):
+        return value
+    if not torch.compiler.is_dynamo_compiling():
+        for part in value if isinstance(value, (list, tuple)) else [value]:
+            refuse_masked(name, part)
+    dtype = TENSORS[name]
+    try:
+        if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool):
+            return torch.full((), value, dtype=dtype or torch.int64, device="cpu")
+        if isinstance(value, range):  # torch would visit every element before it found a huge one too large.
+            value = list(value)
+        if not torch.compiler.is_dynamo_compiling() and isinstance(value, np.ndarray):
+            return _from_numpy(value).to(dtype=dtype)
+        return torch.as_tensor(value, dtype=dtype, device="cpu")
+    except (OverflowError, RuntimeError, TypeError, ValueError) as error:
+        raise TypeError(f"{name} must convert to a tensor in a call that torch records: {error}") from None
+
+
+def _from_numpy(array: NDArray[Any]) -> Tensor:
+    """Shares the array's memory, unless it is laid out in a way that a tensor cannot be."""
+    if array.dtype.isnative and all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides):
+        return torch.from_numpy(array)
+    return torch.from_numpy(distinct_copy(array)).expand(array.shape)
+
+
+def scalar_options(operands: Sequence[Any]) -> dict[str, Any]:
+    options = dict(zip(SCALARS, operands[len(TENSORS) :], strict=True))
     options["window"] = options.pop("window_left"), options.pop("window_right")
-    return options.pop("q"), options.pop("k"), options.pop("v"), options
+    return options
+
+
+def unpack(operands: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor, dict[str, Any]]:
+    """Undoes `pack`."""
+    q, k, v, *tensors = operands[: len(TENSORS)]
+    return q, k, v, dict(zip(TENSOR_OPTIONS, tensors, strict=True), **scalar_options(operands))
 
 
 def forward(*operands: Any) -> Any:
@@ -104,138 +159,59 @@ def _typical(size: Any) -> Any:
     return int(expression.xreplace(dict.fromkeys(expression.free_symbols, 1 << 20)))
 
 
-def _new_gradients(
+def compute_gradients(
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    out: Tensor,
+    stats: Tensor,
+    tensors: Sequence[Any],
+    options: dict[str, Any],
+    needed: Sequence[bool],
+) -> tuple[Tensor | None, ...]:
+    """Runs the backward kernel. `tensors`, `needed` and the result start in the order of `DIFFERENTIABLE`."""
+    q, k, v, bias = tensors[:4]
+    needs_q, needs_k, needs_v, needs_bias, needs_sinks = needed[:GRADIENTS]
+    targets = (
+        torch.empty_like(q) if needs_q else None,
+        torch.empty_like(k) if needs_k else None,
+        torch.empty_like(v) if needs_v else None,
+        torch.empty_like(bias) if needs_bias else None,
+    )
+    sums = _native.backward((q, k, v, out, stats), d_out, d_lse, options, targets, needs_sinks)
+    if not needs_sinks:
+        return *targets, None
+    d_sinks = torch.empty_like(options["sinks"])
+    return *targets, d_sinks.copy_(torch.tensor(sums, dtype=torch.float64, device="cpu").view_as(d_sinks))
+
+
+def backward(
     d_out: Tensor, d_lse: Tensor | None, out: Tensor, stats: Tensor, wanted: int, *operands: Any
 ) -> tuple[Tensor, ...]:
-    """Bit i of `wanted` asks for operand i's gradient. An operator cannot return None for the others."""
+    """Bit i of `wanted` asks for operand i's gradient. The others are empty: a result cannot be None."""
+    needed = [bool(wanted >> index & 1) for index in range(GRADIENTS)]
+    *_, options = unpack(operands)
+    gradients = compute_gradients(d_out, d_lse, out, stats, operands, options, needed)
+    return tuple(stats.new_empty(0) if gradient is None else gradient for gradient in gradients)
+
+
+def _fake_backward(
+    d_out: Tensor, d_lse: Tensor | None, out: Tensor, stats: Tensor, wanted: int, *operands: Any
+) -> tuple[Tensor, ...]:
     return tuple(
         torch.empty_like(operands[index]) if wanted >> index & 1 else stats.new_empty(0)
-        for index in range(_GRADIENTS)
+        for index in range(GRADIENTS)
     )
-
-
-def _backward(
-    d_out: Tensor, d_lse: Tensor | None, out: Tensor, stats: Tensor, wanted: int, *operands: Any
-) -> tuple[Tensor, ...]:
-    gradients = _new_gradients(d_out, d_lse, out, stats, wanted, *operands)
-    *targets, d_sinks = _only(wanted, gradients)
-    q, k, v, options = unpack(operands)
-    sums = _native.backward((q, k, v, out, stats), d_out, d_lse, options, targets, d_sinks is not None)
-    if d_sinks is not None:
-        d_sinks.copy_(torch.tensor(sums, dtype=torch.float64, device="cpu").view_as(d_sinks))
-    return gradients
-
-
-def _are_batched(*gradients: Tensor | None) -> bool:
-    """The gradients of `is_grads_batched` look like plain tensors, but have no storage."""
-    if torch.compiler.is_dynamo_compiling() or _native.is_traced(gradients):
-        return False
-    return not all(versions.has_storage(d) for d in gradients if d is not None)
-
-
-def are_plain(operands: Sequence[Any], gradients: int = 1) -> bool:
-    """Whether a backward call can skip the dispatcher. The operands start with this many gradients."""
-    if torch.compiler.is_dynamo_compiling() or _native.is_traced(operands):
-        return False
-    return all(d is None or versions.has_storage(d) for d in operands[:gradients])
-
-
-def _only(wanted: int, gradients: Sequence[Tensor]) -> list[Tensor | None]:
-    return [gradient if wanted >> index & 1 else None for index, gradient in enumerate(gradients)]
 
 
 attention = torch.library.custom_op(
     "eaves::attention", forward, mutates_args=(), schema=f"({SCHEMA}) -> (Tensor, Tensor, Tensor)"
 )
+attention.register_fake(fake_forward)
 attention_backward = torch.library.custom_op(
     "eaves::attention_backward",
-    _backward,
+    backward,
     mutates_args=(),
     schema=f"(Tensor d_out, Tensor? d_lse, Tensor out, Tensor stats, int wanted, {SCHEMA})"
-    f" -> ({', '.join(['Tensor'] * _GRADIENTS)})",
+    f" -> ({', '.join(['Tensor'] * GRADIENTS)})",
 )
-
-
-class Attention(torch.autograd.Function):
-    """The derivative, in the form that torch.func and the operator both need."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(*operands: Any) -> Any:
-        return attention(*operands)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        out, _, stats = output
-        ctx.mark_non_differentiable(stats)
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(out, stats, *inputs[: len(TENSORS)])
-        ctx.scalars = inputs[len(TENSORS) :]
-
-    @staticmethod
-    def backward(ctx: Any, *output_gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        d_out, d_lse, _ = output_gradients
-        if d_out is None and d_lse is None:
-            return (None,) * len(ctx.needs_input_grad)
-        out, stats, *tensors = ctx.saved_tensors
-        if d_out is None:
-            d_out = out.new_zeros(()).expand_as(out)
-        return differentiate(d_out, d_lse, (out, stats), ctx.needs_input_grad, [*tensors, *ctx.scalars])
-
-
-def differentiate(
-    d_out: Tensor,
-    d_lse: Tensor | None,
-    saved: tuple[Tensor, Tensor],
-    needed: Sequence[bool],
-    operands: Sequence[Any],
-) -> tuple[Tensor | None, ...]:
-    """One gradient or None for each of `needed`, which starts like the operands. `saved` is out and stats."""
-    wanted = sum(1 << index for index in range(_GRADIENTS) if needed[index])
-    # Gradient mode is on here only if the caller may differentiate again.
-    # Under the batching of `is_grads_batched`, only the operator records its refusal to.
-    again = torch.is_grad_enabled() and not _are_batched(d_out, d_lse)
-    function = AttentionBackward.apply if again else AttentionBackward.forward
-    gradients = function(d_out, d_lse, *saved, wanted, *operands)
-    return (*_only(wanted, gradients), *[None] * (len(needed) - _GRADIENTS))
-
-
-class EagerAttention(torch.autograd.Function):
-    """The same in the older form, which torch calls without inspecting a signature each time."""
-
-    @staticmethod
-    def forward(ctx: Any, *operands: Any) -> Any:
-        output = forward(*operands)
-        Attention.setup_context(ctx, operands, output)
-        return output
-
-    backward = staticmethod(Attention.backward)
-
-
-class AttentionBackward(torch.autograd.Function):
-    """Puts a node in the graph that refuses a second derivative, which would otherwise be a silent zero."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(*operands: Any) -> Any:
-        return (_backward if are_plain(operands, 2) else attention_backward)(*operands)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        pass
-
-    @staticmethod
-    def backward(ctx: Any, *output_gradients: Tensor | None) -> NoReturn:
-        raise NotImplementedError(
-            "eaves has no second derivative of attention; use torch's MATH back end for that call"
-        )
-
-
-attention.register_fake(fake_forward)
-attention.register_autograd(Attention.backward, setup_context=Attention.setup_context)
-attention_backward.register_fake(_new_gradients)
-attention_backward.register_autograd(
-    AttentionBackward.backward, setup_context=AttentionBackward.setup_context
-)
+attention_backward.register_fake(_fake_backward)

@@ -9,30 +9,22 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from eaves._torch import versions  # noqa: F401  It refuses an old torch, so it comes first.
-
-# isort: split
 import torch
 from torch import Tensor
 
-from eaves import _native
 from eaves._core.attention import attention, attention_varlen
-from eaves._torch import dispatch
+from eaves._torch import versions
+from eaves._torch.context import autocast, is_traced
 
 PACKED = ("tokens", "heads", "width")
 PAGED = ("pages", "page_size", "heads", "width")
 _PER_ITEM = ("q", "alibi_slopes", "kv_lens", "mask", "page_table")
 
 
-def is_traced(*tensors: Tensor) -> bool:
-    """Whether a graph is being recorded, so that nothing may branch on the tensors' values."""
-    return torch.compiler.is_dynamo_compiling() or _native.is_traced(tensors)
-
-
 def require(holds: Tensor, rule: str) -> None:
     """Checks values now, or else when the graph runs."""
     if is_traced(holds):
-        torch._assert_async(holds.all(), rule)
+        versions.assert_async(holds.all(), rule)
     elif not holds.all():
         raise ValueError(rule)
 
@@ -45,6 +37,14 @@ def check_axes(axes: tuple[str, ...], **tensors: object) -> None:
             raise ValueError(f"{name} has shape {list(x.shape)}; it must be [{', '.join(axes)}]")
         if not x.is_cpu:
             raise ValueError(f"{name} is on {x.device}; it must be on the CPU")
+
+
+def check_equal_heads(query: int, key: int, value: int) -> None:
+    if not query == key == value:
+        raise ValueError(
+            f"query, key and value have {query}, {key} and {value} heads; "
+            "without enable_gqa they must be equal"
+        )
 
 
 def integers(name: str, x: Any, axes: tuple[str, ...], batch: int | None = None) -> Tensor:
@@ -152,7 +152,7 @@ def attend_paged(
 ) -> tuple[Tensor, Tensor]:
     """The same over `lengths[i]` keys in the pages `table[i]`. There are no gradients."""
     function: Any = _paged_operator if is_traced(q, k, v, cu_q, lengths, table) else _attend_paged
-    (q,) = dispatch.autocast(q)
+    (q,) = autocast(q)
     scalars = options.get("causal", False), *options["window"], options["scale"], options.get("softcap")
     tensors = q.detach(), k.detach(), v.detach(), cu_q, lengths, table, options.get("alibi_slopes")
     out, lse = function(*tensors, *scalars)

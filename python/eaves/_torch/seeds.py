@@ -5,59 +5,54 @@ only the checkpoint policy of a node. The operators here are composite: their bo
 that gets partitioned is traced, and set that policy on the nodes that they make.
 """
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from eaves._torch import versions  # It refuses an old torch, so it comes first.
-
-# isort: split
 import torch
 from torch import Tensor
 from torch.fx import traceback
-from torch.utils.checkpoint import CheckpointPolicy
+
+from eaves._torch import versions
 
 _SEEDS = 1 << 62
 
 
-def draw() -> Tensor:
+def draw_seed() -> Tensor:
     """A seed from torch's generator. It stays a tensor, so that a graph draws a new one on each run."""
     traced = torch.compiler.is_dynamo_compiling() or versions.has_dispatch_mode()
     return torch.ops.eaves.draw_seed() if traced else torch.randint(_SEEDS, (), device="cpu")
 
 
-def kept(seed: Tensor) -> Tensor:
+def keep_seed(seed: Tensor) -> Tensor:
     """The same seed, which a compiled graph saves for its backward pass."""
     same: Tensor = torch.ops.eaves.keep_seed(seed)
     return same
 
 
 def _draw() -> Tensor:
-    if not _saves_nothing():
+    if not versions.compiler_saves_nothing():
         return torch.randint(_SEEDS, (), device="cpu")
     # A node with this policy is recomputed from the generator's old state. That would not hold for
     # randint, which inductor replaces by a generator of its own.
-    with _policy(CheckpointPolicy.PREFER_RECOMPUTE):
+    with _policy("PREFER_RECOMPUTE"):
         return torch.empty((), dtype=torch.int64, device="cpu").random_(_SEEDS)
 
 
 def _keep(seed: Tensor) -> Tensor:
-    with _policy(CheckpointPolicy.MUST_SAVE):
+    with _policy("MUST_SAVE"):
         return torch.maximum(seed, seed)  # Inductor would remove a clone, and its policy with it.
 
 
-def _saves_nothing() -> bool:
-    return getattr(sys.modules.get("torch._functorch.config"), "activation_memory_budget", 1) == 0
-
-
 @contextmanager
-def _policy(policy: CheckpointPolicy) -> Iterator[None]:
+def _policy(name: str) -> Iterator[None]:
     meta = traceback.get_current_meta()
     # Inside a checkpoint there is a policy already, and torch replays the generator.
     if not traceback.has_preserved_node_meta() or "recompute" in meta:
         yield
         return
-    meta.update(recompute=policy, ac_graph_id=0)
+    from torch.utils.checkpoint import CheckpointPolicy  # It is slow to import, and only graphs need it.
+
+    meta.update(recompute=CheckpointPolicy[name], ac_graph_id=0)
     try:
         yield
     finally:

@@ -1,8 +1,7 @@
 """The functions of flash-attn 2, with its signatures, layout and conventions, for CPU tensors."""
 
-from eaves._torch import versions  # noqa: F401  It refuses an old torch, so it comes first.
-
-# isort: split
+from eaves._core.pickles import publish as _publish
+from eaves._torch import layer as _layer  # noqa: F401  An exported program needs its operators registered.
 from eaves.flash_attn import bert_padding as bert_padding
 from eaves.flash_attn import cross_entropy as cross_entropy
 from eaves.flash_attn import rotary as rotary
@@ -27,3 +26,4 @@ __all__ = [
     "flash_attn_with_kvcache",
     "install",
 ]
+_publish(globals())

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from eaves.flash_attn import bert_padding, cross_entropy, rotary
+from eaves.flash_attn import _functions, _kvcache, bert_padding, cross_entropy, rotary
 
 _PACKAGE = "flash_attn"
 # The release whose interface this is. Callers compare it to learn which arguments they may pass.
@@ -18,6 +18,12 @@ _VERSION = "2.8.3"
 # Not "flash-attn", by which name transformers decides that it may send GPU tensors there.
 _DISTRIBUTION = "eaves-flash-attn"
 _ORIGIN = "eaves"
+_FUNCTIONS = {
+    name: function
+    for module in (_functions, _kvcache)
+    for name, function in vars(module).items()
+    if name.startswith("flash_attn_")
+}
 # Beside the attention functions, those that code imports unguarded once it has found the package.
 _MODULES = {
     "bert_padding": bert_padding,
@@ -36,8 +42,6 @@ def install() -> None:
     Raises:
         RuntimeError: Another `flash_attn` is installed or imported. Nothing has changed.
     """
-    from eaves import flash_attn
-
     with _lock:
         loaded = sys.modules.get(_PACKAGE)
         if getattr(getattr(loaded, "__spec__", None), "origin", None) == _ORIGIN:
@@ -47,10 +51,9 @@ def install() -> None:
                 f"eaves will not hide the flash_attn that is installed, {other}; "
                 "uninstall it, or import from eaves.flash_attn"
             )
-        functions = {name: getattr(flash_attn, name) for name in flash_attn.__all__ if name != "install"}
         _announce()
-        _add_module(_PACKAGE, {**functions, "__version__": _VERSION})
-        _add_module(f"{_PACKAGE}.flash_attn_interface", functions)
+        _add_module(_PACKAGE, {**_FUNCTIONS, "__version__": _VERSION})
+        _add_module(f"{_PACKAGE}.flash_attn_interface", _FUNCTIONS)
         for path, module in _MODULES.items():
             _add_module(f"{_PACKAGE}.{path}", {name: getattr(module, name) for name in module.__all__})
 

@@ -50,7 +50,7 @@ def flash_attn_with_kvcache(
         v_cache: Likewise.
         k: `[B, n, Hkv, E]`, to be written from index `cache_seqlens` on.
         v: Likewise.
-        rotary_cos: `[positions, rotary_dim / 2]`. k is turned from position `cache_seqlens` on. So is q if
+        rotary_cos: `[positions, rotary_dim / 2]`. k is rotated from position `cache_seqlens` on. So is q if
             the call is causal or has a window shorter than the capacity; otherwise every query is at that
             one position.
         rotary_sin: Likewise.

@@ -8,8 +8,8 @@ from torch import Tensor
 from eaves._torch.ragged import require
 
 
-def turn(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """Turns the leading channels of `[..., H, E]` by angles `[..., pairs]`, in their promoted type."""
+def rotate_pairs(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Rotates the leading channels of `[..., H, E]` by angles `[..., pairs]`, in their promoted type."""
     pairs = cos.shape[-1]
     if cos.shape != sin.shape or 2 * pairs > x.shape[-1]:
         raise ValueError(
@@ -20,12 +20,12 @@ def turn(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     a, b = (
         x[..., : 2 * pairs].reshape(*x.shape[:-1], *((pairs, 2) if interleaved else (2, pairs))).unbind(axis)
     )
-    turned = torch.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2)
-    return torch.cat([turned, x[..., 2 * pairs :]], -1)
+    rotated = torch.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2)
+    return torch.cat([rotated, x[..., 2 * pairs :]], -1)
 
 
 def rotate(x: Tensor, cos: Any, sin: Any, positions: Tensor, interleaved: bool) -> Tensor:
-    """`turn` by the rows of two tables at `positions`, with sums in f32 or wider, and in x's type."""
+    """`rotate_pairs` by the rows of two tables at `positions`, with sums in f32 or wider, and in x's type."""
     for name, table in (("cos", cos), ("sin", sin)):
         if not isinstance(table, Tensor):
             raise TypeError(f"the rotary {name} must be a tensor, but got {type(table).__name__}")
@@ -37,7 +37,7 @@ def rotate(x: Tensor, cos: Any, sin: Any, positions: Tensor, interleaved: bool) 
     require(has_row, "the rotary cos and sin must have a row for each new position")
     wide = torch.promote_types(x.dtype, torch.float32)
     cos, sin = (table.detach()[positions].to(wide) for table in (cos, sin))
-    return turn(x, cos, sin, interleaved).to(x.dtype)
+    return rotate_pairs(x, cos, sin, interleaved).to(x.dtype)
 
 
 def positions_of(x: Tensor, offsets: int | Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor | None]:

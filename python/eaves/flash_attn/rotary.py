@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eaves.flash_attn._rotary import overwrite, positions_of, rotate, turn
+from eaves.flash_attn._rotary import overwrite, positions_of, rotate, rotate_pairs
 
 __all__ = [
     "RotaryEmbedding",
@@ -34,15 +34,15 @@ def apply_rotary(
     inplace: bool = False,
     conjugate: bool = False,
 ) -> Tensor:
-    """Turns `[B, L, H, E]`, or `[tokens, H, E]` with `cu_seqlens`, and backwards if `conjugate`.
+    """Rotates `[B, L, H, E]`, or `[tokens, H, E]` with `cu_seqlens`, and backwards if `conjugate`.
 
     Each sequence starts at position `seqlen_offsets`, an int or `[B]`. `max_seqlen` is not read.
     """
     positions, has_position = positions_of(x, seqlen_offsets, cu_seqlens)
-    turned = rotate(x, cos, -sin if conjugate else sin, positions, interleaved)
+    rotated = rotate(x, cos, -sin if conjugate else sin, positions, interleaved)
     if has_position is not None:
-        turned = torch.where(has_position[:, None, None], turned, x)
-    return overwrite(x, turned) if inplace else turned
+        rotated = torch.where(has_position[:, None, None], rotated, x)
+    return overwrite(x, rotated) if inplace else rotated
 
 
 def apply_rotary_emb(
@@ -72,7 +72,7 @@ def apply_rotary_emb_qkv_(
     seqlen_offsets: int | Tensor = 0,
     num_heads_q: int | None = None,
 ) -> Tensor:
-    """Turns q and k in place, in `[B, L, 3, H, E]`, or in `[B, L, H + 2 * Hkv, E]` given `num_heads_q`."""
+    """Rotates q and k in place, in `[B, L, 3, H, E]`, or in `[B, L, H + 2 * Hkv, E]` given `num_heads_q`."""
     if qkv.dim() == 5 and qkv.shape[2] == 3:
         q, k, v = qkv.unbind(2)
     elif (
@@ -93,7 +93,7 @@ def apply_rotary_emb_qkv_(
 def apply_rotary_emb_kv_(
     kv: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, seqlen_offsets: int | Tensor = 0
 ) -> Tensor:
-    """Turns k in place, in `[B, L, 2, Hkv, E]`."""
+    """Rotates k in place, in `[B, L, 2, Hkv, E]`."""
     if kv.dim() != 5 or kv.shape[2] != 2:
         raise ValueError(f"kv has shape {list(kv.shape)}; it must be [B, L, 2, Hkv, E]")
     k, v = kv.unbind(2)
@@ -103,12 +103,12 @@ def apply_rotary_emb_kv_(
 
 
 def apply_rotary_emb_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
-    """Turns `[B, L, H, E]` by each token's angles, `[L, n]` or `[B, L, n]`, which get gradients."""
-    return turn(x, cos, sin, interleaved)
+    """Rotates `[B, L, H, E]` by each token's angles, `[L, n]` or `[B, L, n]`, which get gradients."""
+    return rotate_pairs(x, cos, sin, interleaved)
 
 
 def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
-    """Turns every pair by a right angle."""
+    """Rotates every pair by a right angle."""
     axis = -1 if interleaved else -2
     a, b = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)  # type: ignore[no-untyped-call]
     return torch.stack([-b, a], axis).flatten(-2)

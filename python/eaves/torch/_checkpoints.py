@@ -46,8 +46,7 @@ def _recompute_within(ctx: Any, scope: Scope) -> None:
         ctx.run_function, ctx.eaves_scope = recompute, scope
 
 
-def install(installed: ExitStack, patch: Scope) -> None:
-    """Closing `installed` undoes it."""
+def install(undo: ExitStack, patch: Scope) -> None:
     stock_forward: Any = CheckpointFunction.forward
     stock_backward: Any = CheckpointFunction.backward
 
@@ -62,5 +61,5 @@ def install(installed: ExitStack, patch: Scope) -> None:
 
     for function in (forward, backward):
         name = function.__name__
-        installed.callback(setattr, CheckpointFunction, name, vars(CheckpointFunction)[name])
+        undo.callback(setattr, CheckpointFunction, name, vars(CheckpointFunction)[name])
         setattr(CheckpointFunction, name, staticmethod(function))

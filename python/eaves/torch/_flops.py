@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from eaves._torch import block_operators  # noqa: F401 (It defines its operators.)
+from eaves._torch import block_operators  # noqa: F401  It defines its operators.
 from eaves._torch.operators import unpack
 
 
@@ -28,8 +28,8 @@ def _forward(*operands: Any, out_val: tuple[Tensor, ...]) -> int:
     return _flops(out_val[0], operands, 1, 1)
 
 
-def _block_forward(*arguments: Any, out_val: tuple[Tensor, ...]) -> int:
-    return _flops(out_val[0], arguments[2:], 1, 1)
+def _block_forward(k_format: object, v_format: object, *operands: Any, out_val: tuple[Tensor, ...]) -> int:
+    return _flops(out_val[0], operands, 1, 1)
 
 
 def _backward(*arguments: Any, out_val: object) -> int:

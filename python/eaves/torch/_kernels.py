@@ -4,9 +4,8 @@ The Python function is left alone. Replacing it would miss names imported earlie
 `causal_lower_right` and every other tensor subclass that recognises the function by identity.
 """
 
-import sys
 import threading
-from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, cast
 
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from eaves._core.drop_in import DropInTypeError, DropInValueError
+from eaves._torch import versions
 from eaves.torch import _checkpoints
 from eaves.torch._report import Route, count
 from eaves.torch._routing import Call, reason_for_torch
@@ -49,25 +49,14 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def install() -> Any:
-    """Registers all the kernels or none, and returns the library that holds them."""
-    library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-    try:
-        for key in _KEYS:
-            library.impl(_OPERATOR, _kernel, key)
-        for operator in _BYPASSES:
-            library.impl(operator, partial(_bypass_kernel, operator), "BackendSelect", with_keyset=True)
-        _tell_compiler(patched=True)
-    except BaseException:
-        library._destroy()
-        _OPERATOR.py_kernels.pop(_COMPOSITE, None)
-        raise
-    return library
-
-
-def uninstall(library: Any) -> None:
-    library._destroy()
-    _tell_compiler(patched=False)
+def install(undo: ExitStack) -> None:
+    undo.callback(_tell_compiler, patched=False)
+    library = undo.enter_context(versions.scoped_library("aten", "IMPL"))
+    for key in _KEYS:
+        library.impl(_OPERATOR, _kernel, key)
+    for operator in _BYPASSES:
+        library.impl(operator, partial(_bypass_kernel, operator), "BackendSelect", with_keyset=True)
+    _tell_compiler(patched=True)
 
 
 def _tell_compiler(*, patched: bool) -> None:
@@ -76,29 +65,12 @@ def _tell_compiler(*, patched: bool) -> None:
         _OPERATOR.py_kernels[_COMPOSITE] = _kernel
     else:
         _OPERATOR.py_kernels.pop(_COMPOSITE, None)
-    # The dispatcher that tracing uses remembers which kernel each key led to.
-    for operator in (_OPERATOR, *_BYPASSES):
-        operator._dispatch_cache.clear()
+    versions.forget_kernels(_OPERATOR, *_BYPASSES)
     # The caches on disk key on the graph before kernels are chosen; a tag keeps patched graphs apart.
-    # torch 2.6 has no tag, and by default no such cache.
-    config: Any = getattr(torch.compiler, "config", None)
-    if hasattr(config, "cache_key_tag"):
-        tag = config.cache_key_tag.replace(_CACHE_TAG, "")
-        config.cache_key_tag = tag + _CACHE_TAG if patched else tag
+    versions.tag_compiler_caches(_CACHE_TAG, present=patched)
 
 
-def _hidden_from_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """Where torch.compile skips a function, it would go on to compile the kernels that it calls."""
-    disabled = torch._compile._disable_dynamo(kernel)
-
-    def hidden(*args: Any, **kwargs: Any) -> Any:
-        # `disabled` imports dynamo, which takes seconds.
-        return (disabled if "torch._dynamo" in sys.modules else kernel)(*args, **kwargs)
-
-    return hidden
-
-
-@_hidden_from_dynamo
+@versions.hidden_from_dynamo
 def _kernel(*args: Any, **kwargs: Any) -> Tensor:
     call = Call(*args, **kwargs)
     why = _checkpoints.reason_for_torch() or reason_for_torch(call)
@@ -116,14 +88,14 @@ def _kernel(*args: Any, **kwargs: Any) -> Tensor:
     count(Route("torch", why))
     outer, _thread.counted = _thread.counted, True
     try:
-        return cast(Tensor, _OPERATOR._op_dk(_COMPOSITE, *args, **kwargs))
+        return cast(Tensor, versions.call_at_key(_OPERATOR, _COMPOSITE, args, kwargs))
     finally:
         _thread.counted = outer
 
 
-@_hidden_from_dynamo
+@versions.hidden_from_dynamo
 def _bypass_kernel(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     if not _thread.counted:
         count(Route("torch", _BYPASSES[operator]))
-    below = keys & torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    below = keys & versions.keys_after(torch.DispatchKey.BackendSelect)
     return operator.redispatch(below, *args, **kwargs)

@@ -44,14 +44,14 @@ _installed: ExitStack | None = None
 
 def _install() -> ExitStack:
     """Registers all the kernels or none. Closing the result removes them."""
-    with ExitStack() as installed:
-        for kernels in (_kernels, _varlen_kernels):
-            installed.callback(kernels.uninstall, kernels.install())
-        _checkpoints.install(installed, patch)
-        from eaves.torch._flex import patching  # It imports torch's FlexAttention, which is slow.
+    from eaves.torch._flex import patching  # It imports torch's FlexAttention, which is slow.
 
-        patching.install(installed)
-        return installed.pop_all()
+    with ExitStack() as undo:
+        _kernels.install(undo)
+        _varlen_kernels.install(undo)
+        _checkpoints.install(undo, patch)
+        patching.install(undo)
+        return undo.pop_all()
 
 
 def patch() -> Patch:

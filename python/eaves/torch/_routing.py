@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._guards import CompileContext
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from eaves._torch import versions
 from eaves._torch.operators import depends_on_data
@@ -17,9 +15,7 @@ _PLAIN_TYPES = frozenset({type(None), Tensor, torch.nn.Parameter})
 _STAND_INS = frozenset({"FakeTensor", "FunctionalTensor"})
 
 # eaves uses AMX only on Linux.
-_ONLY_TORCH_HAS_AMX: bool = (
-    sys.platform != "linux" and versions.private("cpu._is_amx_tile_supported", lambda: False)()
-)
+_ONLY_TORCH_HAS_AMX: bool = sys.platform != "linux" and versions.has_amx()
 # An AMX tile has 16 rows; with fewer queries the call is bound by memory, not by products.
 _AMX_QUERIES = 16
 # eaves has only portable loops for f64. torch's BLAS is faster on all but the smallest calls.
@@ -51,10 +47,10 @@ def reason_in_context(tensors: Sequence[Any], *, in_checkpoints: bool = False) -
         return f"device {query.device.type}"
     traced = versions.has_dispatch_mode()
     if traced and in_checkpoints:
-        modes = _get_current_dispatch_mode_stack()
+        modes = versions.dispatch_modes()
         traced = any(type(mode).__module__ != "torch.utils.checkpoint" for mode in modes)
     # Every other tracer or mode expects torch's operators, and so may whatever runs its graph later.
-    if traced and CompileContext.current_compile_id() is None:
+    if traced and versions.compile_id() is None:
         return "dispatch mode, as in torch.export or FlopCounterMode"
     for kind in set(map(type, tensors)) - _PLAIN_TYPES:
         if not traced or kind.__name__ not in _STAND_INS:
@@ -95,7 +91,7 @@ def reason_for_torch(call: Call) -> str | None:
 
 
 def _scores(call: Call) -> int:
-    query, key = call[:2]
+    query, key = call.query, call.key
     return query.numel() // query.size(-1) * key.size(-2) if min(query.dim(), key.dim()) > 1 else 0
 
 

@@ -35,6 +35,11 @@ def serve(call: Call) -> Tensor:
     )
     if query.is_contiguous() or not _is_fused(call):
         return out.contiguous()
+    return laid_out_like(query, out)
+
+
+def laid_out_like(query: Tensor, out: Tensor) -> Tensor:
+    """`out`, copied if its strides are not those that `empty_like(query)` has."""
     if out.stride() == query.stride():
         return out
     like_query = torch.empty_like(query)

@@ -5,7 +5,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from eaves._torch import dispatch, ragged
+from eaves._torch import ragged
+from eaves._torch.context import differentiated
 from eaves._torch.ragged import PACKED, PAGED, check_axes
 
 
@@ -57,11 +58,8 @@ def varlen_attn(
     """
     check_axes(PACKED, query=query)
     check_axes(PACKED if block_table is None else PAGED, key=key, value=value)
-    if not enable_gqa and not query.shape[1] == key.shape[-2] == value.shape[-2]:
-        raise ValueError(
-            f"query, key and value have {query.shape[1]}, {key.shape[-2]} and {value.shape[-2]} heads; "
-            "without enable_gqa they must be equal"
-        )
+    if not enable_gqa:
+        ragged.check_equal_heads(query.shape[1], key.shape[-2], value.shape[-2])
     if scale is not None and not scale > 0:
         raise ValueError(f"scale must be greater than 0, but got {scale}")
     if return_aux is not None and not hasattr(return_aux, "lse"):
@@ -78,7 +76,7 @@ def varlen_attn(
         else:
             if used is None:
                 raise ValueError("block_table needs seqused_k")
-            for name in dispatch.differentiated({"query": query, "key": key, "value": value}):
+            for name in differentiated({"query": query, "key": key, "value": value}):
                 raise RuntimeError(
                     f"{name} requires a gradient, but block_table is inference-only; use torch.no_grad()"
                 )

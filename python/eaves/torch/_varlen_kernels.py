@@ -4,14 +4,16 @@ They are registered by name, which the dispatcher allows before an operator is d
 import torch's module, which takes seconds, and where there is no such module they are never called.
 """
 
+from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from eaves.torch._kernels import _hidden_from_dynamo
+from eaves._torch import versions
 from eaves.torch._report import Route, count
+from eaves.torch._serving import laid_out_like
 from eaves.torch._varlen import varlen_attn
 
 _NAMESPACE = "torch_attn"
@@ -22,40 +24,22 @@ _HINTS = ("backend", "return_lse")
 _WITH_LSE = SimpleNamespace(lse=True)
 
 
-def install() -> Any:
-    """Registers all the kernels or none, and returns the library that holds them."""
-    library: Any = torch.library.Library(_NAMESPACE, "IMPL")  # type: ignore[no-untyped-call]
-    try:
-        # On the autograd key, eaves' own derivative takes the place of torch's.
-        library.impl(_PLAIN, _kernel, "AutogradCPU")
-        library.impl(_PLAIN, _kernel, "CPU")
-        library.impl(_OUT, _out_kernel, "CPU")
-        _forget_kernels()
-    except BaseException:
-        library._destroy()
-        raise
-    return library
-
-
-def uninstall(library: Any) -> None:
-    library._destroy()
+def install(undo: ExitStack) -> None:
+    undo.callback(_forget_kernels)
+    library = undo.enter_context(versions.scoped_library(_NAMESPACE, "IMPL"))
+    # On the autograd key, eaves' own derivative takes the place of torch's.
+    library.impl(_PLAIN, _kernel, "AutogradCPU")
+    library.impl(_PLAIN, _kernel, "CPU")
+    library.impl(_OUT, _out_kernel, "CPU")
     _forget_kernels()
 
 
 def _operator(name: str) -> Any:
-    return getattr(getattr(getattr(torch.ops, _NAMESPACE), name, None), "default", None)
+    return versions.find_operator(f"{_NAMESPACE}.{name}")
 
 
 def _forget_kernels() -> None:
-    """The dispatcher that tracing uses remembers which kernel each key led to."""
-    for operator in filter(None, map(_operator, (_PLAIN, _OUT))):
-        operator._dispatch_cache.clear()
-
-
-def _named(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments by name, since each release of torch has added some. Those left out have defaults."""
-    names = (argument.name for argument in _operator(name)._schema.arguments)
-    return {**dict(zip(names, args, strict=False)), **kwargs}
+    versions.forget_kernels(_operator(_PLAIN), _operator(_OUT))
 
 
 def _serve(arguments: dict[str, Any]) -> tuple[Tensor, Tensor]:
@@ -67,21 +51,20 @@ def _serve(arguments: dict[str, Any]) -> tuple[Tensor, Tensor]:
     return out, lse.float()  # The operators declare f32, which a compiled graph relies on.
 
 
-@_hidden_from_dynamo
+@versions.hidden_from_dynamo
 def _kernel(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
-    arguments = _named(_PLAIN, args, kwargs)
+    arguments = versions.named_arguments(_operator(_PLAIN), args, kwargs)
     out, lse = _serve(arguments)
     query = arguments["query"]
     # It also relies on the result being laid out like the query.
-    if out.shape == query.shape and out.stride() != query.stride():
-        like_query = torch.empty_like(query)
-        out = out if out.stride() == like_query.stride() else like_query.copy_(out)
+    if out.shape == query.shape:
+        out = laid_out_like(query, out)
     return out, lse, torch.zeros(2, dtype=torch.uint64, device="cpu")  # The state of a dropout that it lacks.
 
 
-@_hidden_from_dynamo
+@versions.hidden_from_dynamo
 def _out_kernel(*args: Any, **kwargs: Any) -> Tensor:
-    arguments = _named(_OUT, args, kwargs)
+    arguments = versions.named_arguments(_operator(_OUT), args, kwargs)
     target, query = arguments.pop("out"), arguments["query"]
     shape = [*query.shape[:-1], *arguments["value"].shape[-1:]]
     if list(target.shape) != shape:

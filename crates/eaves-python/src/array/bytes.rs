@@ -3,11 +3,12 @@
 use eaves::DType;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyString, PyType};
+use pyo3::types::PyString;
 
 use super::{Access, Array, Layout, ensure_input, helpers, storage_named};
 use crate::Object;
-use crate::once::{Once, intern};
+use crate::once::intern;
+use crate::package::Package;
 
 /// Borrows an `eaves.Quantized`, or gives `None` for any other object.
 pub(super) fn borrow_quantized<'py>(
@@ -15,9 +16,8 @@ pub(super) fn borrow_quantized<'py>(
     object: &Object<'py>,
     access: Access,
 ) -> PyResult<Option<Array<'py>>> {
-    static QUANTIZED: Once<Py<PyType>> = Once::new();
     let py = object.py();
-    if !object.get_type().is_subclass(QUANTIZED.import(py, "eaves._core.blocks", "Quantized")?)? {
+    if !object.get_type().is_subclass(Package::get()?.quantized.bind(py))? {
         return Ok(None);
     }
     let dtype = storage_named(name, object.getattr(intern!(py, "_format"))?.cast::<PyString>()?)?;

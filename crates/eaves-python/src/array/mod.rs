@@ -8,25 +8,25 @@ mod tensor;
 use eaves::{DType, View, ViewMut, row_major_strides};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{PyModule, PyString};
+use pyo3::types::PyString;
 use smallvec::SmallVec;
 
 pub use self::numpy::refuse_masked;
 use crate::Object;
 use crate::error::{wrong_dtype, wrong_result, wrong_value};
-use crate::once::Once;
+use crate::package::Package;
 use crate::torch::{Hooks, Torch};
 
 pub type Shape = SmallVec<[usize; 5]>;
 type Strides = SmallVec<[isize; 5]>;
 
-/// The package's `_arrays` module, which does what is rare or is easier in Python.
-pub fn helpers(py: Python<'_>) -> PyResult<&Bound<'_, PyModule>> {
-    static MODULE: Once<Py<PyModule>> = Once::new();
-    Ok(MODULE.get_or(py, || py.import("eaves._core.arrays").map(Bound::unbind))?.bind(py))
+/// The package's functions on NumPy arrays.
+pub fn helpers(py: Python<'_>) -> PyResult<&Object<'_>> {
+    Ok(Package::get()?.array_helpers.bind(py))
 }
 
-const STORAGE: [DType; 8] =
+/// The types that keys and values may have. Python takes its list of block formats from here.
+pub const STORAGE: [DType; 8] =
     [DType::F32, DType::F64, DType::BF16, DType::F16, DType::F8E4M3, DType::F8E5M2, DType::Q8_0, DType::Q4_0];
 
 /// The type of keys and values that has this short name.
@@ -76,7 +76,10 @@ enum Access {
     Write,
 }
 
-/// An array whose memory stays valid for as long as this value lives.
+/// An array that is kept alive for as long as this value is.
+///
+/// Python cannot lock an array. As with any extension that releases the GIL, the program must not write,
+/// resize or free the arrays of a running call from another thread or a signal handler.
 pub struct Array<'py> {
     name: &'static str,
     object: Object<'py>,
@@ -215,6 +218,7 @@ impl<'py> Array<'py> {
         let Layout { origin, dtype, shape, strides, .. } = &self.layout;
         // SAFETY: the layout is the producer's own account of memory that `object` and `source` keep
         // alive; for tensors, whose account can be stale, `tensor::borrow` checks it against the storage.
+        // The core refuses an output that overlaps an input, and other writers are ruled out on `Array`.
         unsafe { View::from_raw(*origin, *dtype, shape, strides) }.map_err(|error| self.refuse(error))
     }
 
@@ -226,13 +230,17 @@ impl<'py> Array<'py> {
         unsafe { ViewMut::from_raw(*origin, *dtype, shape, strides) }.map_err(|error| self.refuse(error))
     }
 
-    /// An output of one dense axis of f64, set to zero. It must share no memory with another array.
-    pub fn zeroed_doubles(&mut self) -> PyResult<&mut [f64]> {
+    /// An output of one dense axis of f64, set to zero.
+    ///
+    /// # Safety
+    /// - No other array of the call shares its memory. The core checks that for views, but not for slices.
+    pub unsafe fn zeroed_doubles(&mut self) -> PyResult<&mut [f64]> {
         self.view_mut()?;
         let (DType::F64, &[len @ (1..)], [1]) = (self.dtype(), self.shape(), &self.layout.strides[..]) else {
             return Err(PyValueError::new_err(format!("{} must be one dense axis of f64", self.name)));
         };
-        // SAFETY: `view_mut` found the elements writable and aligned, and they are adjacent.
+        // SAFETY: `view_mut` found the elements writable and aligned, their stride is one, and the caller
+        // rules out other references. They are initialised before the slice is made.
         Ok(unsafe {
             let first = self.layout.origin.cast::<f64>();
             first.write_bytes(0, len);

@@ -60,7 +60,8 @@ pub(super) fn borrow<'py>(name: &'static str, object: &Object<'py>, access: Acce
     }
 
     let capsule = object.getattr(intern!(py, "__array_struct__"))?.cast_into::<PyCapsule>()?;
-    // SAFETY: the object is exactly an `ndarray`, whose capsule holds this structure while it lives.
+    // SAFETY: the object is exactly an `ndarray`, so the capsule owns a `PyArrayInterface`, and `capsule`
+    // outlives the last use of `interface`.
     let interface = unsafe { capsule.pointer_checked(None)?.cast::<Interface>().as_ref() };
     let dtype = dtype(name, object, interface)?;
     // SAFETY: `shape` has `rank` entries.

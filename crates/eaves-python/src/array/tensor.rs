@@ -67,10 +67,11 @@ fn layout(torch: &Torch, name: &str, tensor: &Object<'_>) -> PyResult<Layout> {
     let Some(exchange) = torch.exchange() else {
         return exported_layout(name, tensor);
     };
-    // SAFETY: `Array::borrow` checked the type, or torch has just made the tensor.
+    // SAFETY: both callers pass a tensor: `Array::borrow` checked its type, or torch has just made it.
     let description = unsafe { exchange.describe(tensor) };
     let description = description.map_err(|error| dlpack::unreadable(tensor.py(), name, error))?;
-    // SAFETY: no Python code runs before the shape and strides are copied.
+    // SAFETY: the description points at the live tensor's shape and strides. Only Python code could change
+    // them, and none runs before `dlpack::layout` has copied them.
     dlpack::layout(name, unsafe { TensorRef::from_raw(&description) })
 }
 

@@ -16,7 +16,9 @@ use crate::settings::Settings;
 use crate::{Object, host, torch};
 
 #[pyclass(frozen, module = "eaves._native")]
-pub struct Cache(Shared);
+pub struct Cache {
+    shared: Shared,
+}
 
 fn longest(cache: &KvCache) -> usize {
     cache.lengths().iter().copied().max().unwrap_or(0)
@@ -34,12 +36,13 @@ impl Cache {
         rotation: (Object<'_>, Object<'_>),
         center_k: &Object<'_>,
     ) -> PyResult<Self> {
+        let ((head_dim, value_dim), (k_scale, v_scale), (rotate_k, rotate_v)) = (widths, scales, rotation);
         let (batch, kv_heads) = (count("batch", batch)?, count("kv_heads", kv_heads)?);
-        let (head_dim, value_dim) = (count("head_dim", &widths.0)?, count("value_dim", &widths.1)?);
-        let (rotate_k, rotate_v) = (flag("rotate_k", &rotation.0)?, flag("rotate_v", &rotation.1)?);
+        let (head_dim, value_dim) = (count("head_dim", &head_dim)?, count("value_dim", &value_dim)?);
+        let (rotate_k, rotate_v) = (flag("rotate_k", &rotate_k)?, flag("rotate_v", &rotate_v)?);
         let center_k = flag("center_k", center_k)?;
-        let k_scale = scales.0.map(|scale| Numbers::read_flat("k_scale", &scale, float)).transpose()?;
-        let v_scale = scales.1.map(|scale| Numbers::read_flat("v_scale", &scale, float)).transpose()?;
+        let k_scale = k_scale.map(|scale| Numbers::read_flat("k_scale", &scale, float)).transpose()?;
+        let v_scale = v_scale.map(|scale| Numbers::read_flat("v_scale", &scale, float)).transpose()?;
         let (k_scale, v_scale) =
             (k_scale.as_ref().map(Numbers::values), v_scale.as_ref().map(Numbers::values));
         let cache = KvCache::new(batch, kv_heads, head_dim, value_dim, storage_named("dtype", dtype)?)
@@ -49,7 +52,7 @@ impl Cache {
                     .with_rotation(rotate_k, rotate_v)?
                     .with_centering(center_k)
             });
-        Ok(Self(Shared::new(cache.map_err(to_python)?)))
+        Ok(Self { shared: Shared::new(cache.map_err(to_python)?) })
     }
 
     fn append(
@@ -64,16 +67,16 @@ impl Cache {
         let (keys, values) = (k.view()?, v.view()?);
         let counts = counts.as_ref().map(Numbers::values);
         let work = k.elements().saturating_add(v.elements());
-        self.0.change(py, work, |cache| cache.append(&keys, &values, counts))
+        self.shared.change(py, work, |cache| cache.append(&keys, &values, counts))
     }
 
     /// Appends rows of bytes, as `read_stored` gives them.
     fn append_stored(&self, k: &Object<'_>, v: &Object<'_>, counts: Vec<i64>) -> PyResult<()> {
         let py = k.py();
-        let dtype = self.0.snapshot(py)?.dtype();
+        let dtype = self.shared.snapshot(py)?.dtype();
         let (k, v) = (Array::input_as("k", k, dtype)?, Array::input_as("v", v, dtype)?);
         let (keys, values) = (k.view()?, v.view()?);
-        self.0.change(py, k.elements(), |cache| cache.append_stored(&keys, &values, Some(&counts)))
+        self.shared.change(py, k.elements(), |cache| cache.append_stored(&keys, &values, Some(&counts)))
     }
 
     /// A model's `append`, of states of one type. Returns the tokens added, or `None` if it did nothing because torch
@@ -89,7 +92,7 @@ impl Cache {
         }
         let (keys, values) = (k.view()?, v.view()?);
         let work = k.elements().saturating_add(v.elements());
-        self.0.change(py, work, |cache| cache.append(&keys, &values, None))?;
+        self.shared.change(py, work, |cache| cache.append(&keys, &values, None))?;
         Ok(Some(k.size_from_end(2)))
     }
 
@@ -100,7 +103,7 @@ impl Cache {
         if torch::intercepts(py, [q].into_iter().chain(&scale))? {
             return Ok(None);
         }
-        let (q, cache) = (Array::input("q", q)?, &*self.0.snapshot(py)?);
+        let (q, cache) = (Array::input("q", q)?, &*self.shared.snapshot(py)?);
         let (&[batch, heads, 1, _], true) = (q.shape(), is_wide_float(q.dtype())) else { return Ok(None) };
         let scale = scale.map(|scale| float("scale", &scale)).transpose()?;
         let (queries, options) = (q.view()?, scale.into_iter().fold(Options::new(), Options::scale));
@@ -118,7 +121,7 @@ impl Cache {
             )));
         };
         let queries = q.view()?;
-        let cache = &*self.0.snapshot(options.py())?;
+        let cache = &*self.shared.snapshot(options.py())?;
         settings.with_options(|options| {
             let evident = [cache.lengths().len(), heads, length, cache.value_dim()];
             let shape = result_shape(Some(evident), || cache.output_shape(&queries, &options))?;
@@ -132,19 +135,19 @@ impl Cache {
     fn crop(&self, lengths: &Object<'_>) -> PyResult<()> {
         let numbers = Numbers::read_flat("lengths", lengths, integer)?;
         let values = numbers.values();
-        self.0.change(lengths.py(), 0, |cache| cache.crop(values))
+        self.shared.change(lengths.py(), 0, |cache| cache.crop(values))
     }
 
     fn reorder(&self, indices: &Object<'_>) -> PyResult<()> {
         let numbers = Numbers::read_flat("indices", indices, integer)?;
         let values = numbers.values();
-        self.0.change(indices.py(), 0, |cache| cache.reorder(values))
+        self.shared.change(indices.py(), 0, |cache| cache.reorder(values))
     }
 
     /// The real keys and values, in the arrays that `allocate(shape)` returns.
     fn read<'py>(&self, allocate: &Object<'py>) -> PyResult<(Object<'py>, Object<'py>)> {
         let py = allocate.py();
-        let cache = &*self.0.snapshot(py)?;
+        let cache = &*self.shared.snapshot(py)?;
         let dense = |name, width| {
             Array::output(
                 name,
@@ -160,7 +163,7 @@ impl Cache {
 
     /// The keys' centres, as little-endian f32.
     fn centers<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
-        let cache = self.0.snapshot(py)?;
+        let cache = self.shared.snapshot(py)?;
         PyBytes::new_with(py, size_of_val(cache.centers()), |bytes| {
             let pairs = bytes.as_chunks_mut().0.iter_mut().zip(cache.centers());
             pairs.for_each(|(to, number)| *to = number.to_le_bytes());
@@ -171,7 +174,7 @@ impl Cache {
     /// Starts an empty cache from what `centers` gave.
     fn set_centers(&self, py: Python<'_>, bytes: &[u8]) -> PyResult<()> {
         let centers: Vec<_> = bytes.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect();
-        self.0.change(py, centers.len(), |cache| {
+        self.shared.change(py, centers.len(), |cache| {
             cache.try_clone()?.with_centers(&centers).map(|new| *cache = new)
         })
     }
@@ -179,7 +182,7 @@ impl Cache {
     /// The stored keys and values, packed, in the uint8 arrays that `allocate(shape)` returns.
     fn read_stored<'py>(&self, allocate: &Object<'py>) -> PyResult<(Object<'py>, Object<'py>)> {
         let py = allocate.py();
-        let cache = &*self.0.snapshot(py)?;
+        let cache = &*self.shared.snapshot(py)?;
         let dtype = cache.dtype();
         let dense = |name, width: usize| {
             let bytes = width / dtype.numbers() * dtype.size();
@@ -195,7 +198,7 @@ impl Cache {
 
     /// The arguments of `eaves.KVCache` that would make it again, but for the batch.
     fn form<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let (cache, form) = (self.0.snapshot(py)?, PyDict::new(py));
+        let (cache, form) = (self.shared.snapshot(py)?, PyDict::new(py));
         let ([k_scale, v_scale], [rotate_k, rotate_v]) = (cache.scales(), cache.rotation());
         form.set_item("dtype", cache.dtype().name())?;
         form.set_item("kv_heads", cache.kv_heads())?;
@@ -210,16 +213,16 @@ impl Cache {
     }
 
     fn copy(&self, py: Python<'_>) -> PyResult<Self> {
-        Ok(Self(Shared::new(self.0.snapshot(py)?.try_clone().map_err(to_python)?)))
+        Ok(Self { shared: Shared::new(self.shared.snapshot(py)?.try_clone().map_err(to_python)?) })
     }
 
     fn lengths<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
         let list = PyList::empty(py);
-        self.0.snapshot(py)?.lengths().iter().try_for_each(|length| list.append(length))?;
+        self.shared.snapshot(py)?.lengths().iter().try_for_each(|length| list.append(length))?;
         Ok(list)
     }
 
     fn nbytes(&self, py: Python<'_>) -> PyResult<usize> {
-        Ok(self.0.snapshot(py)?.bytes())
+        Ok(self.shared.snapshot(py)?.bytes())
     }
 }

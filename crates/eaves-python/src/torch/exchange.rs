@@ -33,7 +33,8 @@ impl Exchange {
     /// - `tensor` is a `torch.Tensor` by its real type, as [`Torch::is_tensor`](super::Torch::is_tensor) checks.
     pub unsafe fn describe(&self, tensor: &Object<'_>) -> PyResult<DLTensor> {
         let mut description = DLTensor::default();
-        // SAFETY: the caller vouches for the type, and `tensor` proves that the GIL is held.
+        // SAFETY: the caller has checked the type, `tensor` proves that the GIL is held, and torch writes
+        // only `description`.
         let status = unsafe { (self.0)(tensor.as_ptr().cast(), &mut description) };
         if status == 0 { Ok(description) } else { Err(PyErr::fetch(tensor.py())) }
     }

@@ -1,4 +1,4 @@
-//! The functions of torch that a call on tensors needs. `eaves._torch.versions` knows where they are.
+//! The functions of torch that a call on tensors needs. The package knows where each release keeps them.
 
 use eaves::DType;
 use pyo3::prelude::*;
@@ -7,6 +7,7 @@ use pyo3::types::PyTuple;
 use crate::Object;
 use crate::error::wrong_result;
 use crate::once::{Once, intern};
+use crate::package::Package;
 
 pub struct Hooks {
     empty_strided: Py<PyAny>,
@@ -23,7 +24,7 @@ impl Hooks {
     pub fn get(py: Python<'_>) -> PyResult<&'static Self> {
         static HOOKS: Once<Hooks> = Once::new();
         HOOKS.get_or(py, || {
-            let (hooks, torch) = (py.import("eaves._torch.versions")?, py.import("torch")?);
+            let (hooks, torch) = (Package::get()?.load_torch_versions.bind(py).call0()?, py.import("torch")?);
             let hook = |name| hooks.getattr(name).map(Bound::unbind);
             let public = |name| torch.getattr(name).map(Bound::unbind);
             Ok(Self {

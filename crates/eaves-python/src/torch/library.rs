@@ -1,47 +1,26 @@
 //! torch's stable C interface (`torch/csrc/stable/c/shim.h`), found at run time and never linked.
 
-use std::ffi::{CStr, c_void};
 use std::path::Path;
-use std::ptr::NonNull;
 
-/// The library behind an imported torch. It is never closed.
-pub struct Library(#[cfg_attr(not(unix), allow(dead_code))] NonNull<c_void>);
+use libloading::Library;
 
+/// The library that torch has loaded: beside its `__init__.py`, or wherever else its packager put it.
+///
+/// The handle is never closed, so function pointers that are copied from it stay valid.
 #[cfg(unix)]
-impl Library {
-    /// Finds the loaded library beside torch's `__init__.py`, or wherever else its packager put it.
-    pub fn find(torch_init: &Path) -> Option<Self> {
-        use std::os::unix::ffi::OsStrExt;
+pub fn find(torch_init: &Path) -> Option<&'static Library> {
+    use libloading::os::unix;
 
-        let file = format!("libtorch_cpu{}", std::env::consts::DLL_SUFFIX);
-        [torch_init.with_file_name("lib").join(&file), file.into()].iter().find_map(|path| {
-            let path = std::ffi::CString::new(path.as_os_str().as_bytes()).ok()?;
-            // SAFETY: the path is a C string, and RTLD_NOLOAD runs no library's code.
-            NonNull::new(unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOLOAD | libc::RTLD_LAZY) })
-                .map(Self)
-        })
-    }
-
-    /// # Safety
-    /// - `F` is the function pointer type that torch's header declares for `name`.
-    pub unsafe fn function<F: Copy>(&self, name: &CStr) -> Option<F> {
-        const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
-        // SAFETY: the handle is open, and the caller vouches for the type of the address.
-        unsafe {
-            NonNull::new(libc::dlsym(self.0.as_ptr(), name.as_ptr())).map(|f| std::mem::transmute_copy(&f))
-        }
-    }
+    let file = libloading::library_filename("torch_cpu");
+    [torch_init.with_file_name("lib").join(&file), file.into()].iter().find_map(|path| {
+        // SAFETY: with RTLD_NOLOAD nothing is loaded, so no initialiser runs; nor does a finaliser, as the
+        // handle is leaked.
+        let library = unsafe { unix::Library::open(Some(path), libc::RTLD_NOLOAD | unix::RTLD_LAZY) }.ok()?;
+        Some(&*Box::leak(Box::new(library.into())))
+    })
 }
 
 #[cfg(not(unix))]
-impl Library {
-    pub fn find(_: &Path) -> Option<Self> {
-        None
-    }
-
-    /// # Safety
-    /// - `F` is the function pointer type that torch's header declares for the name.
-    pub unsafe fn function<F: Copy>(&self, _: &CStr) -> Option<F> {
-        None
-    }
+pub fn find(_: &Path) -> Option<&'static Library> {
+    None
 }

@@ -13,7 +13,6 @@ use pyo3::types::{PyDict, PyType};
 
 use self::exchange::Exchange;
 pub use self::hooks::Hooks;
-use self::library::Library;
 use self::storage::{Storage, StorageReader};
 use self::threads::TorchThreads;
 use crate::Object;
@@ -55,13 +54,13 @@ impl Torch {
         let find = |path: &str| path.split('.').try_fold(module.clone(), |object, name| object.getattr(name));
         let tensor = find("Tensor")?.cast_into::<PyType>()?;
         let file = find("__file__").and_then(|file| file.extract::<std::path::PathBuf>());
-        let library = Library::find(&file.unwrap_or_default());
+        let library = library::find(&file.unwrap_or_default());
         Ok(Self {
             parameter: find("nn.Parameter")?.cast_into::<PyType>()?.unbind(),
             get_num_threads: find("get_num_threads")?.unbind(),
             exchange: Exchange::look_up(&tensor),
-            storage: library.as_ref().and_then(StorageReader::look_up),
-            threads: library.as_ref().and_then(TorchThreads::look_up),
+            storage: library.and_then(StorageReader::look_up),
+            threads: library.and_then(TorchThreads::look_up),
             tensor: tensor.unbind(),
         })
     }
@@ -70,7 +69,7 @@ impl Torch {
         self.exchange.as_ref()
     }
 
-    /// What `describe` says of a tensor, and the tensor's storage.
+    /// Runs `describe`, and also reads the storage of `tensor`.
     pub fn with_storage<T>(
         &self,
         tensor: &Object<'_>,

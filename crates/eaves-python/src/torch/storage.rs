@@ -2,9 +2,9 @@
 
 use std::ffi::c_void;
 
+use libloading::Library;
 use pyo3::prelude::*;
 
-use super::library::Library;
 use crate::Object;
 use crate::once::intern;
 
@@ -42,15 +42,15 @@ pub(super) struct StorageReader {
 
 impl StorageReader {
     /// torch has all the functions from 2.16.
-    pub fn look_up(library: &Library) -> Option<Self> {
-        // SAFETY: the fields' types are the headers'.
+    pub fn look_up(library: &'static Library) -> Option<Self> {
+        // SAFETY: each field has the type that torch's header declares, and the library stays loaded.
         unsafe {
             Some(Self {
-                open: library.function(c"torch_tensor_from_pyobject")?,
-                close: library.function(c"aoti_torch_delete_tensor_object")?,
-                bytes: library.function(c"aoti_torch_get_storage_size")?,
-                offset: library.function(c"aoti_torch_get_storage_offset")?,
-                negated: library.function(c"torch_is_neg")?,
+                open: *library.get(c"torch_tensor_from_pyobject").ok()?,
+                close: *library.get(c"aoti_torch_delete_tensor_object").ok()?,
+                bytes: *library.get(c"aoti_torch_get_storage_size").ok()?,
+                offset: *library.get(c"aoti_torch_get_storage_offset").ok()?,
+                negated: *library.get(c"torch_is_neg").ok()?,
             })
         }
     }
@@ -65,12 +65,14 @@ impl StorageReader {
         describe: impl FnOnce() -> PyResult<T>,
     ) -> PyResult<(T, Option<Storage>)> {
         let (mut handle, mut bytes, mut offset, mut negated) = (std::ptr::null_mut(), 0, 0, false);
-        // SAFETY: `tensor` proves that the GIL is held.
+        // SAFETY: `tensor` is a live object, and proves that the GIL is held. torch checks its type, and
+        // writes `handle` only if it returns zero.
         if unsafe { (self.open)(tensor.as_ptr().cast(), &mut handle) } != 0 {
             return Ok((describe()?, None));
         }
         let description = describe();
-        // SAFETY: the handle is open, and is not used after it is closed.
+        // SAFETY: the handle is open, each getter writes one local of its type, and the handle is closed
+        // once, after its last use.
         let known = unsafe {
             let known = description.is_ok()
                 && (self.bytes)(handle, &mut bytes) == 0

@@ -4,8 +4,7 @@ use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use eaves::Executor;
-
-use super::library::Library;
+use libloading::Library;
 
 static FORKED: AtomicBool = AtomicBool::new(false);
 
@@ -18,12 +17,12 @@ pub struct TorchThreads {
 
 impl TorchThreads {
     /// torch has them from 2.10.
-    pub fn look_up(library: &Library) -> Option<Self> {
-        // SAFETY: the fields' types are the header's.
+    pub fn look_up(library: &'static Library) -> Option<Self> {
+        // SAFETY: each field has the type that torch's header declares, and the library stays loaded.
         let threads = unsafe {
             Self {
-                parallel_for: library.function(c"torch_parallel_for")?,
-                get_threads: library.function(c"torch_get_num_threads")?,
+                parallel_for: *library.get(c"torch_parallel_for").ok()?,
+                get_threads: *library.get(c"torch_get_num_threads").ok()?,
             }
         };
         FORKED.store(was_forked(), Ordering::Relaxed);

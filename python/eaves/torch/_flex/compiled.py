@@ -50,9 +50,11 @@ def attend(
 
 
 def _call(self: Any, *args: Any, **kwargs: Any) -> Any:
-    if len(args) != 9 or _MARK not in args[6]:
+    if len(args) != 9:
         return _stock_call(self, *args, **kwargs)
     *inputs, score_mod, blocks, scale, options, score_captures, mask_captures = args
+    if _MARK not in options:
+        return _stock_call(self, *args, **kwargs)
     options = dict(options)
     mark = options.pop(_MARK)
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eaves._torch.ragged import check_axes
+from eaves._torch.ragged import check_axes, check_equal_heads
 from eaves.torch._flex import tracing
 from eaves.torch._flex.tracing import Mod
 
@@ -74,23 +74,19 @@ def serve(
     else:
         lists = block_mask.as_tuple()[2:6]
         results = tracing.attend(inputs, score_mod, block_mask.mask_mod, lists, block_mask.BLOCK_SIZE, scale)
+    out, lse, max_scores = results
     if return_aux is None:
-        return (results[0], results[1]) if return_lse else results[0]
+        return (out, lse) if return_lse else out
     from torch.nn.attention.flex_attention import AuxOutput
 
-    return results[0], AuxOutput(
-        results[1] if return_aux.lse else None, results[2] if return_aux.max_scores else None
-    )
+    return out, AuxOutput(lse if return_aux.lse else None, max_scores if return_aux.max_scores else None)
 
 
 def _check(inputs: tuple[Tensor, Tensor, Tensor], score_mod: Any, block_mask: Any, enable_gqa: bool) -> None:
     query, key, value = inputs
     check_axes(("batch", "heads", "length", "width"), query=query, key=key, value=value)
-    if not enable_gqa and not query.shape[1] == key.shape[1] == value.shape[1]:
-        raise ValueError(
-            f"query, key and value have {query.shape[1]}, {key.shape[1]} and {value.shape[1]} heads; "
-            "without enable_gqa they must be equal"
-        )
+    if not enable_gqa:
+        check_equal_heads(query.shape[1], key.shape[1], value.shape[1])
     for name, x in (("key", key), ("value", value)):
         if x.shape[0] != query.shape[0] and x.shape[0] != 1:
             raise ValueError(f"{name} has a batch of {x.shape[0]}; it must be 1 or query's, {query.shape[0]}")

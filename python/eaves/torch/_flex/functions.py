@@ -17,10 +17,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eaves._torch.versions import unrecorded
 from eaves.torch._flex import formulas, samples
 from eaves.torch._flex.graph import INT, UnsupportedError, lacks
 from eaves.torch._flex.indexing import embedding, index
-from eaves.torch._flex.probing import unrecorded
 from eaves.torch._flex.terms import NARROW_FLOATS, Term
 from eaves.torch._flex.values import Trace, Value, check_size, leaves, mapped
 

@@ -21,15 +21,22 @@ _CARRIERS = {torch.uint8: torch.bool, torch.int8: torch.bool, torch.int16: torch
 _WIDENED = {torch.uint16: torch.int32, torch.uint32: torch.int64}
 
 
+class Captured(NamedTuple):
+    """`Table` in the native `flex.rs`."""
+
+    matrix: Tensor
+    first_parameter: int
+    shape: str
+
+
 class Function(NamedTuple):
     """`Function` in the native `flex.rs`."""
 
     code: Code
     derivative: Code
-    # Each as a matrix, with its first index among the parameters, and its shape for messages.
-    tables: list[tuple[Tensor, int, str]]
-    # Whether it needs f64 registers, and whether denormals.
-    precision: tuple[bool, bool]
+    tables: list[Captured]
+    is_double: bool
+    keeps_denormals: bool
 
 
 class _Table(NamedTuple):
@@ -46,19 +53,19 @@ def bind(
     parameters: Mapping[int, int] | None,
 ) -> Function:
     """For scores of shape `sizes`. With `parameters`, it gets a derivative for the tensors there."""
-    tables, matrices = list[_Table](), list[tuple[Tensor, int, str]]()
+    tables, matrices = list[_Table](), list[Captured]()
     for number, becomes_integer in _reads(nodes).items():
         matrix, shape = _as_matrix(tensors[number]), tuple(tensors[number].shape)
         bounds = _range_of(matrix) if becomes_integer or not matrix.is_floating_point() else ANY
         tables.append(_Table(number, shape, matrix.dtype, bounds))
         matrix = matrix.view(_CARRIERS[matrix.dtype]) if matrix.dtype in _CARRIERS else matrix
-        matrices.append((matrix, (parameters or {}).get(number, 0), str(list(shape))))
+        matrices.append(Captured(matrix, (parameters or {}).get(number, 0), str(list(shape))))
     # Lengths change at each step of a generation, and a power of two seldom does.
     lengths = [1 << max(length - 1, 0).bit_length() for length in sizes[2:]]
     wanted = None if parameters is None else frozenset(parameters)
     is_double = tensors[0].dtype is torch.float64
-    code, derivative, precision = _lower(nodes, tuple(tables), (*sizes[:2], *lengths), wanted, is_double)
-    return Function(code, derivative, matrices, precision)
+    function = _lower(nodes, tuple(tables), (*sizes[:2], *lengths), wanted, is_double)
+    return function._replace(tables=matrices)
 
 
 @lru_cache(maxsize=256)
@@ -92,13 +99,15 @@ def _lower(
     sizes: tuple[int, ...],
     wanted: frozenset[int] | None,
     is_double: bool,
-) -> tuple[Code, Code, tuple[bool, bool]]:
+) -> Function:
+    """The function without its tensors, which the cache must not keep alive."""
+    *_, queries, keys = sizes
     given: dict[str | float, Range] = {place: table.range for place, table in enumerate(tables)}
     given |= {
         name: Range(0, max(size - 1, 0))
         for name, size in zip(("item", "head", "query", "key"), sizes, strict=True)
     }
-    graph = BoundedGraph({**given, "distance": Range(1 - sizes[3], sizes[2] - 1)})
+    graph = BoundedGraph({**given, "distance": Range(1 - keys, queries - 1)})
     places = {table.number: place for place, table in enumerate(tables)}
     numbered = [x._replace(number=places[int(x.number)]) if x.op == "load" else x for x in nodes]
     simple = Simplifier(graph, numbered, {place: table.shape for place, table in enumerate(tables)})
@@ -108,4 +117,5 @@ def _lower(
     if wanted is not None:
         scatters, result = differentiate(graph, simple.root, {places[n] for n in wanted if n in places})
         derivative = instructions(graph, [*scatters, result], dtypes, double)
-    return instructions(graph, [simple.root], dtypes, double), derivative, (double, simple.compares_floats)
+    code = instructions(graph, [simple.root], dtypes, double)
+    return Function(code, derivative, [], double, simple.compares_floats)

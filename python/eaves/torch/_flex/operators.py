@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from eaves import _native
-from eaves._torch import operators
+from eaves._torch import autograd, operators
+from eaves._torch.context import is_traced
 from eaves.torch._flex import blocks
 from eaves.torch._flex.call import Call, parse
 from eaves.torch._flex.graph import F64
@@ -41,8 +42,8 @@ def _native_arguments(
 def _forward(tensors: Sequence[Tensor], text: str) -> Any:
     """Returns out, lse, and each row's maximum and sum."""
     call = parse(text)
-    results = _native.flex_forward(tensors[:3], *_native_arguments(tensors, call, None))
-    if not _needs_double(tensors, call, results[2]):
+    _, _, stats = results = _native.flex_forward(tensors[:3], *_native_arguments(tensors, call, None))
+    if not _needs_double(tensors, call, stats):
         return results
     return tuple(own.copy_(x) for own, x in zip(results, _forward(_doubled(tensors), text), strict=True))
 
@@ -128,16 +129,12 @@ def _differentiate(ctx: Any, needed: Sequence[bool], d_out: Tensor | None, d_lse
     d_out = out.new_zeros(()).expand_as(out) if d_out is None else d_out
     wanted = [index for index, is_needed in enumerate(needed) if is_needed]
     # In gradient mode, the operator records that it has no derivative of its own.
-    direct = not torch.is_grad_enabled() and operators.are_plain([d_out, d_lse, *tensors], 2)
+    direct = not torch.is_grad_enabled() and autograd.is_direct(d_out, d_lse, tensors)
     gradients = (_backward if direct else _backward_operator)(
         d_out, d_lse, out, stats, tensors, ctx.text, wanted
     )
     known = dict(zip(wanted, gradients, strict=True))
     return [known.get(index) for index in range(len(tensors))]
-
-
-def _is_recorded(tensors: Sequence[Tensor | None]) -> bool:
-    return torch.compiler.is_dynamo_compiling() or _native.is_traced(tensors)
 
 
 class _Eager(torch.autograd.Function):
@@ -156,7 +153,7 @@ class _Eager(torch.autograd.Function):
 
 def attend(tensors: list[Tensor], call: Call) -> Any:
     """Out, lse and the rows' statistics, with gradients."""
-    return _operator(tensors, call.text()) if _is_recorded(tensors) else _Eager.apply(call.text(), *tensors)
+    return _operator(tensors, call.text()) if is_traced(*tensors) else _Eager.apply(call.text(), *tensors)
 
 
 _operator.register_fake(_fake_forward)
@@ -165,6 +162,4 @@ _operator.register_autograd(
     setup_context=_save,
 )
 _backward_operator.register_fake(_new_gradients)
-_backward_operator.register_autograd(
-    operators.AttentionBackward.backward, setup_context=lambda ctx, inputs, output: None
-)
+_backward_operator.register_autograd(autograd.refuse_second_derivative)

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._functorch.vmap import vmap_impl
 
+from eaves._torch.versions import unrecorded, vmap_impl
 from eaves.torch._flex.graph import lacks
-from eaves.torch._flex.probing import unrecorded
 from eaves.torch._flex.values import Value, leaves, mapped
 
 _MOST_KNOWN = 4096
@@ -74,7 +73,6 @@ def _run(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
     call: Callable[..., Any] = innermost
     for axis in reversed(range(4)):
         mapped_axes = (0, *(0 if x.axes >> axis & 1 else None for x in values))
-        # `torch.vmap` itself imports the compiler in torch 2.6.
         call = partial(vmap_impl, call, mapped_axes, 0, "error", None)
     samples = (torch.ones(()).to(x.dtype).expand((2,) * x.axes.bit_count() + _shape(x)) for x in values)
     call(torch.ones(2, 2, 2, 2), *samples)

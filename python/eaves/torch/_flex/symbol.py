@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from eaves._torch import versions
 from eaves.torch._flex import formulas, functions
 from eaves.torch._flex.graph import UnsupportedError, lacks
 from eaves.torch._flex.terms import NARROW_FLOATS
 from eaves.torch._flex.values import Trace, Value, leaves, mapped
 
 _MOST_NODES = 8192
-_wrapper: Any = Tensor._make_wrapper_subclass
-_is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # A stand-in answers these by itself.
 _QUESTIONS = frozenset(
@@ -40,11 +39,11 @@ class Symbol(Tensor):
     # How many of those its value has had.
     changes_seen: int
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = versions.disabled_torch_function
 
     @classmethod
     def of(cls, value: Value, base: Symbol | None = None, dtype: torch.dtype | None = None) -> Symbol:
-        symbol: Symbol = _wrapper(
+        symbol: Symbol = versions.make_wrapper_subclass(
             cls, value.shape, [0] * len(value.shape), dtype=dtype or value.dtype, device="cpu"
         )
         symbol.value, symbol.changes = value, [] if base is None else base.changes
@@ -112,7 +111,7 @@ class Recorder(TorchFunctionMode):
         is_symbol = type(first) is Symbol
         if self.had_gradients and not torch.is_grad_enabled():
             # An `autograd.Function` turns this off too, and `torch.no_grad()` does not.
-            self.hides_a_backward |= not torch._C._is_fwd_grad_enabled()
+            self.hides_a_backward |= not versions.is_forward_grad_enabled()
             if in_place:
                 raise lacks(f"{name} in place while gradients are off")
             if not (is_symbol and result is first.value):
@@ -159,7 +158,7 @@ class Recorder(TorchFunctionMode):
         in_place = name.endswith("_") and not name.endswith("__")
         changed = args[:1] if in_place or name in ("__setitem__", "__set__") or kwargs.get("inplace") else ()
         for target in leaves((changed, kwargs.get("out"))):
-            if isinstance(target, Tensor) and any(_is_alias_of(target, x) for x in self._captured):
+            if isinstance(target, Tensor) and any(versions.is_alias_of(target, x) for x in self._captured):
                 raise UnsupportedError(
                     f"a score_mod or mask_mod changes a captured tensor with {name} after it has used it"
                 )

@@ -6,8 +6,8 @@ import math
 
 import torch
 
+from eaves._torch.versions import rounds_once
 from eaves.torch._flex.graph import F32, F64, INT, REAL, WRAPS, Graph, lacks
-from eaves.torch._flex.probing import rounds_once
 
 # What each of torch's types computes in, and the operation that makes a result fit it.
 TYPES: dict[torch.dtype, tuple[str, str | None]] = {

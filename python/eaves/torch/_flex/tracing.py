@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eaves._torch import dispatch
+from eaves._torch.context import autocast, differentiated
 from eaves.torch._flex import operators
 from eaves.torch._flex.call import Call
 from eaves.torch._flex.graph import F32, F64, INT, Graph, Node, UnsupportedError, lacks
@@ -32,7 +32,7 @@ def attend(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Out, lse and each row's highest score. Tracing anew keeps what the functions capture current."""
     # q, k and v are never taken for captured tensors, whose gradients go another way.
-    tensors = [x.view_as(x) for x in dispatch.autocast(*inputs)]
+    tensors = [x.view_as(x) for x in autocast(*inputs)]
     q, k = tensors[:2]
     score_nodes, mask_nodes, bias = tuple[Node, ...](), tuple[Node, ...](), None
     hides_a_backward = False
@@ -51,10 +51,7 @@ def attend(
     # A tensor that nothing reads would cost a gradient of zeros.
     differentiable = {0, 1, 2, bias, *(node.number for node in score_nodes if node.op == "load")}
     tensors = [x if index in differentiable else x.detach() for index, x in enumerate(tensors)]
-    if (
-        dispatch.differentiated({f"tensor {index}": x for index, x in enumerate(tensors)})
-        and hides_a_backward
-    ):
+    if differentiated({f"tensor {index}": x for index, x in enumerate(tensors)}) and hides_a_backward:
         raise lacks("backward pass through an autograd.Function")
     lists = [x for x in block_lists if x is not None]
     call = Call(
