@@ -12,8 +12,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import eaves.transformers
+from eaves._core.arrays import BLOCK_BYTES
 
-FORMATS = ("f16", "bf16", "fp8-e4m3fn", "fp8-e5m2", "q8_0", "q4_0")
+FORMATS = ("f16", "bf16", "fp8-e4m3fn", "fp8-e5m2", *BLOCK_BYTES)
 MODELS = ("EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
 # center_k, rotate_k and rotate_v
 WAYS = {

@@ -103,9 +103,9 @@ def main() -> None:
             expected, got = theirs().float(), ours().float()
             if (error := (got - expected).norm() / expected.norm()) > 8 * torch.finfo(dtype).eps + 1e-4:
                 raise SystemExit(f"{name}: the results differ by {error:.1e}")
-            turns = [(seconds(theirs), seconds(ours)) for _ in range(rounds)]
-            stock, own = (statistics.median(times) * 1e3 for times in zip(*turns, strict=True))
-            ratios = sorted(a / b for a, b in turns)
+            pairs = [(seconds(theirs), seconds(ours)) for _ in range(rounds)]
+            stock, own = (statistics.median(times) * 1e3 for times in zip(*pairs, strict=True))
+            ratios = sorted(a / b for a, b in pairs)
             gains = f"{statistics.median(ratios):6.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
             print(f"{name:32} {dtype!s:15} stock {stock:9.3f} ms  eaves {own:9.3f} ms {gains}", flush=True)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as by_torch
 
 from eaves import scaled_dot_product_attention as by_eaves
-from eaves._bench.timing import Comparison, in_turns, timer_of
+from eaves._bench.timing import Comparison, interleave, timer_of
 
 # A name, the call, and what it is compared with.
 Job = tuple[str, Callable[[], Tensor], Callable[[], Tensor]]
@@ -51,7 +51,7 @@ def main() -> None:
     rounds = parser.parse_args().rounds
     for name, call, plain in jobs():
         torch.testing.assert_close(call(), plain(), atol=1e-4, rtol=1e-4)
-        times = in_turns({"call": timer_of(call), "plain": timer_of(plain)}, rounds, lambda: None)
+        times = interleave({"call": timer_of(call), "plain": timer_of(plain)}, rounds, lambda: None)
         both = Comparison(times["call"], times["plain"])
         print(f"{name:36} {both.ours.median * 1e6:8.1f} us  {1 / both.speedup:.2f}{', tied' * both.is_tie}")
 

@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import eaves
+from eaves._core.arrays import BLOCK_BYTES
 
 Inputs = list[torch.Tensor]
 Method = Callable[[Inputs], torch.Tensor]
@@ -59,7 +60,7 @@ def methods() -> dict[tuple[str, str, str], Method]:
         rows[name, name, "torch's own"] = partial(by_torch, dtype)
     for name, dtype in narrow.items():
         rows.setdefault(("f32", name, "f32"), partial(cached_as, dtype))
-    for format in ("q8_0", "q4_0"):
+    for format in BLOCK_BYTES:
         rows["f32", format, "f32"] = partial(in_blocks, format, False)
         rows["f32", f"{format}, rotated", "f32"] = partial(in_blocks, format, True)
     return rows

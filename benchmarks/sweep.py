@@ -88,7 +88,7 @@ def fastest(call: Callable[[], object]) -> float:
 
 
 def compare(shape: Shape) -> tuple[float, float]:
-    """The seconds of eaves and of torch, each the fastest of three turns."""
+    """The seconds of eaves and of torch, each the fastest of three rounds."""
     torch.set_num_threads(shape.threads)
     q = shape.tensor(shape.kv_heads * shape.group, shape.queries, is_key=False)
     k, v = (shape.tensor(shape.kv_heads, shape.keys, is_key) for is_key in (True, False))
@@ -98,8 +98,8 @@ def compare(shape: Shape) -> tuple[float, float]:
     )
     limit = 1e-4 if shape.dtype == torch.float32 else 3e-2
     torch.testing.assert_close(ours(), theirs(), atol=limit, rtol=limit)
-    turns = [(fastest(ours), fastest(theirs)) for _ in range(3)]
-    return min(turn[0] for turn in turns), min(turn[1] for turn in turns)
+    our_times, their_times = zip(*[(fastest(ours), fastest(theirs)) for _ in range(3)], strict=True)
+    return min(our_times), min(their_times)
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ import samples
 
 from eaves._bench import peers
 from eaves._bench.errors import ContenderError
-from eaves._bench.guard import stage
+from eaves._bench.guard import tasks
 from eaves._bench.guard.worker import Worker
 from eaves._bench.peers import open_vino
 from eaves._bench.peers.forms import Contender
@@ -124,8 +124,8 @@ def test_openvino_runs_without_importing_its_telemetry(tmp_path, monkeypatch):
     (tmp_path / "openvino_telemetry.py").write_text(f"open({str(marker)!r}, 'w').close()\nraise ImportError")
     monkeypatch.syspath_prepend(tmp_path)
     worker = Worker()
-    worker.post(stage.prepare, WORKLOADS["small"], 1)
-    answer = worker.call(60, stage.answer, Contender("openvino", "sdpa", open_vino.sdpa))
+    worker.post(tasks.prepare, WORKLOADS["small"], 1)
+    answer = worker.call(60, tasks.answer, Contender("openvino", "sdpa", open_vino.sdpa))
     worker.stop()
     assert answer.arrays[0].shape == (1, 1, 64, 64)
     assert not marker.exists()

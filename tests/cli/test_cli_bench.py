@@ -8,7 +8,7 @@ import eaves
 from eaves._bench import measure, peers
 from eaves._bench.memory import with_peak_growth
 from eaves._bench.probes import Probe
-from eaves._bench.timing import Comparison, Timing, in_turns, take_turns
+from eaves._bench.timing import Comparison, Timing, interleave, interleave_bursts
 from eaves.cli import figures, main
 
 ALL = {"eaves", "torch", "onnxruntime", "openvino"}
@@ -98,10 +98,10 @@ def made_up_rounds(monkeypatch):
     """Replaces every timing with the rounds that are given for its library or probe."""
 
     def make_up(others, **rounds):
-        def timings(turns, *_):
-            return {key: Timing(rounds.get(getattr(key, "library", key), others)) for key in turns}
+        def timings(bursts, *_):
+            return {key: Timing(rounds.get(getattr(key, "library", key), others)) for key in bursts}
 
-        monkeypatch.setattr(measure, "take_turns", timings)
+        monkeypatch.setattr(measure, "interleave_bursts", timings)
 
     return make_up
 
@@ -151,17 +151,19 @@ def test_a_share_above_the_roof_is_explained(made_up_rounds, capsys):
     assert "Above the roof: small." in capsys.readouterr().out
 
 
-def test_contenders_take_turns_and_the_best_of_a_burst_counts():
+def test_contenders_are_interleaved_and_the_best_of_a_burst_counts():
     order, seconds = [], iter([0.3, 0.1, 0.7, 0.2, 0.4, 0.9])
     timers = {name: lambda name=name: order.append(name) or next(seconds) for name in "ab"}
-    timings = in_turns(timers, 2, lambda: order.append("|"))
+    timings = interleave(timers, 2, lambda: order.append("|"))
     assert "".join(order) == "aab|aab|"
     assert (timings["a"].rounds, timings["b"].rounds) == ((0.1, 0.2), (0.7, 0.9))
 
 
 def test_one_that_gives_up_loses_its_turns_and_its_timing():
     seconds = iter([0.1, None])
-    assert list(take_turns({"a": lambda _: next(seconds), "b": lambda _: 1.0}, 3, lambda: None)) == ["b"]
+    assert list(interleave_bursts({"a": lambda _: next(seconds), "b": lambda _: 1.0}, 3, lambda: None)) == [
+        "b"
+    ]
 
 
 def test_spread_ignores_one_outlier():

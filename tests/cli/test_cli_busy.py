@@ -11,7 +11,7 @@ from eaves._bench import probes
 from eaves._bench.results import Entry, Measurement
 from eaves._bench.roofline import survey
 from eaves._bench.roofline.ceilings import Ceilings
-from eaves._bench.roofline.loops import Profile, bind
+from eaves._bench.roofline.loops import Profile, with_roofs
 from eaves._bench.timing import Timing
 from eaves.cli import main
 
@@ -22,7 +22,7 @@ class Figures:
 
     core_share: float = 0.97
     ceiling: float = 100
-    peak: float = 100  # as the workload's own turns saw it
+    peak: float = 100  # as the workload's own rounds saw it
     call: float = 60
     untimed: float = 60
     timed: float = 59
@@ -59,7 +59,7 @@ def script(monkeypatch, tmp_path):
         def profile(w, ceilings, *_):
             x, work = figures(w), w.flops() / 1e9
             totals = [("QK", work / x.loops, w.flops(), w.flops() / 50, 0)]
-            loops = bind(totals, ceilings[-1], "bf16" if narrow else "f32", "memory")
+            loops = with_roofs(totals, ceilings[-1], "bf16" if narrow else "f32", "memory")
             return Profile(w, ceilings[-1], "memory", work / x.timed, work / x.untimed, loops)
 
         def core_share(_):
@@ -84,12 +84,12 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("doubt", FAULTS)
-def test_figures_that_keep_failing_give_no_diagnosis(doubt, script, run_json, tmp_path):
-    script(FAULTS[doubt])
+@pytest.mark.parametrize("failed", FAULTS)
+def test_figures_that_keep_failing_give_no_diagnosis(failed, script, run_json, tmp_path):
+    script(FAULTS[failed])
     report = run_json("roofline medium large")
     assert (report["too_busy"], report["attempts"]) == (True, 3)
-    assert any(doubt in text for text in report["failed_checks"])
+    assert any(failed in text for text in report["failed_checks"])
     assert "TOO BUSY" in report["warnings"][0]
     assert [result["profile"] for result in report["results"]] == [None, None]
 

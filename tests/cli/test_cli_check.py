@@ -5,13 +5,14 @@ import sys
 import pytest
 import torch
 
-from eaves.cli import check, main
+from eaves._bench import accuracy
+from eaves.cli import main
 
 
 def test_every_case_matches_float64_and_torch(run_json):
     report = run_json("check")
     cases = {case["workload"]["name"]: case for case in report["cases"]}
-    assert set(cases) == {w.name for w in check.CASES}
+    assert set(cases) == {w.name for w in accuracy.CASES}
     for name in ("small", "medium", "large"):
         assert 0 < cases[name]["against_float64"] < 2e-6
         assert cases[name]["against_torch"] < 2e-6
@@ -27,7 +28,7 @@ def one_entry_off(by):
 
 @pytest.mark.parametrize("change", [one_entry_off(1e-4), one_entry_off(torch.nan), lambda out: out[0]])
 def test_a_mismatch_fails_the_command(change, spoil_drop_in, monkeypatch, run_json, capsys):
-    monkeypatch.setattr(check, "CASES", check.CASES[:1])
+    monkeypatch.setattr(accuracy, "CASES", accuracy.CASES[:1])
     spoil_drop_in(change)
     assert [case["ok"] for case in run_json("check", status=1)["cases"]] == [False]
     assert main(["check"]) == 1
@@ -35,7 +36,7 @@ def test_a_mismatch_fails_the_command(change, spoil_drop_in, monkeypatch, run_js
 
 
 def test_disagreeing_with_torch_alone_fails_too(monkeypatch, run_json):
-    monkeypatch.setattr(check, "CASES", check.CASES[:1])
+    monkeypatch.setattr(accuracy, "CASES", accuracy.CASES[:1])
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda q, *_, **__: q)
     (case,) = run_json("check", status=1)["cases"]
     assert case["against_float64"] < case["limit"] < case["against_torch"]

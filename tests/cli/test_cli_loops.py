@@ -8,7 +8,7 @@ from eaves import _native
 from eaves._bench.roofline import caches
 from eaves._bench.roofline.caches import Cache, Caches
 from eaves._bench.roofline.ceilings import Ceilings, for_threads, measure_ceilings
-from eaves._bench.roofline.loops import Profile, bind
+from eaves._bench.roofline.loops import Profile, with_roofs
 from eaves._bench.workloads import WORKLOADS
 from eaves.cli.roofline import findings
 
@@ -24,17 +24,17 @@ TOTALS = [
 
 
 def test_the_slowest_of_three_roofs_binds():
-    loops = bind(TOTALS, ROOFS, "int16", "memory")
+    loops = with_roofs(TOTALS, ROOFS, "int16", "memory")
     assert [loop.roof for loop in loops] == ["memory", "int16", "f32", "L1"]
     assert [loop.share for loop in loops] == [0.5, 0.25, 0.125, 0.125]
     assert [loop.roof_share for loop in loops] == pytest.approx([0.5, 0.5, 0.2, 0.5])
     assert [loop.intensity for loop in loops] == pytest.approx([0.1, 10, 10, 0.01])
     assert [loop.left for loop in loops] == pytest.approx([0.25, 0.125, 0.1, 0.0625])
-    assert bind(TOTALS, ROOFS, "f32", "L2")[0].roof == "L2"
+    assert with_roofs(TOTALS, ROOFS, "f32", "L2")[0].roof == "L2"
 
 
 def test_the_verdict_names_the_roof_what_is_left_and_the_cost_of_the_timers():
-    loops = bind(TOTALS, ROOFS, "int16", "memory")
+    loops = with_roofs(TOTALS, ROOFS, "int16", "memory")
     verdict = findings.verdict(Profile(WORKLOADS["small"], ROOFS, "memory", 5.0, 4.0, loops))
     assert "pack takes the most time, 50%: memory bandwidth binds it, and it reaches 50%" in verdict
     assert "54% of their time would go, the most in pack" in verdict
@@ -43,7 +43,7 @@ def test_the_verdict_names_the_roof_what_is_left_and_the_cost_of_the_timers():
 
 
 def test_a_loop_above_its_roof_has_nothing_left_and_is_pointed_out():
-    (loop,) = bind([("pack", 1.0, 1e9, 1e10, 0)], ROOFS, "f32", "memory")
+    (loop,) = with_roofs([("pack", 1.0, 1e9, 1e10, 0)], ROOFS, "f32", "memory")
     assert (loop.roof_share, loop.left) == (pytest.approx(2), 0)
     assert "Above the roof: pack" in findings.verdict(Profile(WORKLOADS["small"], ROOFS, "L2", 1, 1, [loop]))
 

@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from eaves import _native
 from eaves._bench import peers
 from eaves._bench.errors import ContenderError
-from eaves._bench.guard import hosts, stage
+from eaves._bench.guard import runners, tasks
 from eaves._bench.inputs import make_inputs, visible
 from eaves._bench.peers import flex, onnx_runtime
 from eaves._bench.peers.forms import Contender
@@ -25,10 +25,10 @@ FOLLOW_UP = replace(DECODE, batch=1, queries=7)
 
 def assert_right(form, w):
     """In the peers' worker, which keeps their threads out of this process. Twice: a form may keep a cache."""
-    worker, expected = hosts._peers_worker(), exact_answer(w, make_inputs(w))
-    worker.post(stage.prepare, w, 1)
+    worker, expected = runners._peers_worker(), exact_answer(w, make_inputs(w))
+    worker.post(tasks.prepare, w, 1)
     for _ in range(2):
-        answer = worker.call(60, stage.answer, Contender("peer", "form", form))
+        answer = worker.call(60, tasks.answer, Contender("peer", "form", form))
         assert checked_error(answer, expected, w, is_ours=False) < (1e-5 if w.dtype == "f32" else 2e-3)
 
 
@@ -58,7 +58,7 @@ def test_group_query_attention_takes_past_keys(w):
 
 def test_openvino_gets_every_thread():
     threads = min(2, _native.default_threads())
-    assert hosts._peers_worker().call(60, samples.openvino_threads, PROMPT, threads) == (True, threads)
+    assert runners._peers_worker().call(60, samples.openvino_threads, PROMPT, threads) == (True, threads)
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,12 @@ import torch
 import reference
 from eaves._bench import reference as cli_reference
 from eaves._bench.inputs import make_inputs, visible
+from eaves._bench.peers import ggml
 from eaves._bench.peers.ours import eaves_call
 from eaves._bench.probes import keys_probe
-from eaves._bench.workloads import PATTERNS, WORKLOADS, Workload
+from eaves._bench.workloads import ITEM_BYTES, PATTERNS, WORKLOADS, Workload
+from eaves._core.arrays import BLOCK_BYTES
+from eaves.cli import spelling
 
 BASE = Workload("base", 3, 4, 2, 20, 300, 8)
 MEANINGS = {
@@ -96,6 +99,16 @@ def test_blocks_and_values_inside_the_keys(kv_dtype, row_bytes, latent):
     np.testing.assert_allclose(eaves_call(w, inputs, 1)[1](), exact, rtol=0, atol=1e-5)
     assert w.seen_bytes() == keys_probe(w, inputs, 1).amount == 3 * 2 * 300 * row_bytes * (1 if latent else 2)
     assert w.flops() == 2 * 3 * 4 * 20 * 300 * (96 + (latent or 96))
+
+
+@pytest.mark.parametrize("format", BLOCK_BYTES)
+def test_the_commands_know_every_block_format(format):
+    w = replace(BASE, width=96, kv_dtype=format, compute="f32")
+    inputs = make_inputs(w)
+    (exact,) = cli_reference.exact_answer(w, inputs)
+    np.testing.assert_allclose(eaves_call(w, inputs, 1)[1](), exact, rtol=0, atol=1e-5)
+    assert format in ggml.TYPES
+    assert spelling.type_among(tuple(ITEM_BYTES))(format.upper()) == format
 
 
 @pytest.mark.parametrize("name", [name for name, w in WORKLOADS.items() if w.flex])

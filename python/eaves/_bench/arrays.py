@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eaves._bench.optional import installed, require
+from eaves._core.arrays import LONG_NAMES, is_tensor
 
 Array = Any
-_TYPE_NAMES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16", "fp8": "float8_e4m3fn"}
+_TYPE_NAMES = LONG_NAMES | {"fp8": LONG_NAMES["fp8-e4m3fn"]}
 _NUMPY_TYPES = ("f32", "f16")
 
 
@@ -34,8 +35,7 @@ def stored(values: NDArray[Any], dtype: str | None = None) -> Array:
 
 
 def is_array(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return isinstance(value, np.ndarray) or (torch is not None and isinstance(value, torch.Tensor))
+    return isinstance(value, np.ndarray) or is_tensor(value)
 
 
 def fingerprint(array: Array) -> object:

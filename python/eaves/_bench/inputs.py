@@ -31,9 +31,7 @@ class Inputs:
     mask: Array | None
     bias: Array | None
     pages: Pages | None  # k and v once more, in shuffled pages
-    blocks: tuple[eaves.Quantized, eaves.Quantized] | None = (
-        None  # k and v then have their values, in q's type
-    )
+    blocks: tuple[eaves.Quantized, eaves.Quantized] | None = None  # k and v are then these, dequantised
     table: Array | None = None  # [H, L + S]: the bias of a head at `query - key + S`
 
 

@@ -25,8 +25,11 @@ class Machine:
 
     def describe(self) -> str:
         packages = ", ".join(f"{name} {version}" for name, version in self.packages.items())
-        threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
-        return f"{self.cpu}, {self.backend} back end, {threads}; {packages}."
+        return f"{self.cpu}, {self.backend} back end, {threads_text(self.threads)}; {packages}."
+
+
+def threads_text(threads: int) -> str:
+    return "1 thread" if threads == 1 else f"{threads} threads"
 
 
 def set_up(threads: int | None) -> Machine:
@@ -34,7 +37,7 @@ def set_up(threads: int | None) -> Machine:
     threads = threads or _native.default_threads()
     set_torch_threads(threads)
     one = np.zeros((1, 1), np.float32)
-    packages = {name: package_version(name) for name in _PACKAGES if installed(name)}
+    packages = {name: _package_version(name) for name in _PACKAGES if installed(name)}
     return Machine(_cpu_name(), eaves.explain(one, one, one).backend, threads, packages)
 
 
@@ -45,7 +48,7 @@ def set_torch_threads(threads: int) -> None:
         torch.set_num_threads(threads)
 
 
-def package_version(name: str) -> str:
+def _package_version(name: str) -> str:
     if name == "eaves":
         return eaves.__version__
     try:

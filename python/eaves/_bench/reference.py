@@ -1,7 +1,7 @@
 """The right answer to a workload, in float64 NumPy, and how far another answer is from it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from eaves._bench.workloads import Workload
 from eaves._core.arrays import BLOCK_BYTES
 
 Exact = NDArray[np.float64]
+Bytes = NDArray[np.uint8]
 _SCORES_AT_ONCE = 1 << 21
 
 
@@ -54,14 +55,26 @@ def exact_answer(w: Workload, inputs: Inputs) -> list[Exact]:
 
 
 def _values_of(blocks: Quantized) -> Exact:
-    """Decodes ggml's bytes without eaves. A block is an f16 scale and then its codes."""
+    """Decodes ggml's bytes without eaves."""
     rows = as_numpy(blocks.data).reshape(-1, BLOCK_BYTES[blocks.format])
-    scales, packed = rows[:, :2].copy().view("<f2").astype(np.float64), rows[:, 2:]
-    if blocks.format == "q8_0":
-        codes = packed.view(np.int8)
-    else:
-        codes = np.hstack([packed & 15, packed >> 4]).view(np.int8) - np.int8(8)
-    return (scales * codes).reshape(blocks.shape)
+    return _DECODERS[blocks.format](rows).reshape(blocks.shape)
+
+
+def _half(rows: Bytes, start: int) -> Exact:
+    """The f16 number at this offset in each block."""
+    return rows[:, start : start + 2].copy().view("<f2").astype(np.float64)
+
+
+def _nibbles(codes: Bytes) -> NDArray[np.int64]:
+    """The low halves of the bytes come first."""
+    return np.hstack([codes & 15, codes >> 4]).astype(np.int64)
+
+
+# From the bytes of one block a row, to its numbers.
+_DECODERS: dict[str, Callable[[Bytes], Exact]] = {
+    "q8_0": lambda rows: _half(rows, 0) * rows[:, 2:].view(np.int8),
+    "q4_0": lambda rows: _half(rows, 0) * (_nibbles(rows[:, 2:]) - 8),
+}
 
 
 def _softmax(scores: Exact, seen: NDArray[np.bool_]) -> Exact:

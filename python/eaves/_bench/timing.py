@@ -1,4 +1,4 @@
-"""Times contenders in turns, so that a change in the machine's mood reaches all of them alike."""
+"""Interleaves the timing of contenders, so that a change in the machine's load reaches all of them alike."""
 
 import functools
 import statistics
@@ -9,7 +9,7 @@ from typing import TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
 Timer = Callable[[], float]
-Turn = Callable[[float], float | None]  # the fastest call of a burst of that length, or None to give up
+Burst = Callable[[float], float | None]  # the fastest call of a burst of that length, or None to give up
 
 SETTLE_SECONDS = 0.06  # lets the last contender's threads stop spinning
 BURST_SECONDS = 0.06
@@ -65,6 +65,14 @@ def comparison_fields(comparison: Comparison | None) -> dict[str, object]:
     return {"eaves_speedup": comparison and comparison.speedup, "tie": comparison and comparison.is_tie}
 
 
+def seconds_text(seconds: float) -> str:
+    value, unit = next(
+        ((seconds / size, unit) for size, unit in ((1, "s"), (1e-3, "ms")) if seconds >= size),
+        (seconds * 1e6, "us"),
+    )
+    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
+
+
 def seconds_of(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     call()
@@ -86,19 +94,19 @@ def best_of_burst(timer: Timer, burst_seconds: float) -> float:
             return best
 
 
-def turn_of(timer: Timer) -> Turn:
+def burst_of(timer: Timer) -> Burst:
     return functools.partial(best_of_burst, timer)
 
 
-def take_turns(
-    turns: Mapping[Key, Turn], rounds: int, after_round: Callable[[], None], *, settle: bool = True
+def interleave_bursts(
+    bursts: Mapping[Key, Burst], rounds: int, after_round: Callable[[], None], *, settle: bool = True
 ) -> dict[Key, Timing]:
-    """One that gives up gets no more turns, and no timing."""
-    seconds: dict[Key, list[float]] = {key: [] for key in turns}
+    """In each round, runs one burst of each. One that gives up is not run again, and gets no timing."""
+    seconds: dict[Key, list[float]] = {key: [] for key in bursts}
     for _ in range(rounds):
         for key in list(seconds):
             time.sleep(SETTLE_SECONDS if settle else 0)
-            if (best := turns[key](BURST_SECONDS)) is None:
+            if (best := bursts[key](BURST_SECONDS)) is None:
                 del seconds[key]
             else:
                 seconds[key].append(best)
@@ -106,10 +114,10 @@ def take_turns(
     return {key: Timing(tuple(each)) for key, each in seconds.items()}
 
 
-def in_turns(
+def interleave(
     timers: Mapping[Key, Timer], rounds: int, after_round: Callable[[], None], *, settle: bool = True
 ) -> dict[Key, Timing]:
     """In each round every timer runs a short burst, of which the fastest call counts."""
-    return take_turns(
-        {key: turn_of(timer) for key, timer in timers.items()}, rounds, after_round, settle=settle
+    return interleave_bursts(
+        {key: burst_of(timer) for key, timer in timers.items()}, rounds, after_round, settle=settle
     )

@@ -5,11 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from eaves._core.arrays import BLOCK, BLOCK_BYTES
+from eaves._core.arrays import BLOCK_BYTES, NUMBER_BYTES
 
-ITEM_BYTES = {"f32": 4, "bf16": 2, "f16": 2, "fp8": 1} | {
-    name: size / BLOCK for name, size in BLOCK_BYTES.items()
-}
+ITEM_BYTES = {"f32": 4, "bf16": 2, "f16": 2, "fp8": 1} | {name: NUMBER_BYTES[name] for name in BLOCK_BYTES}
 PATTERNS = ("full", "causal", "follow-up", "one-pad", "window", "padded", "documents", "prefix")
 WINDOW = 256
 # Where each document starts, as a share of the keys. No edge falls on that of a block.

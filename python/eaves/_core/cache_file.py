@@ -7,13 +7,14 @@ import errno
 import hashlib
 import json
 import os
-import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from eaves._core.files import replacing
 
 VERSION = 2
 VERSIONS = (1, VERSION)
@@ -38,7 +39,7 @@ def _as_path(path: AnyPath) -> Path:
 
 
 def write(path: AnyPath, kind: str, description: object, arrays: dict[str, NDArray[Any]]) -> None:
-    """Writes beside `path` and then renames, so that it holds either the old file or the whole new one."""
+    """Afterwards `path` holds either the old file or the whole new one."""
     target = _as_path(path).resolve()  # A link goes on pointing at the file.
     if target.is_dir() or os.fspath(path).endswith(("/", os.sep)):
         raise IsADirectoryError(
@@ -50,20 +51,8 @@ def write(path: AnyPath, kind: str, description: object, arrays: dict[str, NDArr
         raise OSError(f"{target} is not an ordinary file, so a cache cannot take its place")
     metadata = {"format": kind, "version": str(VERSION), "cache": json.dumps(description)}
     metadata["checksum"] = _checksum(metadata, {name: _digest(array) for name, array in arrays.items()})
-    draft = target.with_name(f".eaves-{os.urandom(8).hex()}.partial")
-    try:
-        with draft.open("xb") as file:
-            if target.exists():
-                draft.chmod(stat.S_IMODE(target.stat().st_mode))
-            _serialise(file, arrays, metadata)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(target)) from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+    with replacing(target) as file:
+        _serialise(file, arrays, metadata)
 
 
 def _serialise(file: BinaryIO, arrays: Mapping[str, NDArray[Any]], metadata: dict[str, str]) -> None:

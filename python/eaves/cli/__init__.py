@@ -5,8 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 
+import eaves
 from eaves._bench.errors import UsageError
-from eaves._bench.machine import package_version
 from eaves.cli import bench, check, explain, ggml, roofline, spelling
 from eaves.cli.report import show
 
@@ -18,7 +18,7 @@ _WRONG_ANSWER, _BAD_REQUEST, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="eaves", description="Exact, fused attention for CPUs.")
-    parser.add_argument("--version", action="version", version=f"eaves {package_version('eaves')}")
+    parser.add_argument("--version", action="version", version=f"eaves {eaves.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from eaves._bench.errors import UsageError
-from eaves._bench.peers import Lineup
+from eaves._bench.peers import PeerOptions
 from eaves._bench.peers.ggml import find_library
 from eaves._bench.workloads import ITEM_BYTES, PATTERNS, WORKLOADS, Workload
 from eaves._core.arrays import BLOCK
@@ -57,9 +57,9 @@ def add_kernels(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def lineup(args: argparse.Namespace) -> Lineup:
+def peer_options(args: argparse.Namespace) -> PeerOptions:
     library = args.ggml and find_library(args.ggml)
-    return Lineup(tuple(args.against or ()), library, not args.no_compile, args.timeout)
+    return PeerOptions(tuple(args.against or ()), library, not args.no_compile, args.timeout)
 
 
 def add_threads(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +67,9 @@ def add_threads(parser: argparse.ArgumentParser) -> None:
 
 
 def add_rounds(parser: argparse.ArgumentParser, default: str) -> None:
-    parser.add_argument("--rounds", type=positive, metavar="N", help=f"turns for each (default: {default})")
+    parser.add_argument(
+        "--rounds", type=positive, metavar="N", help=f"bursts of calls for each (default: {default})"
+    )
 
 
 def add_workloads(parser: argparse.ArgumentParser, default: str) -> None:

@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from eaves._bench import machine
 from eaves._bench.errors import UsageError
-from eaves._bench.guard.hosts import start_peers
+from eaves._bench.guard.runners import start_peers
 from eaves._bench.measure import measure_all
 from eaves._bench.peers import PEERS, installed_peers
 from eaves._bench.results import Measurement
@@ -41,10 +41,10 @@ def run(args: argparse.Namespace) -> Report:
         table.add_section([[w.name, w.describe(), f"{w.flops() / 1e9:.3f}"] for w in workloads])
         return Report({"workloads": [asdict(w) for w in workloads]}, [table])
 
-    lineup = arguments.lineup(args)
+    peer_options = arguments.peer_options(args)
     start_peers()
     here = machine.set_up(args.threads)
-    results = measure_all(workloads, here.threads, args.rounds or _ROUNDS, lineup)
+    results = measure_all(workloads, here.threads, args.rounds or _ROUNDS, peer_options)
     notes = figures.notes(results)
     if absent := [peer for peer in PEERS if peer not in installed_peers()]:
         notes.append(f"To time more peers: pip install {' '.join(x for p in absent for x in p.packages)}")
@@ -61,9 +61,9 @@ def _tally(results: Sequence[Measurement]) -> list[str]:
     tied: list[str] = []
     behind: list[str] = []
     for result in results:
-        if duels := [x for entry in result.best_forms().values() if (x := result.comparison(entry))]:
-            loses = any(x.speedup < 1 and not x.is_tie for x in duels)
-            (behind if loses else tied if any(x.is_tie for x in duels) else ahead).append(
+        if comparisons := [x for entry in result.best_forms().values() if (x := result.comparison(entry))]:
+            loses = any(x.speedup < 1 and not x.is_tie for x in comparisons)
+            (behind if loses else tied if any(x.is_tie for x in comparisons) else ahead).append(
                 result.workload.name
             )
     if not (count := len(ahead + tied + behind)):

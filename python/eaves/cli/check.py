@@ -1,78 +1,16 @@
 """`eaves check`."""
 
 import argparse
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict
 
-from eaves._bench import machine
-from eaves._bench.inputs import make_inputs, obstacle
+from eaves._bench import accuracy, machine
+from eaves._bench.inputs import obstacle
 from eaves._bench.optional import installed
-from eaves._bench.peers import pytorch
-from eaves._bench.peers.ours import eaves_call
 from eaves._bench.progress import progress
-from eaves._bench.reference import arrays_of, exact_answer, largest_error
-from eaves._bench.workloads import WORKLOADS, Workload
 from eaves.cli import arguments
 from eaves.cli.report import Cell, Report, Table
 
 SUMMARY = "compare answers with PyTorch and float64"
-
-# Odd lengths leave a partial tile on both axes.
-_ODD = Workload("odd", 2, 3, 3, 197, 197, 40)
-_DECODE = Workload("decode", 2, 8, 2, 1, 2064, 128)
-CASES = (
-    *(WORKLOADS[name] for name in ("small", "medium", "large")),
-    _ODD,
-    replace(_ODD, name="strided", fused_qkv=True),
-    replace(_ODD, name="causal", pattern="causal"),
-    Workload("grouped", 1, 8, 2, 300, 300, 128, pattern="causal"),
-    replace(_ODD, name="padded", pattern="padded"),
-    replace(_ODD, name="one-pad", pattern="one-pad"),
-    Workload("window", 1, 2, 2, 700, 700, 64, pattern="window"),
-    replace(_ODD, name="bias", bias=True),
-    replace(_ODD, name="softcap", softcap=2.0),
-    _DECODE,
-    replace(_DECODE, name="paged", page_size=16),
-    Workload("ungrouped", 2, 3, 3, 1, 700, 72),
-    Workload("latent", 1, 16, 1, 1, 700, 576, latent=512),
-    replace(_DECODE, name="speculative", queries=4, pattern="follow-up"),
-    replace(_ODD, name="bf16", dtype="bf16"),
-    replace(_ODD, name="f16", dtype="f16"),
-    replace(_DECODE, name="fp8", kv_dtype="fp8"),
-    replace(_DECODE, name="q8_0", kv_dtype="q8_0", compute="f32"),
-    replace(_DECODE, name="q4_0", kv_dtype="q4_0", compute="f32", page_size=16),
-    replace(_ODD, name="q4_0-prefill", width=96, kv_dtype="q4_0", compute="f32", pattern="causal"),
-    replace(_DECODE, name="q4_0-auto", kv_dtype="q4_0"),
-    replace(_ODD, name="q8_0-auto", width=96, kv_dtype="q8_0"),
-    replace(_ODD, name="int16", compute="int16"),
-    replace(_ODD, name="gradients", train=True),
-)
-
-# The largest absolute error allowed against float64. Outputs here stay below 4, and mostly below 1.
-_LIMITS = {"f32": 1e-5, "int16": 1e-3, "f16": 1e-3, "bf16": 8e-3, "blocks": 8e-3}
-
-
-@dataclass(frozen=True)
-class _Outcome:
-    workload: Workload
-    limit: float
-    against_float64: float
-    against_torch: float | None
-    torch_against_float64: float | None
-
-    @property
-    def ok(self) -> bool:
-        # torch may be off by as much in the other direction.
-        return self.against_float64 <= self.limit and (self.against_torch or 0) <= 2 * self.limit
-
-    def row(self) -> list[Cell | str]:
-        errors = (self.against_float64, self.against_torch, self.torch_against_float64)
-        return [
-            self.workload.name,
-            self.workload.describe(),
-            *("-" if error is None else f"{error:.1e}" for error in errors),
-            f"{self.limit:.0e}",
-            Cell("ok", "good") if self.ok else Cell("MISMATCH", "bad"),
-        ]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,17 +19,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     here = machine.set_up(args.threads)
-    skipped = {w.name: reason for w in CASES if (reason := obstacle(w))}
+    skipped = {w.name: reason for w in accuracy.CASES if (reason := obstacle(w))}
     outcomes = []
-    with progress(len(CASES) - len(skipped)) as bar:
-        for w in CASES:
+    with progress(len(accuracy.CASES) - len(skipped)) as bar:
+        for w in accuracy.CASES:
             if w.name not in skipped:
                 bar.start(w.name)
-                outcomes.append(_compare(w, here.threads))
+                outcomes.append(accuracy.compare(w, here.threads))
                 bar.advance()
 
     table = Table(["case", "call", "vs float64", "vs torch", "torch vs float64", "limit", "result"], 2)
-    table.add_section([outcome.row() for outcome in outcomes])
+    table.add_section([_row(outcome) for outcome in outcomes])
     wrong = [outcome.workload.name for outcome in outcomes if not outcome.ok]
     judges = "float64 and PyTorch" if installed("torch") else "float64 (PyTorch is not installed)"
     summary = f"MISMATCH in {', '.join(wrong)}." if wrong else f"All {len(outcomes)} cases match {judges}."
@@ -105,16 +43,12 @@ def run(args: argparse.Namespace) -> Report:
     return Report(data, [here.describe(), table, legend, *notes, summary], ok=not wrong)
 
 
-def _compare(w: Workload, threads: int) -> _Outcome:
-    inputs = make_inputs(w)
-    exact = exact_answer(w, inputs)
-    _, call = eaves_call(w, inputs, threads)
-    ours = arrays_of(call())
-    against_torch = torch_error = None
-    if installed("torch") and (
-        torch_call := pytorch.fused(w, inputs, threads) or pytorch.unfused(w, inputs, threads)
-    ):
-        theirs = arrays_of(torch_call())
-        against_torch, torch_error = largest_error(ours, theirs), largest_error(theirs, exact)
-    limit = _LIMITS["blocks" if w.may_round_to_blocks else w.dtype if w.compute == "auto" else w.compute]
-    return _Outcome(w, limit, largest_error(ours, exact), against_torch, torch_error)
+def _row(outcome: accuracy.Outcome) -> list[Cell | str]:
+    errors = (outcome.against_float64, outcome.against_torch, outcome.torch_against_float64)
+    return [
+        outcome.workload.name,
+        outcome.workload.describe(),
+        *("-" if error is None else f"{error:.1e}" for error in errors),
+        f"{outcome.limit:.0e}",
+        Cell("ok", "good") if outcome.ok else Cell("MISMATCH", "bad"),
+    ]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from eaves._bench.results import Measurement
-from eaves._bench.timing import Comparison, Timing
+from eaves._bench.timing import Comparison, Timing, seconds_text
 from eaves._bench.workloads import WORKLOADS
 from eaves.cli.report import Cell, Table
 
@@ -19,14 +19,6 @@ LEGEND = (
 
 def duration(timing: Timing) -> str:
     return seconds_text(timing.median)
-
-
-def seconds_text(seconds: float) -> str:
-    value, unit = next(
-        ((seconds / size, unit) for size, unit in ((1, "s"), (1e-3, "ms")) if seconds >= size),
-        (seconds * 1e6, "us"),
-    )
-    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
 
 
 def spread(timing: Timing) -> str:

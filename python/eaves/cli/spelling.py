@@ -10,8 +10,8 @@ _OTHER_TYPE_NAMES = {
     "bf16": ("bfloat16", "bfloat"),
     "f16": ("fp16", "float16", "half"),
     "fp8": ("f8", "float8", "e4m3", "e4m3fn", "f8e4m3", "fp8-e4m3", "fp8-e4m3fn", "float8-e4m3fn"),
-    "q8_0": ("q8", "q8-0"),
-    "q4_0": ("q4", "q4-0"),
+    "q8_0": ("q8",),
+    "q4_0": ("q4",),
     "int16": ("i16",),
 }
 _TYPES = {other: name for name, others in _OTHER_TYPE_NAMES.items() for other in others}
@@ -33,7 +33,7 @@ def name(text: str) -> str:
 def type_among(choices: Sequence[str]) -> Callable[[str], str]:
     def read(text: str) -> str:
         bare = name(_LIBRARY.sub("", text.strip().lower()))
-        if (short := _TYPES.get(bare, bare)) not in choices:
+        if (short := _TYPES.get(bare, bare.replace("-", "_"))) not in choices:
             raise argparse.ArgumentTypeError(f"needs one of {', '.join(choices)}, got {text!r}")
         return short
 

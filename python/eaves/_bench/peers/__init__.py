@@ -11,7 +11,7 @@ from eaves._bench.peers.forms import Contender, Form, folded
 
 
 @dataclass(frozen=True)
-class Lineup:
+class PeerOptions:
     """Who runs beside eaves and the installed peers, and on what terms."""
 
     kernels: tuple[str, ...] = ()  # the user's, as module:function

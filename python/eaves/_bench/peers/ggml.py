@@ -13,9 +13,8 @@ TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}  # fixed by the G
 _CPU_LIBRARIES = ("libggml-cpu.so", "libggml-cpu.dylib")
 _FOLDERS = (".", "lib", "bin", "build/bin")
 _VECTOR_UNITS = ("avx512", "avx2", "neon")
-_POOL_PARAMETER_BYTES = (
-    4096  # the structure stays opaque; it is a flag for each of 512 CPUs, and a few numbers
-)
+# The structure stays opaque. It is a flag for each of 512 CPUs, and a few numbers.
+_POOL_PARAMETER_BYTES = 4096
 
 
 class Parameters(ctypes.Structure):

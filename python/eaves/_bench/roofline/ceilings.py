@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from eaves._bench.probes import Probe, cached_read_probe, multiply_probe, product_types, read_probe
 from eaves._bench.progress import progress
 from eaves._bench.roofline.caches import Caches
-from eaves._bench.timing import in_turns
+from eaves._bench.timing import interleave
 
 MEMORY_BYTES = 1 << 30  # or four times the last cache, if that is more
 _PAGE = 4096
@@ -37,10 +37,6 @@ class Ceilings:
 def rate_text(roof: str, rate: float) -> str:
     unit = "GB/s" if roof == "memory" or roof.startswith("L") else "GOP/s" if roof == "int16" else "GFLOP/s"
     return f"{rate:.{1 if rate < 100 else 0}f} {unit}"
-
-
-def threads_text(threads: int) -> str:
-    return "1 thread" if threads == 1 else f"{threads} threads"
 
 
 def for_threads(measured: Sequence[Ceilings], threads: int) -> Ceilings:
@@ -75,7 +71,7 @@ def measure_ceilings(caches: Caches, threads: int, rounds: int) -> list[Ceilings
     with progress(rounds) as bar:
         bar.start("ceilings")
         # These share one pool of threads, so none has to wait for another's to stop.
-        timings = in_turns({key: x.timer for key, x in probes.items()}, rounds, bar.advance, settle=False)
+        timings = interleave({key: x.timer for key, x in probes.items()}, rounds, bar.advance, settle=False)
 
     def rates(count: int, names: Sequence[str]) -> dict[str, float]:
         return {name: probes[count, name].amount / timings[count, name].fastest / 1e9 for name in names}

@@ -12,7 +12,7 @@ from eaves._bench.inputs import make_inputs
 from eaves._bench.peers.ours import attention_arguments
 from eaves._bench.roofline.caches import Caches
 from eaves._bench.roofline.ceilings import Ceilings, for_threads
-from eaves._bench.timing import in_turns
+from eaves._bench.timing import interleave
 from eaves._bench.workloads import Workload
 
 Total = tuple[str, float, float, float, float]  # name, seconds, operations, array bytes, scratch bytes
@@ -82,7 +82,7 @@ class Profile:
 def profile(
     w: Workload, measured: Sequence[Ceilings], caches: Caches, rounds: int, after_round: Callable[[], None]
 ) -> Profile:
-    """Runs the call with and without timers, in turns, and keeps the loops of the median round."""
+    """Runs the call with and without timers, interleaved, and keeps the loops of the median round."""
     q, k, v, options = attention_arguments(w, make_inputs(w), measured[-1].threads)
     plan = eaves.explain(q, k, v, **options)
     gradients = [x.detach().clone() for x in (q, k, v)] if w.train else None
@@ -97,16 +97,18 @@ def profile(
         return seconds
 
     timers = {timed: functools.partial(timer, timed) for timed in (True, False)}
-    timings = in_turns(timers, rounds, after_round, settle=False)
+    timings = interleave(timers, rounds, after_round, settle=False)
     seconds, untimed = (statistics.median_low(timings[timed].rounds) for timed in (True, False))
     ceilings = for_threads(measured, plan.threads)
     level = caches.level_holding(w.forward_bytes(), plan.threads)
-    return Profile(w, ceilings, level, seconds, untimed, bind(totals[seconds], ceilings, plan.compute, level))
+    return Profile(
+        w, ceilings, level, seconds, untimed, with_roofs(totals[seconds], ceilings, plan.compute, level)
+    )
 
 
-def bind(totals: Sequence[Total], ceilings: Ceilings, compute: str, level: str) -> list[Loop]:
+def with_roofs(totals: Sequence[Total], ceilings: Ceilings, compute: str, level: str) -> list[Loop]:
     """A loop takes at least as long as its arithmetic, as its array traffic, and as its scratch traffic."""
-    whole = sum(total[1] for total in totals)
+    whole = sum(seconds for _, seconds, *_ in totals)
     bandwidths = ceilings.gigabytes_per_second
     nearest = next(iter(bandwidths))
     loops = []

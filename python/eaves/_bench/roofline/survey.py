@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from eaves._bench.measure import measure_all
-from eaves._bench.peers import Lineup
+from eaves._bench.peers import PeerOptions
 from eaves._bench.probes import core_share
 from eaves._bench.progress import progress
 from eaves._bench.results import Measurement
@@ -21,22 +21,22 @@ ATTEMPTS = 3
 class Survey:
     results: list[Measurement]
     ceilings: list[Ceilings]
-    profiles: dict[str, Profile]  # of the workloads that eaves got right; none while there are doubts
-    doubts: list[str]
+    profiles: dict[str, Profile]  # of the workloads that eaves got right; none if a check failed
+    failed_checks: list[str]
     attempts: int
 
 
 def take_survey(
-    workloads: Sequence[Workload], threads: int, rounds: int, lineup: Lineup, caches: Caches
+    workloads: Sequence[Workload], threads: int, rounds: int, peer_options: PeerOptions, caches: Caches
 ) -> Survey:
     results: dict[str, Measurement] = {}
     profiles: dict[str, Profile] = {}
-    stale: set[str | None] = {None, *(w.name for w in workloads)}  # as in `Doubt.workload`
+    stale: set[str | None] = {None, *(w.name for w in workloads)}  # as in `FailedCheck.workload`
     attempts = 0
     while stale and attempts < ATTEMPTS:
         attempts += 1
         if again := [w for w in workloads if w.name in stale]:
-            results |= {x.workload.name: x for x in measure_all(again, threads, rounds, lineup)}
+            results |= {x.workload.name: x for x in measure_all(again, threads, rounds, peer_options)}
         if None in stale:
             measured = measure_ceilings(caches, threads, rounds)
             # Noise can only lower a peak, so the highest that was seen stands.
@@ -46,14 +46,16 @@ def take_survey(
         profiles = {w.name: profiles[w.name] for w in right}
 
         share = core_share(threads)
-        doubts = list(checks.of_machine(share, measured[-1], list(results.values())))
-        doubts += [doubt for name, x in profiles.items() for doubt in checks.of_workload(results[name], x)]
-        stale = {doubt.workload for doubt in doubts}
+        failed_checks = list(checks.of_machine(share, measured[-1], list(results.values())))
+        failed_checks += [
+            failed for name, x in profiles.items() for failed in checks.of_workload(results[name], x)
+        ]
+        stale = {failed.workload for failed in failed_checks}
         if share < checks.LEAST_CORE_SHARE:  # timing the peers again is slow, and would be in vain
             stale = {None}
-    texts = [doubt.text for doubt in doubts]
+    texts = [failed.text for failed in failed_checks]
     final = [_under(ceilings[-1], result) for result in results.values()]
-    return Survey(final, ceilings, {} if doubts else profiles, texts, attempts)
+    return Survey(final, ceilings, {} if failed_checks else profiles, texts, attempts)
 
 
 def _under(ceilings: Ceilings, result: Measurement) -> Measurement:

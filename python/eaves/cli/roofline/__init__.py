@@ -8,10 +8,11 @@ from pathlib import Path
 
 from eaves._bench import machine
 from eaves._bench.errors import UsageError
-from eaves._bench.guard.hosts import start_peers
+from eaves._bench.guard.runners import start_peers
 from eaves._bench.results import Measurement
 from eaves._bench.roofline.caches import find_caches
 from eaves._bench.roofline.survey import take_survey
+from eaves._core.files import replacing
 from eaves.cli import arguments, figures
 from eaves.cli.report import Report, Table
 from eaves.cli.roofline import findings
@@ -49,10 +50,10 @@ def run(args: argparse.Namespace) -> Report:
     if len({path.resolve() for path in paths}) < len(paths):
         raise UsageError("--output, --svg and --loops-svg must name different files")
 
-    lineup = arguments.lineup(args)
+    peer_options = arguments.peer_options(args)
     start_peers()
     here, caches = machine.set_up(args.threads), find_caches()
-    found = take_survey(workloads, here.threads, args.rounds or _ROUNDS, lineup, caches)
+    found = take_survey(workloads, here.threads, args.rounds or _ROUNDS, peer_options, caches)
     results, ceilings, profiles = found.results, found.ceilings, found.profiles
 
     compared: list[Table | str] = [figures.results_table(results), figures.LEGEND, *figures.notes(results)]
@@ -78,7 +79,8 @@ def run(args: argparse.Namespace) -> Report:
         texts[args.loops_svg] = loops[0].drawing
     paths = [path for path in paths if path in texts]
     for path in paths:
-        _write_whole(path, texts[path])
+        with replacing(path.resolve()) as file:
+            file.write(texts[path].encode())
 
     data: dict[str, object] = {
         "machine": asdict(here),
@@ -90,8 +92,8 @@ def run(args: argparse.Namespace) -> Report:
             for result in results
         ],
         "warnings": warnings,
-        "too_busy": bool(found.doubts),
-        "failed_checks": found.doubts,
+        "too_busy": bool(found.failed_checks),
+        "failed_checks": found.failed_checks,
         "attempts": found.attempts,
         "files": [str(path) for path in paths],
     }
@@ -117,14 +119,3 @@ def _check_destination(path: Path) -> None:
         raise UsageError(f"cannot write {path}: it is not a regular file")
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise UsageError(f"cannot write {path}: {folder} is not a writable folder")
-
-
-def _write_whole(path: Path, text: str) -> None:
-    """An earlier file survives a write that fails half way."""
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from eaves._bench.roofline.ceilings import Ceilings
 from eaves.cli.roofline import svg
 from eaves.cli.roofline.labels import Box, Layout, Point, shortened, text_width
-from eaves.cli.roofline.svg import FAINT, GRID, INK
+from eaves.cli.roofline.svg import GREY, GRID, INK
 
 _WIDTH, _LEFT, _RIGHT = 800, 64, 776  # narrow, so that the text stays legible in a small window
 _ROW, _MOST_LETTERS = 20, 88
@@ -106,10 +106,10 @@ def _axes(x: _LogAxis, y: _LogAxis, x_title: str) -> Iterator[str]:
     middle = 'text-anchor="middle"'
     for value in x.ticks():
         yield svg.line((x(value), y.end), (x(value), y.start), GRID)
-        yield svg.text(f"{value:g}", (x(value), y.start + 14), FAINT, middle)
+        yield svg.text(f"{value:g}", (x(value), y.start + 14), GREY, middle)
     for value in y.ticks():
         yield svg.line((x.start, y(value)), (x.end, y(value)), GRID)
-        yield svg.text(f"{value:g}", (x.start - 6, y(value)), FAINT, 'text-anchor="end"')
+        yield svg.text(f"{value:g}", (x.start - 6, y(value)), GREY, 'text-anchor="end"')
     yield svg.text(x_title, ((x.start + x.end) / 2, y.start + 36), INK, middle)
     yield svg.text("GFLOP/s (counted work over measured time)", (14, (y.start + y.end) / 2), INK, middle, -90)
 
@@ -135,7 +135,7 @@ def _contents(
 ) -> Iterator[str]:
     """Lines and dots first, so that the labels can keep clear of them all."""
     for _, start, end, is_bold in roofs:
-        yield svg.line(start, end, INK if is_bold else FAINT, f'stroke-width="{2 if is_bold else 1}"')
+        yield svg.line(start, end, INK if is_bold else GREY, f'stroke-width="{2 if is_bold else 1}"')
         layout.reserve_line(start, end)
     loose: list[tuple[str, Point, str]] = []
     for dot in sorted(dots, key=lambda dot: -dot.gflops):

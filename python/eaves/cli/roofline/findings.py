@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+from eaves._bench.machine import threads_text
 from eaves._bench.roofline.caches import size_text
-from eaves._bench.roofline.ceilings import Ceilings, rate_text, threads_text
+from eaves._bench.roofline.ceilings import Ceilings, rate_text
 from eaves._bench.roofline.loops import Loop, Profile
 from eaves._bench.roofline.survey import Survey
-from eaves.cli.figures import seconds_text
+from eaves._bench.timing import seconds_text
 from eaves.cli.report import Cell, Table
 
 LOOPS_LEGEND = (
@@ -15,7 +16,7 @@ LOOPS_LEGEND = (
     "the caller's arrays from the level that holds them, and its scratch bytes from L1. "
     "Left is the share of all loops' time that would go if that loop ran at its roof."
 )
-_MOST_DOUBTS = 4
+_MOST_SHOWN = 4
 _ARITHMETIC = {"scalar": "scalar f32", "f32": "vector f32"}
 
 
@@ -40,12 +41,12 @@ def ceilings_table(measured: Sequence[Ceilings]) -> Table:
 
 
 def warnings(survey: Survey) -> list[str]:
-    if not survey.doubts:
+    if not survey.failed_checks:
         return []
-    more = len(survey.doubts) - _MOST_DOUBTS
-    doubts = "; ".join(survey.doubts[:_MOST_DOUBTS]) + (f"; and {more} more" if more > 0 else "")
+    more = len(survey.failed_checks) - _MOST_SHOWN
+    shown = "; ".join(survey.failed_checks[:_MOST_SHOWN]) + (f"; and {more} more" if more > 0 else "")
     return [
-        f"THE MACHINE WAS TOO BUSY: the figures failed their checks {survey.attempts} times ({doubts}). "
+        f"THE MACHINE WAS TOO BUSY: the figures failed their checks {survey.attempts} times ({shown}). "
         "There is no diagnosis of the loops, and the ceilings and times are not to be trusted. "
         "Run again on an idle machine, or with fewer --threads or more --rounds."
     ]

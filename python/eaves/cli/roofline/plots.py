@@ -1,6 +1,6 @@
 """What goes on each chart: whole calls of every contender, or the loops of one call."""
 
-from eaves._bench.roofline.ceilings import threads_text
+from eaves._bench.machine import threads_text
 from eaves._bench.roofline.loops import Profile
 from eaves._bench.roofline.survey import Survey
 from eaves.cli.roofline.chart import Dot, chart
@@ -17,7 +17,7 @@ def calls_chart(cpu: str, survey: Survey) -> str:
         for library, entry in result.best_forms().items()
     ]
     title = f"Attention on {cpu}, {threads_text(ceilings.threads)}"
-    if survey.doubts:  # the chart may travel without the page
+    if survey.failed_checks:  # the chart may travel without the page
         title = f"UNRELIABLE, the machine was too busy. {title}"
     peaks = {result.products for result in results if result.timings}
     return chart(title, "FLOP per byte of inputs and outputs (counted)", ceilings, dots, bold=peaks)

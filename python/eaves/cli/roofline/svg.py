@@ -6,7 +6,7 @@ from html import escape
 
 from eaves.cli.roofline.labels import FONT_SIZE, Point, text_width
 
-INK, GRID, FAINT, PAPER = "#1f2328", "#e6e8eb", "#59636e", "#fff"
+INK, GRID, GREY, PAPER = "#1f2328", "#e6e8eb", "#59636e", "#fff"
 
 
 def document(title: str, width: int, height: int, parts: list[str]) -> str:

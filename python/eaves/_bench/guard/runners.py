@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from eaves._bench.errors import ContenderError
-from eaves._bench.guard import stage
+from eaves._bench.guard import tasks
 from eaves._bench.guard.worker import Worker
 from eaves._bench.machine import set_torch_threads
-from eaves._bench.peers import Lineup, installed_peers, llama_cpp, user
+from eaves._bench.peers import PeerOptions, installed_peers, llama_cpp, user
 from eaves._bench.peers.forms import Contender
 from eaves._bench.workloads import Workload
 
@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 _CLEAR_SECONDS = 30.0
 
 
-class Host:
+class Runner:
     """A worker and its contenders. When one of them ruins the worker, the others get a new one."""
 
     library = form = "peers"  # what a failure to load them goes under
@@ -26,25 +26,25 @@ class Host:
     def __init__(self, worker: Worker, contenders: Sequence[Contender]) -> None:
         self._contenders = contenders
         self._worker = worker
-        self._scene: tuple[Workload, int] | None = None
+        self._workload: tuple[Workload, int] | None = None
 
     def contenders(self, seconds: float) -> Sequence[Contender]:
         """Raises `ContenderError` if they cannot be loaded in `seconds`."""
         return self._contenders
 
     @contextlib.contextmanager
-    def staging(self, w: Workload, threads: int) -> Iterator[None]:
+    def prepared(self, w: Workload, threads: int) -> Iterator[None]:
         """The worker makes its inputs while the command makes its own."""
-        self._scene = (w, threads)
-        self._worker.post(stage.prepare, w, threads)
+        self._workload = (w, threads)
+        self._worker.post(tasks.prepare, w, threads)
         yield
         if self._worker.is_running:
             with contextlib.suppress(ContenderError):  # every timing is in by now
-                self._worker.call(_CLEAR_SECONDS, stage.clear)
+                self._worker.call(_CLEAR_SECONDS, tasks.clear)
 
     def ask(self, seconds: float, function: Callable[..., Result], *arguments: object) -> Result:
-        if not self._worker.is_running and self._scene:
-            self._worker.post(stage.prepare, *self._scene)
+        if not self._worker.is_running and self._workload:
+            self._worker.post(tasks.prepare, *self._workload)
         try:
             return self._worker.call(seconds, function, *arguments)
         except ContenderError as error:
@@ -53,7 +53,7 @@ class Host:
             raise
 
 
-class GuestHost(Host):
+class UserRunner(Runner):
     """Code that the user names has a process to itself: it may patch libraries, or leave threads running."""
 
     def __init__(self, worker: Worker, library: str, form: str, load: Callable[[], list[Contender]]) -> None:
@@ -72,17 +72,19 @@ class GuestHost(Host):
 
 
 @contextlib.contextmanager
-def hosts(lineup: Lineup) -> Iterator[list[Host]]:
-    peers = [contender for peer in installed_peers() for contender in peer.contenders(lineup.may_compile)]
-    found = [Host(_peers_worker(), peers)] if peers else []
-    guests = [(x, "yours", functools.partial(user.contenders, x)) for x in dict.fromkeys(lineup.kernels)]
-    if lineup.ggml:
-        guests.insert(0, (llama_cpp.NAME, "flash", functools.partial(llama_cpp.contenders, lineup.ggml)))
+def runners(peer_options: PeerOptions) -> Iterator[list[Runner]]:
+    peers = [
+        contender for peer in installed_peers() for contender in peer.contenders(peer_options.may_compile)
+    ]
+    found = [Runner(_peers_worker(), peers)] if peers else []
+    named = [(x, "yours", functools.partial(user.contenders, x)) for x in dict.fromkeys(peer_options.kernels)]
+    if peer_options.ggml:
+        named.insert(0, (llama_cpp.NAME, "flash", functools.partial(llama_cpp.contenders, peer_options.ggml)))
     with contextlib.ExitStack() as cleanup:
-        for guest in guests:
+        for library, form, load in named:
             worker = Worker()
             cleanup.callback(worker.stop)
-            found.append(GuestHost(worker, *guest))
+            found.append(UserRunner(worker, library, form, load))
         yield found
 
 

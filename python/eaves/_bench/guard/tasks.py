@@ -14,7 +14,7 @@ from eaves._bench.workloads import Workload
 
 
 @dataclass
-class _Scene:
+class _State:
     workload: Workload
     threads: int
     inputs: Inputs
@@ -37,40 +37,40 @@ class _Scene:
         return {name: array for name, array in arrays.items() if array is not None}
 
 
-_scenes: list[_Scene] = []  # one at most
+_states: list[_State] = []  # one at most
 
 
 def prepare(w: Workload, threads: int) -> None:
     """The inputs are seeded, so they equal the command's own."""
     clear()
     machine.set_torch_threads(threads)
-    _scenes.append(_Scene(w, threads, make_inputs(w)))
+    _states.append(_State(w, threads, make_inputs(w)))
 
 
 def clear() -> None:
-    _scenes.clear()
+    _states.clear()
 
 
 def build(contender: Contender) -> None:
-    (scene,) = _scenes
-    scene.call_of(contender)
+    (state,) = _states
+    state.call_of(contender)
 
 
 def answer(contender: Contender) -> Answer | None:
     """Makes one call; None if the workload does not fit this form."""
-    (scene,) = _scenes
-    if (call := scene.call_of(contender)) is None:
+    (state,) = _states
+    if (call := state.call_of(contender)) is None:
         return None
     result = answer_of(call)
-    arrays = scene.arrays_of(call)
-    if changed := [name for name, x in arrays.items() if fingerprint(x) != scene.fingerprints[id(x)]]:
+    arrays = state.arrays_of(call)
+    if changed := [name for name, x in arrays.items() if fingerprint(x) != state.fingerprints[id(x)]]:
         raise ContenderError("modified", f"it MODIFIED its inputs ({', '.join(changed)})")
     return result
 
 
 def burst(contender: Contender, seconds: float) -> float:
     """A whole burst runs here, so that the pipe's delays reach no timing."""
-    (scene,) = _scenes
-    call = scene.call_of(contender)
+    (state,) = _states
+    call = state.call_of(contender)
     assert call is not None
     return best_of_burst(timer_of(call), seconds)
