@@ -19,7 +19,10 @@ if tuple(map(int, torch.__version__.split(".")[:2])) < tuple(map(int, OLDEST.spl
 
 def _find(path: str) -> Any:
     """The object at `torch.<path>`, or None."""
-    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch)
+    found: Any = torch
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return found
 
 
 def _optional(path: str, otherwise: Callable[..., Any]) -> Callable[..., Any]:

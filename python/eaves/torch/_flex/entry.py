@@ -74,12 +74,12 @@ def serve(
     else:
         lists = block_mask.as_tuple()[2:6]
         results = tracing.attend(inputs, score_mod, block_mask.mask_mod, lists, block_mask.BLOCK_SIZE, scale)
-    out, lse, max_scores = results
+    out, lse = results[:2]  # Older releases' operator has no third result, and no `return_aux`.
     if return_aux is None:
         return (out, lse) if return_lse else out
     from torch.nn.attention.flex_attention import AuxOutput
 
-    return out, AuxOutput(lse if return_aux.lse else None, max_scores if return_aux.max_scores else None)
+    return out, AuxOutput(lse if return_aux.lse else None, results[2] if return_aux.max_scores else None)
 
 
 def _check(inputs: tuple[Tensor, Tensor, Tensor], score_mod: Any, block_mask: Any, enable_gqa: bool) -> None:
