@@ -63,7 +63,7 @@ class Measurement:
         return self.roof / self.seconds(entry)
 
     def comparison(self, entry: Entry) -> Comparison | None:
-        """Of eaves with this peer."""
+        """Compares eaves with this peer. It is None for eaves itself, or if eaves was left out."""
         ours = self.best_forms().get("eaves")
         return None if ours in (None, entry) else Comparison(self.timings[ours], self.timings[entry])
 

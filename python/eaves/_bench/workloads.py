@@ -108,7 +108,7 @@ class Workload:
         return round((3 if self.train else 1) * (q_and_out + k_and_v) + mask + bias)
 
     def seen_bytes(self) -> int:
-        """Of the keys and values that some query sees."""
+        """The size of the keys and values that some query sees."""
         first, end = self.key_range()
         keys = round(float((end.max(2) - first.min(2)).mean()) * self.batch)
         return keys * self._token_bytes()

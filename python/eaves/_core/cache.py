@@ -34,7 +34,7 @@ _FIELDS: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("k_scale", "v_scale"), (list, NoneType)),
     **dict.fromkeys(("rotate_k", "rotate_v", "as_tensors"), bool),
 }
-# Those of fewer than 16 bits a number.
+# The types with fewer than 16 bits a number, in which keys are centred by default.
 SMALL_FORMATS = tuple(name for name, size in NUMBER_BYTES.items() if size < 2)
 
 

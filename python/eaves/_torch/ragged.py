@@ -150,7 +150,7 @@ def check_boundaries(kind: str, cu: Tensor, tokens: int | None) -> None:
 def attend_paged(
     q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, lengths: Tensor, table: Tensor, **options: Any
 ) -> tuple[Tensor, Tensor]:
-    """The same over `lengths[i]` keys in the pages `table[i]`. There are no gradients."""
+    """Out and lse of packed queries over `lengths[i]` keys in the pages `table[i]`, with no gradients."""
     function: Any = _paged_operator if is_traced(q, k, v, cu_q, lengths, table) else _attend_paged
     (q,) = autocast(q)
     scalars = options.get("causal", False), *options["window"], options["scale"], options.get("softcap")

@@ -68,7 +68,7 @@ def batched_lse(lse: Tensor, options: dict[str, Any], keys: int | Tensor) -> Ten
 
 
 def packed_lse(lse: Tensor, options: dict[str, Any], cu_q: Tensor, cu_k: Tensor) -> Tensor:
-    """Likewise from `[tokens, H]`, as `[H, tokens]`."""
+    """flash-attn's form of an lse `[tokens, H]`, which is `[H, tokens]`."""
     if shifts_lse(options):
         tokens, slopes = torch.arange(lse.shape[0], device="cpu"), options["alibi_slopes"].to(lse.dtype)
         sequences = torch.searchsorted(cu_q[1:-1].contiguous(), tokens, right=True)

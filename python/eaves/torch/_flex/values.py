@@ -66,7 +66,7 @@ class Value:
 
     @property
     def nodes(self) -> list[int]:
-        """In row-major order."""
+        """A node for each element, in row-major order."""
         if self.known is None:
             tensor = torch.full((), self.symbolic, dtype=self.dtype) if self.tensor is None else self.tensor
             self.shape = tuple(map(int, self.shape))  # A compiler may have left a length open.
