@@ -32,6 +32,14 @@ pub const EAVES_I64: DType = 8;
 pub const EAVES_Q8_0: DType = 9;
 /// ggml's `q4_0`, likewise, in 18 bytes.
 pub const EAVES_Q4_0: DType = 10;
+/// ggml's `q4_1`, likewise, in 20 bytes.
+pub const EAVES_Q4_1: DType = 11;
+/// ggml's `q5_0`, likewise, in 22 bytes.
+pub const EAVES_Q5_0: DType = 12;
+/// ggml's `q5_1`, likewise, in 24 bytes.
+pub const EAVES_Q5_1: DType = 13;
+/// ggml's `iq4_nl`, likewise, in 18 bytes.
+pub const EAVES_IQ4_NL: DType = 14;
 
 pub(crate) fn dtype(name: &str, code: DType) -> Result<eaves::DType> {
     Ok(match code {
@@ -46,6 +54,10 @@ pub(crate) fn dtype(name: &str, code: DType) -> Result<eaves::DType> {
         EAVES_I64 => eaves::DType::I64,
         EAVES_Q8_0 => eaves::DType::Q8_0,
         EAVES_Q4_0 => eaves::DType::Q4_0,
+        EAVES_Q4_1 => eaves::DType::Q4_1,
+        EAVES_Q5_0 => eaves::DType::Q5_0,
+        EAVES_Q5_1 => eaves::DType::Q5_1,
+        EAVES_IQ4_NL => eaves::DType::IQ4_NL,
         _ => return Err(Failure::new(EAVES_ERROR_TYPE, name, &format_args!("{code} is not an eaves_dtype"))),
     })
 }

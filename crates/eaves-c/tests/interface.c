@@ -373,6 +373,19 @@ static void blocks_hold_what_ggml_would(void) {
     // With a single key, the output is its value.
     CHECK(eaves_attention(F32(row, 1, 32), as_q8, as_q4, OUTPUTS(.out = F32(back, 1, 32)), NULL) == EAVES_OK);
     CHECK(!memcmp(row, back, sizeof row));
+    // In each of the other formats, numbers that it holds exactly at a scale of 1, which is 0x3c00.
+    for (int i = 0; i < 32; i++) row[i] = i % 2 ? 15 : i / 2 - 16;
+    const eaves_dtype exact[] = {EAVES_Q5_0, EAVES_Q5_1};
+    for (int i = 0; i < 2; i++) {
+        const eaves_array *blocks = ARRAY(exact[i], q8, 1, 1);
+        CHECK(eaves_convert(F32(row, 1, 32), blocks, NULL) == EAVES_OK && !memcmp(q8, "\x00\x3c", 2));
+        CHECK(eaves_convert(blocks, F32(back, 1, 32), NULL) == EAVES_OK && !memcmp(row, back, sizeof row));
+    }
+    for (int i = 0; i < 32; i++) row[i] = i % 16 + 100;
+    CHECK(eaves_convert(F32(row, 1, 32), ARRAY(EAVES_Q4_1, q8, 1, 1), NULL) == EAVES_OK);
+    CHECK(!memcmp(q8, "\x00\x3c\x40\x56\x00\x11\x22", 7));
+    for (int i = 0; i < 32; i++) row[i] = i < 16 ? -127 : 13;
+    CHECK(eaves_convert(F32(row, 1, 32), ARRAY(EAVES_IQ4_NL, q4, 1, 1), NULL) == EAVES_OK && !memcmp(q4, "\x00\x3c\x90", 3));
     FAILS(eaves_convert(F32(row, 1, 31), as_q4, NULL), EAVES_ERROR_VALUE, "multiple of 32");
 }
 

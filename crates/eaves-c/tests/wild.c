@@ -48,8 +48,8 @@ static void *guarded(size_t bytes) {
 static void *placed(const void *from, size_t bytes) { return memcpy(guarded(bytes), from, bytes); }
 
 // For each dtype: its size, and the little-endian bits of 1, of NaN and of the mark of an unwritten output.
-// Those of a block are its scale's, and its codes all mean 1.
-static const struct { size_t size; uint64_t one, nan, mark; } TYPES[] = {
+// Those of a block are its scale's. Its codes all mean 1 if each of their bytes is `code`, and those between are `fill`.
+static const struct { size_t size; uint64_t one, nan, mark; unsigned char code, fill; } TYPES[] = {
     [EAVES_F32] = {4, 0x3f800000, 0x7fc00000, 0x47000000},
     [EAVES_F64] = {8, 0x3ff0000000000000, 0x7ff8000000000000, 0x40e0000000000000},
     [EAVES_BF16] = {2, 0x3f80, 0x7fc0, 0x4700},
@@ -59,8 +59,12 @@ static const struct { size_t size; uint64_t one, nan, mark; } TYPES[] = {
     [EAVES_BOOL] = {1, 1, 0, 7},
     [EAVES_I32] = {4, 1, 0x7fffffff, 7},
     [EAVES_I64] = {8, 1, 0x7fffffff, 7},
-    [EAVES_Q8_0] = {34, 0x3c00, 0x7e00, 0x7800},
-    [EAVES_Q4_0] = {18, 0x3c00, 0x7e00, 0x7800},
+    [EAVES_Q8_0] = {34, 0x3c00, 0x7e00, 0x7800, 0x01, 0x01},
+    [EAVES_Q4_0] = {18, 0x3c00, 0x7e00, 0x7800, 0x99, 0},
+    [EAVES_Q4_1] = {20, 0x3c00, 0x7e00, 0x7800, 0x11, 0},
+    [EAVES_Q5_0] = {22, 0x3c00, 0x7e00, 0x7800, 0x11, 0xff},
+    [EAVES_Q5_1] = {24, 0x3c00, 0x7e00, 0x7800, 0x11, 0},
+    [EAVES_IQ4_NL] = {18, 0x3c00, 0x7e00, 0x7800, 0x88, 0},
 };
 
 static int is_block(eaves_dtype dtype) { return dtype >= EAVES_Q8_0; }
@@ -68,7 +72,8 @@ static int is_block(eaves_dtype dtype) { return dtype >= EAVES_Q8_0; }
 static size_t in_elements(eaves_dtype dtype, size_t numbers) { return is_block(dtype) ? numbers / 32 : numbers; }
 
 static void put(char *to, eaves_dtype dtype, uint64_t value) {
-    memset(to, dtype == EAVES_Q8_0 ? 1 : 0x99, TYPES[dtype].size);
+    memset(to, TYPES[dtype].fill, TYPES[dtype].size);
+    if (is_block(dtype)) memset(to + TYPES[dtype].size - 16, TYPES[dtype].code, 16);
     memcpy(to, &value, is_block(dtype) ? 2 : TYPES[dtype].size);
 }
 
@@ -172,7 +177,7 @@ static void one_case(void) {
     eaves_dtype wide = dtype == EAVES_F64 ? dtype : EAVES_F32;
     eaves_dtype stored = below(4) || dtype == EAVES_F64 ? dtype : PICK(EAVES_F16, EAVES_F8_E4M3, EAVES_F8_E5M2);
     if (!below(5)) {
-        stored = PICK(EAVES_Q8_0, EAVES_Q4_0);
+        stored = PICK(EAVES_Q8_0, EAVES_Q4_0, EAVES_Q4_1, EAVES_Q5_0, EAVES_Q5_1, EAVES_IQ4_NL);
         width = MOSTLY(PICK(32, 64, 96), 17), value_width = MOSTLY(PICK(32, 64), 0);
     }
     Shape rows = plus(plus(batch, heads), queries), result = plus(rows, value_width);

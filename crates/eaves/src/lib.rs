@@ -75,8 +75,9 @@ pub use api::{
     Convolution, DeltaRule, Gradients, Initial, KvCache, Options, Outputs, Plan, Prepared, Saved, Step,
     attention, backward, causal_conv1d, convert, explain, gated_delta_rule, merge, output_shape,
 };
+pub use base::block::{IQ4_NL, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
 pub use base::{
-    DType, Element, Error, ErrorKind, F8E4M3, F8E5M2, MOST_AXES, Q4_0, Q8_0, Result, SparseSum, View,
+    DType, Element, Error, ErrorKind, F8E4M3, F8E5M2, MOST_AXES, Result, SparseSum, View,
     ViewMut, row_major_strides,
 };
 pub use exec::{Executor, default_threads};

@@ -34,7 +34,7 @@ pub struct KvCache {
 }
 
 impl KvCache {
-    /// An empty cache that stores f32, bf16, f16, fp8 or f64, or that quantises to q8_0 or q4_0 as it appends.
+    /// An empty cache that stores f32, bf16, f16, fp8 or f64, or that quantises to a block format as it appends.
     pub fn new(
         batch: usize,
         kv_heads: usize,
@@ -43,7 +43,7 @@ impl KvCache {
         dtype: DType,
     ) -> Result<Self> {
         let format = Format::of(dtype)
-            .ok_or_else(|| error!(Type, "dtype is {dtype}, but must be {}", Format::CHOICES))?;
+            .ok_or_else(|| error!(Type, "dtype is {dtype}, but must be {}", Format::choices()))?;
         for (name, size) in [("kv_heads", kv_heads), ("head_dim", head_dim), ("value_dim", value_dim)] {
             ensure!((1..=WIDEST).contains(&size), Value, "{name} is {size}, but must be from 1 to {WIDEST}");
         }

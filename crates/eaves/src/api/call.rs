@@ -70,7 +70,7 @@ impl<'a> Call<'a> {
         let spec = Spec::new(&forms, &options.variant)?;
         let format = |name: &str, dtype| {
             Format::of(dtype).ok_or_else(|| {
-                error!(Type, "{name} {dtype}, but must have a float dtype: {}", Format::CHOICES)
+                error!(Type, "{name} {dtype}, but must have a float dtype: {}", Format::choices())
             })
         };
         let formats = [

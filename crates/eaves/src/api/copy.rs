@@ -28,7 +28,7 @@ const TASK_ELEMENTS: usize = 1 << 14;
 /// ```
 pub fn convert(from: &View<'_>, mut to: ViewMut<'_>, options: &Options<'_>) -> Result<()> {
     for (name, dtype) in [("the source", from.dtype()), ("the target", to.dtype())] {
-        ensure!(Format::of(dtype).is_some(), Type, "{name} is {dtype}, but must be {}", Format::CHOICES);
+        ensure!(Format::of(dtype).is_some(), Type, "{name} is {dtype}, but must be {}", Format::choices());
     }
     check_conversion(from.form(), to.view().form())?;
     check_apart(&[Some(("the target", to.view()))], &[Some(("the source", from))])?;

@@ -4,7 +4,7 @@ use std::fmt;
 
 use half::{bf16, f16};
 
-use super::block::{BLOCK, Q4_0, Q8_0};
+use super::block::{BLOCK, BlockFormat, any_block, with_block_format};
 
 /// The type of an array's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -28,48 +28,44 @@ pub enum DType {
     I32,
     /// For page tables.
     I64,
-    /// A [`Q8_0`] block of 32 numbers, for keys and values. Shapes and strides count whole blocks.
+    /// A [`Q8_0`](crate::Q8_0) block of 32 numbers, for keys and values. Shapes and strides count whole blocks.
     Q8_0,
-    /// A [`Q4_0`] block, likewise.
+    /// A [`Q4_0`](crate::Q4_0) block, likewise.
     Q4_0,
+    /// A [`Q4_1`](crate::Q4_1) block, likewise.
+    Q4_1,
+    /// A [`Q5_0`](crate::Q5_0) block, likewise.
+    Q5_0,
+    /// A [`Q5_1`](crate::Q5_1) block, likewise.
+    Q5_1,
+    /// An [`IQ4_NL`](crate::IQ4_NL) block, likewise.
+    #[allow(non_camel_case_types, reason = "it is ggml's name")]
+    IQ4_NL,
 }
 
 impl DType {
     /// Bytes per element. A view must be aligned to that, unless it holds blocks.
     pub const fn size(self) -> usize {
-        match self {
+        with_block_format!(self, |B| size_of::<B>(),
             Self::F64 | Self::I64 => 8,
             Self::F32 | Self::I32 => 4,
             Self::BF16 | Self::F16 => 2,
             Self::F8E4M3 | Self::F8E5M2 | Self::Bool => 1,
-            Self::Q8_0 => size_of::<Q8_0>(),
-            Self::Q4_0 => size_of::<Q4_0>(),
-        }
+        )
     }
 
     /// The numbers in an element: 32 in a block, and else one.
     pub const fn numbers(self) -> usize {
-        match self {
-            Self::Q8_0 | Self::Q4_0 => BLOCK,
-            Self::F32
-            | Self::F64
-            | Self::BF16
-            | Self::F16
-            | Self::F8E4M3
-            | Self::F8E5M2
-            | Self::Bool
-            | Self::I32
-            | Self::I64 => 1,
-        }
+        if self.is_block() { BLOCK } else { 1 }
     }
 
     pub(crate) const fn is_block(self) -> bool {
-        self.numbers() > 1
+        matches!(self, any_block!())
     }
 
     /// The short name used in messages and plans, such as `bf16`.
     pub const fn name(self) -> &'static str {
-        match self {
+        with_block_format!(self, |B| B::NAME,
             Self::F32 => "f32",
             Self::F64 => "f64",
             Self::BF16 => "bf16",
@@ -79,9 +75,7 @@ impl DType {
             Self::Bool => "bool",
             Self::I32 => "i32",
             Self::I64 => "i64",
-            Self::Q8_0 => "q8_0",
-            Self::Q4_0 => "q4_0",
-        }
+        )
     }
 
     /// Whether queries, outputs and biases may have this type.
@@ -188,7 +182,7 @@ pub(crate) fn f32_to_bf16(value: f32) -> u16 {
     (rounded >> 16) as u16
 }
 
-mod sealed {
+pub(super) mod sealed {
     pub trait Sealed {}
 }
 
@@ -208,7 +202,7 @@ macro_rules! elements {
 }
 
 elements!(f32 => F32, f64 => F64, bf16 => BF16, f16 => F16, F8E4M3 => F8E4M3, F8E5M2 => F8E5M2);
-elements!(bool => Bool, i32 => I32, i64 => I64, Q8_0 => Q8_0, Q4_0 => Q4_0);
+elements!(bool => Bool, i32 => I32, i64 => I64);
 
 #[cfg(test)]
 mod tests {

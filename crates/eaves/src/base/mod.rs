@@ -14,7 +14,6 @@ mod tensor;
 mod view;
 
 pub(crate) use alloc::{Line, check_room, collected, copied, filled, out_of_memory, push, reserve};
-pub use block::{Q4_0, Q8_0};
 pub use dtype::{DType, Element, F8E4M3, F8E5M2};
 pub use error::{Error, ErrorKind, Result};
 pub(crate) use error::{ensure, error, fault, list};

@@ -1,5 +1,6 @@
 //! Conversions of one element.
 
+use super::block::any_block;
 use super::dtype::{f16_to_f32, f32_to_bf16, f32_to_f16};
 use super::{DType, F8E4M3, F8E5M2, Real, fault};
 
@@ -21,7 +22,7 @@ pub(crate) unsafe fn read<T: Real>(dtype: DType, from: *const u8) -> T {
             DType::Bool => [T::HIDDEN, T::ZERO][usize::from(*from != 0)],
             DType::I32 => T::of(f64::from(*from.cast::<i32>())),
             DType::I64 => T::of(*from.cast::<i64>() as f64),
-            DType::Q8_0 | DType::Q4_0 => fault(),
+            any_block!() => fault(),
         }
     }
 }
@@ -41,7 +42,7 @@ pub(crate) unsafe fn write<T: Real>(dtype: DType, to: *mut u8, value: T) {
             DType::F16 => *to.cast() = f32_to_f16(value.to_f32()),
             DType::F8E4M3 => *to = F8E4M3::from_f32(value.to_f32()).0,
             DType::F8E5M2 => *to = F8E5M2::from_f32(value.to_f32()).0,
-            DType::Bool | DType::I32 | DType::I64 | DType::Q8_0 | DType::Q4_0 => fault(),
+            DType::Bool | DType::I32 | DType::I64 | any_block!() => fault(),
         }
     }
 }
@@ -53,4 +54,36 @@ pub(crate) fn e4m3_as_f16(code: u8) -> u16 {
     // so the exclusive or clears it for numbers and sets it for NaN.
     let shifted = (code as i8 as u16) << 7;
     shifted ^ (shifted.wrapping_add(0x80) & 0x4000)
+}
+
+/// The numbers that the 16 values of half a byte stand for.
+pub(crate) struct Levels {
+    pub all: [i8; 16],
+    /// The first, if the others count up from it. Those need no lookup.
+    pub first: Option<i8>,
+}
+
+impl Levels {
+    pub const fn listed(all: [i8; 16]) -> Self {
+        Self { all, first: None }
+    }
+
+    pub const fn counting_from(first: i8) -> Self {
+        let (mut all, mut index) = ([first; 16], 0);
+        while index < all.len() {
+            all[index] += index as i8;
+            index += 1;
+        }
+        Self { all, first: Some(first) }
+    }
+
+    /// What the low or the high half of a byte stands for.
+    #[inline(always)]
+    pub fn of(&self, byte: u8, high: bool) -> i8 {
+        let nibble = if high { byte >> 4 } else { byte & 15 };
+        match self.first {
+            Some(first) => first.wrapping_add_unsigned(nibble),
+            None => self.all[usize::from(nibble)],
+        }
+    }
 }

@@ -55,11 +55,11 @@ macro_rules! compile_gemm {
 /// Defines a module with the table `GEMM`, for a product that holds two numbers in a lane.
 #[allow(unused_macros, reason = "not every CPU has paired products")]
 macro_rules! compile_pairs {
-    (#[$features:meta] mod $name:ident: $product:ident = $pairs:ty) => {
+    (#[$features:meta] mod $name:ident: $product:ident = $pairs:ty, $gemv:ident) => {
         pub mod $name {
             use super::*;
 
-            compile_gemm!(#[$features] GEMM: $product = $pairs, paired::<S, $pairs>, Some(Packing { pack_pairs, pair_rows, round_in_place, exponentiate }));
+            compile_gemm!(#[$features] GEMM: $product = $pairs, $gemv::<S, $pairs>, Some(Packing { pack_pairs, pair_rows, round_in_place, exponentiate }));
 
             /// # Safety
             /// The CPU must have the features.
@@ -178,11 +178,11 @@ pub(super) mod avx512 {
     });
     compile_pairs! {
         #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl,avx512vnni")]
-        mod int16: Int16 = simd::avx512::Int16
+        mod int16: Int16 = simd::avx512::Int16, blocks
     }
     compile_pairs! {
         #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl,avx512bf16")]
-        mod bf16: Bf16 = simd::avx512::Bf16
+        mod bf16: Bf16 = simd::avx512::Bf16, paired
     }
     compile_matrix_unit! { #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl")] mod amx = simd::amx::Amx }
 }
@@ -195,7 +195,7 @@ pub(super) mod avx2 {
         #[target_feature(enable = "avx2,fma,f16c,bmi1,lzcnt,popcnt")]
         simd::avx2::Avx2, Geometry::AVX2
     });
-    compile_pairs! { #[target_feature(enable = "avx2,fma,f16c")] mod int16: Int16 = simd::avx2::Int16 }
+    compile_pairs! { #[target_feature(enable = "avx2,fma,f16c")] mod int16: Int16 = simd::avx2::Int16, blocks }
 }
 
 #[cfg(target_arch = "aarch64")]
@@ -203,7 +203,7 @@ pub(super) mod neon {
     use super::*;
 
     with_routines!(compile_routines! { #[target_feature(enable = "neon")] simd::neon::Neon, Geometry::NEON });
-    compile_pairs! { #[target_feature(enable = "neon,bf16")] mod bf16: Bf16 = simd::neon::Bf16 }
+    compile_pairs! { #[target_feature(enable = "neon,bf16")] mod bf16: Bf16 = simd::neon::Bf16, paired }
 }
 
 pub(super) mod portable {
@@ -211,7 +211,7 @@ pub(super) mod portable {
 
     with_routines!(compile_routines! { #[inline(never)] simd::portable::Portable<f32>, Geometry::PORTABLE });
     #[cfg(test)]
-    compile_pairs! { #[inline(never)] mod bf16: Bf16 = simd::bf16_model::Model }
+    compile_pairs! { #[inline(never)] mod bf16: Bf16 = simd::bf16_model::Model, paired }
     #[cfg(test)]
     compile_matrix_unit! { #[inline(never)] mod matrix = simd::bf16_model::MatrixModel }
 }

@@ -3,8 +3,8 @@
 use half::bf16;
 
 use super::{Backend, Isa, KEY_TILE, Product};
-use crate::base::block::BLOCK;
-use crate::base::{DType, Matrix, Q8_0, Result, Rows, Tensor, View};
+use crate::base::block::{BLOCK, Q8_0};
+use crate::base::{DType, Matrix, Result, Rows, Tensor, View};
 use crate::micro::{
     DECODE_TILE, Gemm, Lookahead, MAX_STRIP, OnlineSoftmax, PackedQueries, Pairing, Stream, Weighing,
 };

@@ -339,25 +339,33 @@ fn gemv_of_bf16_pairs<T: Real>(isa: &Isa<T>) {
     }
 }
 
-fn gemv_of_blocks<T: Real>(isa: &Isa<T>) {
-    for keys in KEY_COUNTS {
-        for blocks in 1..=3 {
-            let codes = integers::<f32>(keys * blocks * 32, 2);
-            let scale = |block: usize| [1.0, -2.0, 0.5][block % 5 % 3];
-            let values: Vec<_> =
-                codes.iter().enumerate().map(|(at, &x)| scale(at / 32) * f64::from(x)).collect();
-            let (q8, q4): (Vec<_>, Vec<_>) = (codes.chunks(32).enumerate())
-                .map(|(block, codes)| {
-                    let (scale, nibble) =
-                        (f16::from_f64(scale(block)).to_le_bytes(), |at: usize| (codes[at] + 8.0) as u8);
-                    let q8 = Q8_0 { scale, codes: std::array::from_fn(|at| codes[at] as i8) };
-                    (q8, Q4_0 { scale, codes: std::array::from_fn(|at| nibble(at) | nibble(at + 16) << 4) })
-                })
-                .unzip();
-            check_gemv(isa, Product::Int16, &q8, &values, keys);
-            check_gemv(isa, Product::Int16, &q4, &values, keys);
-        }
+fn gemv_of_blocks<T: Real>(isa: &Isa<T>, kernel: &Kernel) {
+    let halves = |number: f32| f16::from_f32(number).to_le_bytes();
+    for (&dtype, keys, blocks) in DType::BLOCKS.iter().flat_map(|dtype| {
+        KEY_COUNTS.into_iter().flat_map(move |keys| (1..=3).map(move |blocks| (dtype, keys, blocks)))
+    }) {
+        with_block_format!(dtype, |B| {
+            // Any codes, with scales and minimums that keep each product exact.
+            let stored = Vec::from_iter((0..keys * blocks).map(|block| {
+                let noise = integers::<f32>(32, block).try_into().unwrap();
+                let mut bytes: [u8; size_of::<B>()] = transmute_block(B::from_f32(&noise));
+                bytes[..2].copy_from_slice(&halves([1.0, -2.0, 0.5][block % 5 % 3]));
+                if let Some(at) = B::LAYOUT.minimum {
+                    bytes[at..at + 2].copy_from_slice(&halves(block as f32 % 7.0 - 4.0));
+                }
+                transmute_block::<_, B>(bytes)
+            }));
+            let values = Vec::from_iter(stored.iter().flat_map(B::to_f32).map(f64::from));
+            check_gemv(isa, kernel, &stored, &values, keys);
+        }, _ => unreachable!());
     }
+}
+
+/// Between a block and its bytes.
+fn transmute_block<A, B>(from: A) -> B {
+    assert_eq!(size_of::<A>(), size_of::<B>());
+    // SAFETY: the sizes are equal, and any bytes are a block.
+    unsafe { std::mem::transmute_copy(&from) }
 }
 
 fn the_online_softmax_sums_alike_wherever_a_tile_starts<T: Real>(isa: &Isa<T>) {

@@ -1,6 +1,9 @@
 //! The formats of stored keys and values. Every match on them is exhaustive, so a forgotten case does not compile.
 
-use crate::base::{DType, Real};
+use crate::base::block::{BlockFormat, any_block, with_block_format};
+use crate::base::{DType, Real, fault, list};
+
+const LARGEST_F16: f64 = 65504.0;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Format {
@@ -10,8 +13,8 @@ pub(crate) enum Format {
     F16,
     F8E4M3,
     F8E5M2,
-    Q8_0,
-    Q4_0,
+    /// One of [`DType::BLOCKS`].
+    Block(DType),
 }
 
 /// How decode's products of floats get at dense rows of a format, on a back end that converts as it loads.
@@ -26,8 +29,10 @@ pub(crate) enum Streaming {
 }
 
 impl Format {
-    /// For messages.
-    pub const CHOICES: &str = "f32, bf16, f16, f64, fp8, q8_0 or q4_0";
+    /// The formats, for a message.
+    pub fn choices() -> String {
+        format!("f32, bf16, f16, f64, fp8, {}", list(DType::BLOCKS))
+    }
 
     /// `None` for a type that does not store keys and values.
     pub fn of(dtype: DType) -> Option<Self> {
@@ -38,8 +43,7 @@ impl Format {
             DType::F16 => Some(Self::F16),
             DType::F8E4M3 => Some(Self::F8E4M3),
             DType::F8E5M2 => Some(Self::F8E5M2),
-            DType::Q8_0 => Some(Self::Q8_0),
-            DType::Q4_0 => Some(Self::Q4_0),
+            any_block!() => Some(Self::Block(dtype)),
             DType::Bool | DType::I32 | DType::I64 => None,
         }
     }
@@ -52,8 +56,7 @@ impl Format {
             Self::F16 => DType::F16,
             Self::F8E4M3 => DType::F8E4M3,
             Self::F8E5M2 => DType::F8E5M2,
-            Self::Q8_0 => DType::Q8_0,
-            Self::Q4_0 => DType::Q4_0,
+            Self::Block(dtype) => dtype,
         }
     }
 
@@ -82,18 +85,23 @@ impl Format {
             Self::F32 => [f32::MAX.into(); 2],
             Self::F64 => [f64::MAX; 2],
             Self::BF16 => [0x7f7f_0000, 0x7f7f_7fff].map(|bits| f32::from_bits(bits).into()),
-            Self::F16 => [65504.0, below(65520.0)],
+            Self::F16 => [LARGEST_F16, below(65520.0)],
             Self::F8E4M3 => [448.0, 464.0],
             Self::F8E5M2 => [57344.0, below(61440.0)],
-            // A block's scale is an f16.
-            Self::Q8_0 => [65504.0 * 127.0, 65519.0 * 127.0],
-            Self::Q4_0 => [65504.0 * 8.0, below(65520.0) * 8.0],
+            Self::Block(dtype) => {
+                let times = with_block_format!(dtype, |B| B::RANGE, _ => fault());
+                [LARGEST_F16 * times, 65519.0 * times]
+            }
         }
     }
 
     /// Whether no finite number of that type overflows.
     pub fn has_range_of(self, dtype: DType) -> bool {
-        Self::of(dtype).is_some_and(|other| other.largest() <= self.bound())
+        Self::of(dtype).is_some_and(|other| match other {
+            // Blocks from elsewhere may have any scale, level and minimum.
+            Self::Block(_) => LARGEST_F16 * 129.0 <= self.bound(),
+            _ => other.largest() <= self.bound(),
+        })
     }
 
     /// The largest finite number that would overflow once multiplied by `factor`, if any would.
@@ -113,14 +121,14 @@ impl Format {
     pub fn has_gradients(self) -> bool {
         match self {
             Self::F32 | Self::F64 | Self::BF16 | Self::F16 => true,
-            Self::F8E4M3 | Self::F8E5M2 | Self::Q8_0 | Self::Q4_0 => false,
+            Self::F8E4M3 | Self::F8E5M2 | Self::Block(_) => false,
         }
     }
 
     pub fn streaming(self) -> Streaming {
         match self {
             Self::F32 | Self::F64 | Self::BF16 | Self::F16 => Streaming::InPlace,
-            Self::Q8_0 | Self::Q4_0 => Streaming::Staged,
+            Self::Block(_) => Streaming::Staged,
             Self::F8E4M3 | Self::F8E5M2 => Streaming::Fp8AsF16,
         }
     }

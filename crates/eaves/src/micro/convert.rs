@@ -3,20 +3,13 @@
 use std::mem::MaybeUninit;
 
 use super::lookahead::LINE;
-use super::with_type;
-use crate::base::block::BLOCK;
-use crate::base::{DType, Q4_0, Q8_0, Real, Rows, RowsMut, fault, scalar};
+use super::{blocks, with_type};
+use crate::base::block::with_block_format;
+use crate::base::{DType, Real, Rows, RowsMut, fault, scalar};
 use crate::simd::{self, MAX_LANES, Simd};
 
 /// How far ahead a transposed array is prefetched.
 const KEYS_AHEAD: usize = 128;
-
-/// [`with_type`] for the block formats.
-macro_rules! with_block_type {
-    ($value:expr, |$dtype:ident| $body:expr) => {
-        with_type!($value, [Q8_0, Q4_0], |$dtype| $body, [F32, F64, BF16, F16, F8E4M3, F8E5M2, Bool, I32, I64] => fault())
-    };
-}
 
 /// Runs `$body` for each vector of a row at least one vector wide. The last may overlap the one before.
 macro_rules! for_vectors {
@@ -54,18 +47,7 @@ pub(crate) fn widen<S: Simd>(simd: S, rows: &Rows<'_>, factor: S::Real, to: &mut
             column += S::LANES;
         }
         if rows.dtype().is_block() {
-            with_block_type!(rows.dtype(), |dtype| {
-                for (row, &from) in starts.iter().enumerate() {
-                    for block in 0..rows.width() {
-                        let (from, to) =
-                            (from.offset(block as isize * rows.step()), to.add(row * stride + block * BLOCK));
-                        let scale = simd.mul(simd.block_scale(from), factors);
-                        for first in (0..BLOCK / S::LANES).map(|vector| vector * S::LANES) {
-                            simd.store(to.add(first), simd.mul(simd.block_codes(dtype, from, first), scale));
-                        }
-                    }
-                }
-            })
+            with_block_format!(rows.dtype(), |B| blocks::widen::<S, B>(simd, rows, factors, to, stride), _ => fault())
         } else if rows.is_dense() && width >= S::LANES {
             with_type!(rows.dtype(), [F32, F64, BF16, F16, F8E4M3, F8E5M2, Bool], |dtype| {
                 for (row, &from) in starts.iter().enumerate() {
@@ -73,7 +55,7 @@ pub(crate) fn widen<S: Simd>(simd: S, rows: &Rows<'_>, factor: S::Real, to: &mut
                         simd.store(to.add(row * stride + column), simd.mul(simd.load_as(dtype, from.add(column * dtype.size())), factors));
                     });
                 }
-            }, [I32, I64, Q8_0, Q4_0] => fault())
+            }, [I32, I64] => fault())
         } else {
             let mut row = 0;
             while row < starts.len() {
@@ -112,7 +94,7 @@ unsafe fn widen_apart<S: Simd>(
                     }
                 };
             }
-            with_type!(dtype, [F32, BF16, Bool], |dtype| one_by_one!(dtype), [F64, F16, F8E4M3, F8E5M2, I32, I64, Q8_0, Q4_0] => one_by_one!(opaque(dtype)));
+            with_type!(dtype, [F32, BF16, Bool], |dtype| one_by_one!(dtype), [F64, F16, F8E4M3, F8E5M2, I32, I64] => one_by_one!(opaque(dtype)));
             return 1;
         }
         // Each column is read in one run, since columns a power of two apart push each other out of the cache. They are
@@ -144,7 +126,7 @@ unsafe fn widen_apart<S: Simd>(
         for_squares!(|from, to| {
             for line in 0..simd::opaque(S::LANES) {
                 let from = from.offset(line as isize * step);
-                let vector = with_type!(opaque(dtype), [F32, F64, BF16, F16, F8E4M3, F8E5M2, Bool], |dtype| simd.load_as(dtype, from), [I32, I64, Q8_0, Q4_0] => fault());
+                let vector = with_type!(opaque(dtype), [F32, F64, BF16, F16, F8E4M3, F8E5M2, Bool], |dtype| simd.load_as(dtype, from), [I32, I64] => fault());
                 simd.store(square.add(line * S::LANES), simd.mul(vector, simd.splat(factor)));
             }
             simd.transpose(|line| square.add(line * S::LANES), to, stride);
@@ -157,7 +139,7 @@ unsafe fn widen_apart<S: Simd>(
 #[inline(always)]
 pub(crate) fn fp8_to_f16<S: Simd>(_: S, rows: &Rows<'_>, to: &mut [S::Real]) -> S::Real {
     let width = rows.width();
-    let is_e4m3 = with_type!(rows.dtype(), [F8E4M3, F8E5M2], |dtype| dtype == DType::F8E4M3, [F32, F64, BF16, F16, Bool, I32, I64, Q8_0, Q4_0] => fault());
+    let is_e4m3 = with_type!(rows.dtype(), [F8E4M3, F8E5M2], |dtype| dtype == DType::F8E4M3, [F32, F64, BF16, F16, Bool, I32, I64] => fault());
     // SAFETY: any bits are both a `Real` and a `u16`.
     let to = unsafe { to.align_to_mut::<u16>().1 };
     if !(S::CONVERTS_ON_LOAD && rows.is_dense()) {
@@ -201,39 +183,15 @@ pub(crate) fn narrow<S: Simd>(
         let (from, row) = (from.as_ptr().wrapping_add(index * stride), row.cast_mut());
         if rows.dtype().is_block() {
             // SAFETY: `RowsMut` holds writable rows of this many blocks, and `from` was just checked.
-            unsafe { quantise(from, factor, rows, row) };
+            unsafe { blocks::narrow(from, factor, rows, row) };
             continue;
         }
         // SAFETY: `RowsMut` holds writable rows of this width, and `from` was just checked.
         unsafe {
             with_type!(if vectors { rows.dtype() } else { DType::Bool }, [F32, BF16, F16], |dtype| for_vectors!(column in width, {
                 simd.store_as(dtype, row.add(column * dtype.size()), simd.mul(simd.load(from.add(column)), simd.splat(factor)));
-            }), [F64, F8E4M3, F8E5M2, Bool, I32, I64, Q8_0, Q4_0] => for column in 0..width {
+            }), [F64, F8E4M3, F8E5M2, Bool, I32, I64] => for column in 0..width {
                 scalar::write(opaque(rows.dtype()), row.offset(column as isize * rows.step()), *from.add(column) * factor);
-            })
-        }
-    }
-}
-
-/// [`narrow`] for one row of blocks.
-///
-/// # Safety
-/// - `row` must come from `rows`, and be writable.
-/// - `from` must hold as many numbers.
-#[inline(always)]
-unsafe fn quantise<T: Real>(from: *const T, factor: T, rows: &Rows<'_>, row: *mut u8) {
-    for block in 0..rows.width() {
-        let mut values = [0.0; BLOCK];
-        // SAFETY: the caller's promise, and blocks need no alignment.
-        unsafe {
-            for (index, value) in values.iter_mut().enumerate() {
-                *value = (*from.add(block * BLOCK + index) * factor).to_f32();
-            }
-            let to = row.offset(block as isize * rows.step());
-            with_block_type!(rows.dtype(), |dtype| if dtype == DType::Q8_0 {
-                *to.cast() = Q8_0::from_f32(&values)
-            } else {
-                *to.cast() = Q4_0::from_f32(&values)
             })
         }
     }

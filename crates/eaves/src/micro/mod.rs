@@ -1,6 +1,7 @@
 //! The microkernels: the innermost loops, each written once over [`Simd`](crate::simd::Simd). `isa` compiles
 //! them for each instruction set. They call nothing but [`fault`](crate::base::fault), which never returns.
 
+mod blocks;
 pub(crate) mod convert;
 pub(crate) mod decode;
 pub(crate) mod gemm;
@@ -56,7 +57,7 @@ macro_rules! down {
 }
 
 /// Expands `$body` once for each of the first types, so that conversions in its loops see a constant, and
-/// runs `$other` for the rest. Every type must be named, so that a new one is not overlooked.
+/// runs `$other` for the rest and for blocks. Every other type must be named, so that a new one is not overlooked.
 macro_rules! with_type {
     ($value:expr, [$($known:ident),*], |$dtype:ident| $body:expr, [$($rest:ident),*] => $other:expr) => {
         match $value {
@@ -64,7 +65,7 @@ macro_rules! with_type {
                 let $dtype = DType::$known;
                 $body
             })*
-            $(DType::$rest)|* => $other,
+            $(DType::$rest |)* $crate::base::block::any_block!() => $other,
         }
     };
 }

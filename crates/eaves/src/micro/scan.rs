@@ -6,6 +6,7 @@ use std::ops::Shl;
 use half::{bf16, f16};
 
 use super::with_type;
+use crate::base::block::any_block;
 use crate::base::{DType, Real, Rows, fault, scalar};
 use crate::simd::Simd;
 
@@ -163,7 +164,7 @@ unsafe fn end_of_run<S: Simd>(simd: S, rows: &Rows<'_>, row: *const u8, key: usi
 unsafe fn term<T: Real>(rows: &Rows<'_>, row: *const u8, key: usize) -> T {
     let from = row.wrapping_offset(key as isize * rows.step());
     // SAFETY: the caller's promise.
-    with_type!(rows.dtype(), [Bool, F32, BF16, F16, F64], |dtype| unsafe { scalar::read(dtype, from) }, [F8E4M3, F8E5M2, I32, I64, Q8_0, Q4_0] => fault())
+    with_type!(rows.dtype(), [Bool, F32, BF16, F16, F64], |dtype| unsafe { scalar::read(dtype, from) }, [F8E4M3, F8E5M2, I32, I64] => fault())
 }
 
 /// For up to 64 keys from `key`: which have a bias above the floor, which is -inf or faint, and which have none.
@@ -191,13 +192,7 @@ unsafe fn flags<S: Simd>(simd: S, rows: &Rows<'_>, row: *const u8, key: usize, f
                 DType::Bool => [simd.nonzero_bits(&*from.cast()); 2].into(),
                 DType::BF16 => compare(simd, from.cast(), hidden_bits!(bf16, BF16, bf16::from_f64_const)),
                 DType::F16 => compare(simd, from.cast(), hidden_bits!(f16, F16, f16::from_f64_const)),
-                DType::F64
-                | DType::F8E4M3
-                | DType::F8E5M2
-                | DType::I32
-                | DType::I64
-                | DType::Q8_0
-                | DType::Q4_0 => fault(),
+                DType::F64 | DType::F8E4M3 | DType::F8E5M2 | DType::I32 | DType::I64 | any_block!() => fault(),
             };
             return (visible >> (key - first), zero >> (key - first));
         }

@@ -4,9 +4,9 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Multiply, Pairs, Simd, intrinsics, lanewise};
-use crate::base::block::SCALE_BYTES;
-use crate::base::{DType, fault};
+use super::{Integers, Multiply, Pairs, Simd, integer_intrinsics, intrinsics, lanewise};
+use crate::base::DType;
+use crate::base::scalar::Levels;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(());
@@ -47,6 +47,11 @@ impl Simd for Avx2 {
             let low = _mm256_movemask_epi8(_mm256_cmpeq_epi8(low, _mm256_setzero_si256())) as u32;
             let high = _mm256_movemask_epi8(_mm256_cmpeq_epi8(high, _mm256_setzero_si256())) as u32;
             !(u64::from(low) | u64::from(high) << 32)
+        };
+        fn add_where(vector: __m256, bits: u32, first: usize, term: f32) -> __m256 = {
+            let own = _mm256_sll_epi32(_mm256_setr_epi32(1, 2, 4, 8, 16, 32, 64, 128), _mm_cvtsi32_si128(first as i32));
+            let is_set = _mm256_cmpeq_epi32(_mm256_and_si256(_mm256_set1_epi32(bits.cast_signed()), own), own);
+            _mm256_add_ps(vector, _mm256_and_ps(_mm256_castsi256_ps(is_set), _mm256_set1_ps(term)))
         };
         fn largest(vector: __m256) -> f32 = {
             let four = _mm_max_ps(_mm256_castps256_ps128(vector), _mm256_extractf128_ps::<1>(vector));
@@ -120,29 +125,29 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn block_scale(self, block: *const u8) -> __m256 {
-        // SAFETY: `self` proves the instructions, and the scale comes first.
-        unsafe { _mm256_cvtph_ps(_mm_set1_epi16(block.cast::<i16>().read_unaligned())) }
+    unsafe fn splat_f16(self, from: *const u8) -> __m256 {
+        // SAFETY: `self` proves the instructions, and the caller's promise covers the bytes.
+        unsafe { _mm256_cvtph_ps(_mm_set1_epi16(from.cast::<i16>().read_unaligned())) }
     }
 
     #[inline(always)]
-    unsafe fn block_codes(self, dtype: DType, block: *const u8, first: usize) -> __m256 {
-        // SAFETY: `self` proves the instructions, and each arm reads within the block's codes.
+    unsafe fn load_bytes(self, from: *const u8) -> __m256 {
+        // SAFETY: `self` proves the instructions, and this reads 8 bytes.
+        unsafe { _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_nibbles(self, from: *const u8, high: bool, levels: &Levels) -> __m256 {
+        // SAFETY: `self` proves the instructions, and this reads 8 bytes.
         unsafe {
-            let codes = block.add(SCALE_BYTES);
-            match dtype {
-                DType::Q8_0 => _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(codes.add(first)))),
-                DType::Q4_0 => {
-                    let pairs = _mm256_cvtepu8_epi32(_mm_loadu_si64(codes.add(first % 16)));
-                    let nibbles = if first < 16 {
-                        _mm256_and_si256(pairs, _mm256_set1_epi32(15))
-                    } else {
-                        _mm256_srli_epi32::<4>(pairs)
-                    };
-                    _mm256_cvtepi32_ps(_mm256_sub_epi32(nibbles, _mm256_set1_epi32(8)))
-                }
-                _ => lanewise::block_codes(self, dtype, block, first),
-            }
+            let bytes = _mm_loadu_si64(from);
+            let Some(first) = levels.first else {
+                return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(look_up_nibbles(bytes, high, levels)));
+            };
+            let bytes = _mm256_cvtepu8_epi32(bytes);
+            let nibbles =
+                if high { _mm256_srli_epi32::<4>(bytes) } else { _mm256_and_si256(bytes, _mm256_set1_epi32(15)) };
+            _mm256_cvtepi32_ps(_mm256_add_epi32(nibbles, _mm256_set1_epi32(first.into())))
         }
     }
 
@@ -210,6 +215,19 @@ fn widen_bf16(numbers: __m256i) -> __m256 {
         asm!("vpshufb {}, {}, [{}]", lateout(ymm_reg) wide, in(ymm_reg) numbers, in(reg) &PATTERN, options(pure, readonly, nostack, preserves_flags));
     }
     wide
+}
+
+/// The levels that the low or the high halves of sixteen bytes stand for.
+///
+/// # Safety
+/// Needs AVX2.
+#[inline(always)]
+unsafe fn look_up_nibbles(bytes: __m128i, high: bool, levels: &Levels) -> __m128i {
+    // SAFETY: the caller's promise, and any bits are a vector.
+    unsafe {
+        let nibbles = _mm_and_si128(if high { _mm_srli_epi16::<4>(bytes) } else { bytes }, _mm_set1_epi8(15));
+        _mm_shuffle_epi8(transmute::<[i8; 16], __m128i>(levels.all), nibbles)
+    }
 }
 
 /// Sixteen e5m2 numbers as f16, whose conversion keeps subnormals whatever the flush setting.
@@ -297,53 +315,55 @@ impl Pairs<Avx2> for Int16 {
     }
 
     #[inline(always)]
-    fn split_codes(_: Avx2, dtype: DType, bytes: __m256) -> [__m256; 4] {
-        // SAFETY: the token proves the instructions.
-        unsafe {
-            let bytes = _mm256_castps_si256(bytes);
-            transmute(if dtype == DType::Q8_0 {
-                let (low, high) =
-                    (_mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(bytes)), _mm256_srai_epi16::<8>(bytes));
-                [low, high, low, high]
-            } else {
-                // With its top bit flipped, a code is its number in two's complement.
-                let bytes = _mm256_xor_si256(bytes, _mm256_set1_epi8(0x88_u8 as i8));
-                [
-                    _mm256_srai_epi16::<12>(_mm256_slli_epi16::<12>(bytes)),
-                    _mm256_srai_epi16::<12>(_mm256_slli_epi16::<4>(bytes)),
-                    _mm256_srai_epi16::<12>(_mm256_slli_epi16::<8>(bytes)),
-                    _mm256_srai_epi16::<12>(bytes),
-                ]
-            })
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn codes(_: Avx2, dtype: DType, block: *const u8, first: usize) -> __m256 {
-        // SAFETY: the token proves the instructions, and each arm reads within the block's codes.
-        unsafe {
-            let codes = block.add(SCALE_BYTES);
-            _mm256_castsi256_ps(match dtype {
-                DType::Q8_0 => _mm256_cvtepi8_epi16(_mm_loadu_si128(codes.add(first).cast())),
-                DType::Q4_0 => {
-                    let pairs = _mm256_cvtepu8_epi16(_mm_loadu_si128(codes.cast()));
-                    let nibbles = match first {
-                        0 => _mm256_and_si256(pairs, _mm256_set1_epi16(15)),
-                        _ => _mm256_srli_epi16::<4>(pairs),
-                    };
-                    _mm256_sub_epi16(nibbles, _mm256_set1_epi16(8))
-                }
-                _ => fault(),
-            })
-        }
-    }
-
-    #[inline(always)]
     unsafe fn pair(_: Avx2, low: __m256, high: __m256) -> __m256 {
         // SAFETY: the token proves the instructions.
         unsafe {
             let high = _mm256_slli_epi32::<16>(_mm256_cvtps_epi32(high));
             _mm256_castsi256_ps(_mm256_blend_epi16::<0xaa>(_mm256_cvtps_epi32(low), high))
+        }
+    }
+}
+
+impl Integers<Avx2> for Int16 {
+    integer_intrinsics! {
+        Avx2, __m256i;
+        fn splat(pair: [i16; 2]) = | | _mm256_set1_epi32(transmute::<[i16; 2], i32>(pair));
+        fn and(a: __m256, b: __m256) = |a, b| _mm256_and_si256(a, b);
+        fn xor(a: __m256, b: __m256) = |a, b| _mm256_xor_si256(a, b);
+        fn add(a: __m256, b: __m256) = |a, b| _mm256_add_epi16(a, b);
+        fn shift_left(a: __m256, count: i32) = |a| _mm256_sll_epi16(a, _mm_cvtsi32_si128(count));
+        fn shift_right(a: __m256, count: i32) = |a| _mm256_sra_epi16(a, _mm_cvtsi32_si128(count));
+        fn shift_lanes(a: __m256, count: i32) = |a| match count {
+            0.. => _mm256_sll_epi32(a, _mm_cvtsi32_si128(count)),
+            _ => _mm256_srl_epi32(a, _mm_cvtsi32_si128(-count)),
+        };
+        fn look_up(table: &[i8; 16], bytes: __m256) = |bytes|
+            _mm256_shuffle_epi8(transmute::<[[i8; 16]; 2], __m256i>([*table; 2]), bytes);
+        fn add_where(a: __m256, bits: u32, first: usize, term: i16) = |a| {
+            let own = _mm256_setr_epi16(1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, i16::MIN);
+            let is_set = _mm256_cmpeq_epi16(_mm256_and_si256(_mm256_set1_epi16((bits >> first) as i16), own), own);
+            _mm256_add_epi16(a, _mm256_and_si256(is_set, _mm256_set1_epi16(term)))
+        };
+    }
+
+    #[inline(always)]
+    unsafe fn load_bytes(_: Avx2, from: *const u8) -> __m256 {
+        // SAFETY: the token proves the instructions, and this reads 16 bytes.
+        unsafe { _mm256_castsi256_ps(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast()))) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_nibbles(_: Avx2, from: *const u8, first: usize, levels: &Levels) -> __m256 {
+        // SAFETY: the token proves the instructions, and this reads 16 bytes.
+        unsafe {
+            let (bytes, high) = (_mm_loadu_si128(from.cast()), first > 0);
+            let Some(lowest) = levels.first else {
+                return _mm256_castsi256_ps(_mm256_cvtepi8_epi16(look_up_nibbles(bytes, high, levels)));
+            };
+            let bytes = _mm256_cvtepu8_epi16(bytes);
+            let nibbles =
+                if high { _mm256_srli_epi16::<4>(bytes) } else { _mm256_and_si256(bytes, _mm256_set1_epi16(15)) };
+            _mm256_castsi256_ps(_mm256_add_epi16(nibbles, _mm256_set1_epi16(lowest.into())))
         }
     }
 }

@@ -5,9 +5,9 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::avx2::{Avx2, e4m3_as_f16, e5m2_as_f16};
-use super::{Multiply, Pairs, Simd, intrinsics, lanewise};
-use crate::base::block::SCALE_BYTES;
-use crate::base::{DType, fault};
+use super::{Integers, Multiply, Pairs, Simd, integer_intrinsics, intrinsics, lanewise};
+use crate::base::DType;
+use crate::base::scalar::Levels;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512(());
@@ -50,6 +50,8 @@ impl Simd for Avx512 {
             let bytes = transmute::<[u8; 64], __m512i>(*bytes);
             _mm512_test_epi8_mask(bytes, bytes)
         };
+        fn add_where(vector: __m512, bits: u32, first: usize, term: f32) -> __m512 =
+            _mm512_mask_add_ps(vector, (bits >> first) as u16, vector, _mm512_set1_ps(term));
         fn largest(vector: __m512) -> f32 = {
             let (low, high) = (_mm512_castps512_ps256(vector), _mm512_extractf32x8_ps::<1>(vector));
             Avx2::new().largest(_mm256_max_ps(low, high))
@@ -117,33 +119,25 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn block_scale(self, block: *const u8) -> __m512 {
-        // SAFETY: `self` proves the instructions, and the scale comes first.
-        unsafe { _mm512_cvtph_ps(_mm256_set1_epi16(block.cast::<i16>().read_unaligned())) }
+    unsafe fn splat_f16(self, from: *const u8) -> __m512 {
+        // SAFETY: `self` proves the instructions, and the caller's promise covers the bytes.
+        unsafe { _mm512_cvtph_ps(_mm256_set1_epi16(from.cast::<i16>().read_unaligned())) }
     }
 
     #[inline(always)]
-    unsafe fn block_codes(self, dtype: DType, block: *const u8, first: usize) -> __m512 {
-        // SAFETY: `self` proves the instructions, and each arm reads within the block's codes.
+    unsafe fn load_bytes(self, from: *const u8) -> __m512 {
+        // SAFETY: `self` proves the instructions, and this reads 16 bytes.
+        unsafe { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast()))) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_nibbles(self, from: *const u8, high: bool, levels: &Levels) -> __m512 {
+        // SAFETY: `self` proves the instructions, and this reads 16 bytes.
         unsafe {
-            let codes = block.add(SCALE_BYTES);
-            match dtype {
-                DType::Q8_0 => {
-                    _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(codes.add(first).cast())))
-                }
-                DType::Q4_0 => {
-                    // A permute reads only the low four bits of each index.
-                    let pairs = _mm512_cvtepu8_epi32(_mm_loadu_si128(codes.cast()));
-                    let numbers = _mm512_setr_ps(
-                        -8., -7., -6., -5., -4., -3., -2., -1., 0., 1., 2., 3., 4., 5., 6., 7.,
-                    );
-                    _mm512_permutexvar_ps(
-                        if first < 16 { pairs } else { _mm512_srli_epi32::<4>(pairs) },
-                        numbers,
-                    )
-                }
-                _ => lanewise::block_codes(self, dtype, block, first),
-            }
+            let bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()));
+            let table = _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(transmute::<[i8; 16], __m128i>(levels.all)));
+            // A permute reads only the low four bits of each index.
+            _mm512_permutexvar_ps(if high { _mm512_srli_epi32::<4>(bytes) } else { bytes }, table)
         }
     }
 
@@ -283,53 +277,49 @@ impl Pairs<Avx512> for Int16 {
     }
 
     #[inline(always)]
-    fn split_codes(_: Avx512, dtype: DType, bytes: __m512) -> [__m512; 4] {
-        // SAFETY: the token proves the instructions.
-        unsafe {
-            let bytes = _mm512_castps_si512(bytes);
-            transmute(if dtype == DType::Q8_0 {
-                let (low, high) =
-                    (_mm512_srai_epi16::<8>(_mm512_slli_epi16::<8>(bytes)), _mm512_srai_epi16::<8>(bytes));
-                [low, high, low, high]
-            } else {
-                // With its top bit flipped, a code is its number in two's complement.
-                let bytes = _mm512_xor_si512(bytes, _mm512_set1_epi8(0x88_u8 as i8));
-                [
-                    _mm512_srai_epi16::<12>(_mm512_slli_epi16::<12>(bytes)),
-                    _mm512_srai_epi16::<12>(_mm512_slli_epi16::<4>(bytes)),
-                    _mm512_srai_epi16::<12>(_mm512_slli_epi16::<8>(bytes)),
-                    _mm512_srai_epi16::<12>(bytes),
-                ]
-            })
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn codes(_: Avx512, dtype: DType, block: *const u8, _: usize) -> __m512 {
-        // SAFETY: the token proves the instructions, and each arm reads just the block's codes.
-        unsafe {
-            let codes = block.add(SCALE_BYTES);
-            _mm512_castsi512_ps(match dtype {
-                DType::Q8_0 => _mm512_cvtepi8_epi16(_mm256_loadu_si256(codes.cast())),
-                DType::Q4_0 => {
-                    let twice =
-                        _mm512_cvtepu8_epi16(_mm256_broadcastsi128_si256(_mm_loadu_si128(codes.cast())));
-                    let shifted = _mm512_mask_srli_epi16::<4>(twice, 0xffff_0000, twice);
-                    // A permute reads only the low five bits of each index.
-                    let numbers = _mm256_setr_epi16(-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7);
-                    _mm512_permutexvar_epi16(shifted, _mm512_broadcast_i64x4(numbers))
-                }
-                _ => fault(),
-            })
-        }
-    }
-
-    #[inline(always)]
     unsafe fn pair(_: Avx512, low: __m512, high: __m512) -> __m512 {
         // SAFETY: the token proves the instructions.
         unsafe {
             let high = _mm512_slli_epi32::<16>(_mm512_cvtps_epi32(high));
             _mm512_castsi512_ps(_mm512_mask_blend_epi16(0xaaaa_aaaa, _mm512_cvtps_epi32(low), high))
+        }
+    }
+}
+
+impl Integers<Avx512> for Int16 {
+    integer_intrinsics! {
+        Avx512, __m512i;
+        fn splat(pair: [i16; 2]) = | | _mm512_set1_epi32(transmute::<[i16; 2], i32>(pair));
+        fn and(a: __m512, b: __m512) = |a, b| _mm512_and_si512(a, b);
+        fn xor(a: __m512, b: __m512) = |a, b| _mm512_xor_si512(a, b);
+        fn add(a: __m512, b: __m512) = |a, b| _mm512_add_epi16(a, b);
+        fn shift_left(a: __m512, count: i32) = |a| _mm512_sll_epi16(a, _mm_cvtsi32_si128(count));
+        fn shift_right(a: __m512, count: i32) = |a| _mm512_sra_epi16(a, _mm_cvtsi32_si128(count));
+        fn shift_lanes(a: __m512, count: i32) = |a| match count {
+            0.. => _mm512_sll_epi32(a, _mm_cvtsi32_si128(count)),
+            _ => _mm512_srl_epi32(a, _mm_cvtsi32_si128(-count)),
+        };
+        fn look_up(table: &[i8; 16], bytes: __m512) = |bytes|
+            _mm512_shuffle_epi8(transmute::<[[i8; 16]; 4], __m512i>([*table; 4]), bytes);
+        fn add_where(a: __m512, bits: u32, first: usize, term: i16) = |a|
+            _mm512_mask_add_epi16(a, bits >> first, a, _mm512_set1_epi16(term));
+    }
+
+    #[inline(always)]
+    unsafe fn load_bytes(_: Avx512, from: *const u8) -> __m512 {
+        // SAFETY: the token proves the instructions, and this reads 32 bytes.
+        unsafe { _mm512_castsi512_ps(_mm512_cvtepi8_epi16(_mm256_loadu_si256(from.cast()))) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_nibbles(_: Avx512, from: *const u8, _: usize, levels: &Levels) -> __m512 {
+        // SAFETY: the token proves the instructions, and this reads 16 bytes.
+        unsafe {
+            let twice = _mm512_cvtepu8_epi16(_mm256_broadcastsi128_si256(_mm_loadu_si128(from.cast())));
+            let shifted = _mm512_mask_srli_epi16::<4>(twice, 0xffff_0000, twice);
+            // A permute reads only the low five bits of each index.
+            let table = _mm512_cvtepi8_epi16(transmute::<[[i8; 16]; 2], __m256i>([levels.all; 2]));
+            _mm512_castsi512_ps(_mm512_permutexvar_epi16(shifted, table))
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{MAX_LANES, Simd};
 use crate::base::scalar::{read, write};
-use crate::base::{DType, Q4_0, Q8_0, Real, fault};
+use crate::base::{DType, Real};
 
 /// # Safety
 /// As for [`Simd::load_as`].
@@ -34,25 +34,12 @@ pub(super) unsafe fn store<S: Simd>(simd: S, dtype: DType, to: *mut u8, vector: 
     }
 }
 
-/// # Safety
-/// As for [`Simd::block_codes`].
+/// A vector of small integers.
 #[inline(always)]
-pub(super) unsafe fn block_codes<S: Simd>(
-    simd: S,
-    dtype: DType,
-    block: *const u8,
-    first: usize,
-) -> S::Vector {
+pub(super) fn from_fn<S: Simd>(simd: S, integer: impl Fn(usize) -> i8) -> S::Vector {
     let mut lanes = [S::Real::ZERO; MAX_LANES];
     for (index, lane) in lanes[..S::LANES].iter_mut().enumerate() {
-        // SAFETY: the caller's promise, and blocks need no alignment.
-        *lane = S::Real::of_f32(unsafe {
-            match dtype {
-                DType::Q8_0 => (*block.cast::<Q8_0>()).code(first + index),
-                DType::Q4_0 => (*block.cast::<Q4_0>()).code(first + index),
-                _ => fault(),
-            }
-        });
+        *lane = S::Real::of_f32(integer(index).into());
     }
     simd.get(&lanes, 0)
 }

@@ -20,7 +20,8 @@ use std::f64::consts::{LN_2, LOG2_E};
 
 pub(crate) use matrix_unit::{MatrixUnit, Squares, UnitConfig};
 
-use crate::base::block::scale_of;
+use crate::base::dtype::f16_to_f32;
+use crate::base::scalar::Levels;
 use crate::base::{DType, Real, fault};
 
 /// The most lanes that any back end has.
@@ -147,26 +148,41 @@ pub(crate) trait Simd: Copy {
         unsafe { lanewise::store(self, dtype, to, vector) }
     }
 
-    /// A block's scale in every lane.
+    /// A little-endian f16 in every lane.
     ///
     /// # Safety
-    /// A block must be readable.
+    /// Two bytes must be readable. They need not be aligned.
     #[inline(always)]
-    unsafe fn block_scale(self, block: *const u8) -> Self::Vector {
-        // SAFETY: the caller's promise; the scale comes first.
-        self.splat(Self::Real::of_f32(scale_of(unsafe { *block.cast() })))
+    unsafe fn splat_f16(self, from: *const u8) -> Self::Vector {
+        // SAFETY: the caller's promise.
+        self.splat(Self::Real::of_f32(f16_to_f32(u16::from_le_bytes(unsafe { *from.cast() }))))
     }
 
-    /// `LANES` of a block's codes from `first` on, as the numbers that its scale multiplies. Callers pass a
-    /// constant `dtype`.
+    /// Signed bytes as numbers.
     ///
     /// # Safety
-    /// - A block of `dtype` must be readable.
-    /// - `first` must be a multiple of `LANES` within it.
+    /// `LANES` bytes must be readable.
     #[inline(always)]
-    unsafe fn block_codes(self, dtype: DType, block: *const u8, first: usize) -> Self::Vector {
+    unsafe fn load_bytes(self, from: *const u8) -> Self::Vector {
         // SAFETY: the caller's promise.
-        unsafe { lanewise::block_codes(self, dtype, block, first) }
+        lanewise::from_fn(self, |lane| unsafe { *from.add(lane) }.cast_signed())
+    }
+
+    /// The levels that the low or the high halves of bytes stand for. Callers pass constant `levels`.
+    ///
+    /// # Safety
+    /// `LANES` bytes must be readable.
+    #[inline(always)]
+    unsafe fn load_nibbles(self, from: *const u8, high: bool, levels: &Levels) -> Self::Vector {
+        // SAFETY: the caller's promise.
+        lanewise::from_fn(self, |lane| levels.of(unsafe { *from.add(lane) }, high))
+    }
+
+    /// Adds `term` to each lane `i` for which bit `first + i` is set.
+    #[inline(always)]
+    fn add_where(self, vector: Self::Vector, bits: u32, first: usize, term: Self::Real) -> Self::Vector {
+        let ones = lanewise::from_fn(self, |lane| i8::from(bits & 1 << (first + lane) != 0));
+        self.mul_add(ones, self.splat(term), vector)
     }
 
     /// Four columns of `LANES` rows: the lanes of result `i` are element `i` of each row.
@@ -352,22 +368,37 @@ pub(crate) trait Pairs<S: Simd>: Multiply<S> {
 
     /// Takes lanes from the order that [`interleave`](Self::interleave) gives to that of its operands.
     fn in_order(simd: S, first: S::Vector, second: S::Vector) -> [S::Vector; 2];
+}
 
-    /// For an integer product, [`Simd::block_codes`] as twice as many 16-bit numbers.
+/// [`Pairs`] of 16-bit integers, with the operations that make them from bytes. Callers pass constant counts and levels.
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "no CPU has one"))]
+pub(crate) trait Integers<S: Simd>: Pairs<S> {
+    /// This pair in every lane.
+    fn splat(simd: S, pair: [i16; 2]) -> S::Vector;
+    fn and(simd: S, a: S::Vector, b: S::Vector) -> S::Vector;
+    fn xor(simd: S, a: S::Vector, b: S::Vector) -> S::Vector;
+    fn add(simd: S, a: S::Vector, b: S::Vector) -> S::Vector;
+    fn shift_left(simd: S, vector: S::Vector, count: i32) -> S::Vector;
+    /// Keeps the sign.
+    fn shift_right(simd: S, vector: S::Vector, count: i32) -> S::Vector;
+    /// Shifts each 32-bit lane as a whole, with zeros: to the left, or to the right for a negative count.
+    fn shift_lanes(simd: S, vector: S::Vector, count: i32) -> S::Vector;
+    /// Replaces each byte, which must be below 16, by its entry in the table.
+    fn look_up(simd: S, table: &[i8; 16], bytes: S::Vector) -> S::Vector;
+    /// Adds `term` to each integer `i` for which bit `first + i` is set.
+    fn add_where(simd: S, vector: S::Vector, bits: u32, first: usize, term: i16) -> S::Vector;
+
+    /// Signed bytes as integers.
     ///
     /// # Safety
-    /// As for that, and `first` must be a multiple of their count.
-    #[inline(always)]
-    unsafe fn codes(_simd: S, _dtype: DType, _block: *const u8, _first: usize) -> S::Vector {
-        fault()
-    }
+    /// `2 * LANES` bytes must be readable.
+    unsafe fn load_bytes(simd: S, from: *const u8) -> S::Vector;
 
-    /// For an integer product, the codes in each 16 bits of a block, as 16-bit numbers: those of the low byte and of
-    /// the high one, and then for q4_0 their upper halves.
-    #[inline(always)]
-    fn split_codes(_simd: S, _dtype: DType, _bytes: S::Vector) -> [S::Vector; 4] {
-        fault()
-    }
+    /// Of 16 bytes, the levels that the low halves stand for and then the high ones, from the `first` of those 32 on.
+    ///
+    /// # Safety
+    /// 16 bytes must be readable, and `first` must be a multiple of `2 * LANES`.
+    unsafe fn load_nibbles(simd: S, from: *const u8, first: usize, levels: &Levels) -> S::Vector;
 }
 
 /// Plain floating-point products.
@@ -386,6 +417,23 @@ impl<S: Simd> Multiply<S> for Floats {
         simd.accumulate(a, b, sum)
     }
 }
+
+/// Defines the safe functions of [`Integers`] from intrinsics on vectors of integers, `$bits`.
+#[cfg(target_arch = "x86_64")]
+macro_rules! integer_intrinsics {
+    ($simd:ty, $bits:ty; $(fn $name:ident($($argument:ident: $kind:ty),*) = |$($vector:ident),*| $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(_: $simd, $($argument: $kind),*) -> <$simd as Simd>::Vector {
+            // SAFETY: the token proves the instructions, and any bits are a vector of either type.
+            unsafe {
+                $(let $vector = transmute::<<$simd as Simd>::Vector, $bits>($vector);)*
+                transmute::<$bits, <$simd as Simd>::Vector>($body)
+            }
+        }
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+use integer_intrinsics;
 
 /// Defines methods that are one expression of intrinsics each.
 #[cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), expect(unused_macros))]

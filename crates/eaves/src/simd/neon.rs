@@ -9,7 +9,7 @@ use std::mem::transmute;
 
 use super::{Multiply, Pairs, Simd, intrinsics, lanewise};
 use crate::base::DType;
-use crate::base::block::SCALE_BYTES;
+use crate::base::scalar::Levels;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Neon(());
@@ -61,6 +61,11 @@ impl Simd for Neon {
             let nibbles = vpaddq_u8(vpaddq_u8(parts[0], parts[1]), vpaddq_u8(parts[2], parts[3]));
             vgetq_lane_u64::<0>(vreinterpretq_u64_u8(vpaddq_u8(nibbles, nibbles)))
         };
+        fn add_where(vector: float32x4_t, bits: u32, first: usize, term: f32) -> float32x4_t = {
+            let own = transmute::<[u32; 4], uint32x4_t>([1 << first, 2 << first, 4 << first, 8 << first]);
+            let is_set = vtstq_u32(vdupq_n_u32(bits), own);
+            vaddq_f32(vector, vreinterpretq_f32_u32(vandq_u32(is_set, vdupq_n_u32(term.to_bits()))))
+        };
         fn largest(vector: float32x4_t) -> f32 = vmaxnmvq_f32(vector);
         fn sum(vector: float32x4_t) -> f32 = vaddvq_f32(vector);
         fn sum_fours(vectors: [float32x4_t; 4]) -> float32x4_t = {
@@ -106,31 +111,24 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    unsafe fn block_scale(self, block: *const u8) -> float32x4_t {
-        // SAFETY: `self` proves the instructions, and the scale comes first.
-        unsafe { self.widen_f16(vdup_n_u16(block.cast::<u16>().read_unaligned())) }
+    unsafe fn splat_f16(self, from: *const u8) -> float32x4_t {
+        // SAFETY: `self` proves the instructions, and the caller's promise covers the bytes.
+        unsafe { self.widen_f16(vdup_n_u16(from.cast::<u16>().read_unaligned())) }
     }
 
     #[inline(always)]
-    unsafe fn block_codes(self, dtype: DType, block: *const u8, first: usize) -> float32x4_t {
-        // SAFETY: `self` proves the instructions, and each arm reads within the block's codes.
+    unsafe fn load_bytes(self, from: *const u8) -> float32x4_t {
+        // SAFETY: `self` proves the instructions, and this reads 4 bytes.
+        unsafe { self.widen_bytes(vreinterpret_s8_u8(four_bytes(from))) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_nibbles(self, from: *const u8, high: bool, levels: &Levels) -> float32x4_t {
+        // SAFETY: `self` proves the instructions, and this reads 4 bytes.
         unsafe {
-            let codes = block.add(SCALE_BYTES);
-            match dtype {
-                DType::Q8_0 => vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(
-                    four_bytes(codes.add(first)),
-                ))))),
-                DType::Q4_0 => {
-                    let pairs = four_bytes(codes.add(first % 16));
-                    let nibbles =
-                        if first < 16 { vand_u8(pairs, vdup_n_u8(15)) } else { vshr_n_u8::<4>(pairs) };
-                    vcvtq_f32_s32(vmovl_s16(vget_low_s16(vsubl_s8(
-                        vreinterpret_s8_u8(nibbles),
-                        vdup_n_s8(8),
-                    ))))
-                }
-                _ => lanewise::block_codes(self, dtype, block, first),
-            }
+            let bytes = four_bytes(from);
+            let nibbles = if high { vshr_n_u8::<4>(bytes) } else { vand_u8(bytes, vdup_n_u8(15)) };
+            self.widen_bytes(vqtbl1_s8(transmute::<[i8; 16], int8x16_t>(levels.all), nibbles))
         }
     }
 
@@ -159,6 +157,7 @@ macro_rules! instruction {
 impl Neon {
     intrinsics! {
         fn widen_f16(halves: uint16x4_t) -> float32x4_t = instruction!("fcvtl {:v}.4s, {:v}.4h", halves);
+        fn widen_bytes(bytes: int8x8_t) -> float32x4_t = vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(bytes))));
         fn narrow_to_f16(vector: float32x4_t) -> uint16x4_t = instruction!("fcvtn {:v}.4h, {:v}.4s", vector);
     }
 }

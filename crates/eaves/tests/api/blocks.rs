@@ -1,56 +1,16 @@
 //! Keys and values in ggml's block formats.
 
 use eaves::{
-    Compute, DType, Element, ErrorKind, Gradients, KvCache, Options, Q4_0, Q8_0, Saved, View, ViewMut,
+    Compute, DType, ErrorKind, Gradients, KvCache, Options, Q4_0, Q8_0, Saved, View, ViewMut,
 };
 use proptest::prelude::*;
 
 use crate::case::{Case, label};
+use crate::formats::{Block, for_each_format, number};
 use crate::guarded::Guarded;
 use crate::reference;
 use crate::strategy::{self, cases, for_all};
 use crate::tensor::{Layout, Random, Tensor};
-
-trait Block: Element + Default {
-    /// Any bytes.
-    fn random(random: &mut Random) -> Self;
-    fn set_scale(&mut self, scale: f64);
-    /// By the format's definition.
-    fn values(&self) -> Vec<f64>;
-}
-
-fn scale(bytes: [u8; 2]) -> f64 {
-    eaves::f16::from_le_bytes(bytes).to_f64()
-}
-
-impl Block for Q8_0 {
-    fn random(random: &mut Random) -> Self {
-        Self { scale: [0xff; 2], codes: std::array::from_fn(|_| random.below(256) as i8) }
-    }
-
-    fn set_scale(&mut self, scale: f64) {
-        self.scale = eaves::f16::from_f64(scale / 128.0).to_le_bytes();
-    }
-
-    fn values(&self) -> Vec<f64> {
-        self.codes.iter().map(|&code| scale(self.scale) * f64::from(code)).collect()
-    }
-}
-
-impl Block for Q4_0 {
-    fn random(random: &mut Random) -> Self {
-        Self { scale: [0x00, 0x7c], codes: std::array::from_fn(|_| random.below(256) as u8) }
-    }
-
-    fn set_scale(&mut self, scale: f64) {
-        self.scale = eaves::f16::from_f64(scale / 8.0).to_le_bytes();
-    }
-
-    fn values(&self) -> Vec<f64> {
-        let halves = [0, 4].into_iter().flat_map(|shift| self.codes.map(|pair| pair >> shift & 15));
-        halves.map(|code| scale(self.scale) * (f64::from(code) - 8.0)).collect()
-    }
-}
 
 /// Random blocks in place of an array of numbers.
 struct Blocks<B: Copy> {
@@ -59,9 +19,13 @@ struct Blocks<B: Copy> {
     strides: [isize; 4],
 }
 
+trait Viewed {
+    fn view(&self) -> View<'_>;
+}
+
 impl<B: Block> Blocks<B> {
-    /// Also writes their values into `like`. The rows that are not `seen` get scales that are not finite.
-    fn new(like: &mut Tensor, layout: Layout, seen: &[bool], random: &mut Random) -> Self {
+    /// Also writes their values into `like`. The rows that are not `seen` are not finite.
+    fn boxed(like: &mut Tensor, layout: Layout, seen: &[bool], random: &mut Random) -> Box<dyn Viewed> {
         let [batch, heads, keys, width] = like.shape[..].try_into().unwrap();
         let shape = [batch, heads, keys, width / 32];
         let (mut strides, mut len) = ([0; 4], 1);
@@ -77,16 +41,18 @@ impl<B: Block> Blocks<B> {
         for index in 0..len {
             let (row, mut block) = (index / shape[3], B::random(random));
             if seen[row] {
-                block.set_scale(random.between(-1.5, 1.5));
+                block.set_peak(random.between(-1.5, 1.5));
             }
             let place = [row / keys / heads, row / keys % heads, row % keys, index % shape[3]];
             data[place.iter().zip(strides).map(|(at, stride)| at * stride as usize).sum::<usize>()] = block;
             values.extend(block.values());
         }
         *like = Tensor::dense(DType::F32, &like.shape, &values);
-        Self { data: data.into_iter().collect(), shape, strides }
+        Box::new(Self { data: data.into_iter().collect(), shape, strides })
     }
+}
 
+impl<B: Block> Viewed for Blocks<B> {
     fn view(&self) -> View<'_> {
         View::strided(&self.data, 0, &self.shape, &self.strides).unwrap()
     }
@@ -100,31 +66,14 @@ pub fn check_blocks(mut case: Case) {
     case.types.q = if case.types.q == DType::F64 { DType::F32 } else { case.types.q };
     let (mut inputs, layout) = (case.inputs(), case.layouts[1]);
     let seen = reference::attention(&inputs, None).seen;
-    let (k8, k4, v8, v4);
-    let k = match random.below(3) {
-        0 => Some({
-            k8 = Blocks::<Q8_0>::new(&mut inputs.k, layout, &seen, random);
-            k8.view()
-        }),
-        1 => Some({
-            k4 = Blocks::<Q4_0>::new(&mut inputs.k, layout, &seen, random);
-            k4.view()
-        }),
-        _ => None,
-    };
-    let v = match random.below(if k.is_some() { 3 } else { 2 }) {
-        0 => Some({
-            v8 = Blocks::<Q8_0>::new(&mut inputs.v, layout, &seen, random);
-            v8.view()
-        }),
-        1 => Some({
-            v4 = Blocks::<Q4_0>::new(&mut inputs.v, layout, &seen, random);
-            v4.view()
-        }),
-        _ => None,
-    };
-    let (q, k, v) =
-        (inputs.q.view(), k.unwrap_or_else(|| inputs.k.view()), v.unwrap_or_else(|| inputs.v.view()));
+    let makers = for_each_format!(|B| Blocks::<B>::boxed as fn(&mut _, _, &_, &mut _) -> _);
+    // At least one of the two is in blocks.
+    let k_format = random.below(makers.len() + 2);
+    let v_format = random.below(makers.len() + if k_format < makers.len() { 2 } else { 0 });
+    let k = makers.get(k_format).map(|make| make(&mut inputs.k, layout, &seen[..], random));
+    let v = makers.get(v_format).map(|make| make(&mut inputs.v, layout, &seen[..], random));
+    let k = k.as_ref().map_or_else(|| inputs.k.view(), |blocks| blocks.view());
+    let (q, v) = (inputs.q.view(), v.as_ref().map_or_else(|| inputs.v.view(), |blocks| blocks.view()));
     let expected = reference::attention(&inputs, None);
     for path in case.paths() {
         let mut answer = case.empty_outputs();
@@ -139,7 +88,7 @@ pub fn check_blocks(mut case: Case) {
 
 #[test]
 fn blocks_give_the_bits_of_their_values() {
-    for_all(100, cases(prop_oneof![4 => strategy::tile_edges(), 1 => strategy::chunk_edges()]), check_blocks);
+    for_all(200, cases(prop_oneof![4 => strategy::tile_edges(), 1 => strategy::chunk_edges()]), check_blocks);
 }
 
 /// Attention over `[keys][2]` blocks as both keys and values, of which every third is hidden.
@@ -158,7 +107,7 @@ fn check_auto<B: Block>() {
     let mut blocks: Vec<_> = (0..2 * 601).map(|_| B::random(random)).collect();
     for (backend, rows) in eaves::backends().into_iter().flat_map(|b| [1, 4, 7, 40, 70].map(|rows| (b, rows)))
     {
-        blocks.iter_mut().for_each(|block| block.set_scale(random.between(-1.5, 1.5)));
+        blocks.iter_mut().for_each(|block| block.set_peak(random.between(-1.5, 1.5)));
         let options = Options::new().backend(backend);
         let (auto, exact) =
             (attend(&blocks, rows, &options), attend(&blocks, rows, &options.clone().compute(Compute::F32)));
@@ -166,20 +115,19 @@ fn check_auto<B: Block>() {
         let error =
             squares(&mut auto.iter().zip(&exact).map(|(a, b)| a - b)) / squares(&mut exact.into_iter());
         // Storing normal numbers as q8_0 costs 5e-3.
-        assert!(error < 5e-4, "{error} with {rows} rows on {backend}");
+        assert!(error < 5e-4, "{error} with {rows} rows of {} on {backend}", B::DTYPE);
         for hidden in [0.0, 5e5, f64::INFINITY, f64::NAN] {
-            blocks.chunks_mut(2).skip(1).step_by(3).flatten().for_each(|block| block.set_scale(hidden));
+            blocks.chunks_mut(2).skip(1).step_by(3).flatten().for_each(|block| block.set_peak(hidden));
             assert_eq!(attend(&blocks, rows, &options), auto, "{hidden} with {rows} rows on {backend}");
         }
-        blocks[1].set_scale(f64::NAN);
+        blocks[1].set_peak(f64::NAN);
         assert!(attend(&blocks, rows, &options).iter().all(|value| value.is_nan()));
     }
 }
 
 #[test]
 fn auto_adds_far_less_error_than_the_blocks_have_and_hidden_ones_change_no_bit() {
-    check_auto::<Q8_0>();
-    check_auto::<Q4_0>();
+    for_each_format!(|B| check_auto::<B>());
 }
 
 fn quantised<B: Block>(numbers: &[f32], backend: eaves::Backend) -> Vec<B> {
@@ -196,21 +144,56 @@ fn quantising_rounds_as_ggml_does() {
     for backend in eaves::backends() {
         row[..6].copy_from_slice(&[-127.0, 2.5, -2.5, 0.5_f32.next_down(), 3.49, 126.5]);
         let [block] = quantised::<Q8_0>(&row, backend)[..] else { panic!() };
-        assert_eq!((scale(block.scale), &block.codes[..7]), (1.0, &[-127, 3, -3, 0, 3, 127, 0][..]));
+        assert_eq!((number(block.scale), &block.codes[..7]), (1.0, &[-127, 3, -3, 0, 3, 127, 0][..]));
         // The first of two equal magnitudes becomes -8, and the other is cut to 7.
         row[..6].copy_from_slice(&[1.0, 16.0, -16.0, -1.0, 3.0, -2.9]);
         let [block] = quantised::<Q4_0>(&row, backend)[..] else { panic!() };
         assert_eq!(
-            (scale(block.scale), &block.to_f32()[..7]),
+            (number(block.scale), &block.to_f32()[..7]),
             (-2.0, &[0.0, 16.0, -14.0, -2.0, 2.0, -2.0, 0.0][..])
         );
         assert_eq!(quantised::<Q8_0>(&[0.0; 32], backend), [Q8_0::default()]);
-        row[9] = f32::NAN;
-        let [q8, q4] =
-            [quantised::<Q8_0>(&row, backend)[0].values(), quantised::<Q4_0>(&row, backend)[0].values()];
-        assert!(q8.iter().chain(&q4).all(|value| value.is_nan()));
+        for odd in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
+            row[9] = odd;
+            let values = for_each_format!(|B| quantised::<B>(&row, backend)[0].values()).concat();
+            assert!(values.iter().all(|value| value.is_nan() || odd.is_infinite() && value.is_infinite()));
+        }
         row[9] = 0.0;
     }
+}
+
+/// The Python tests compare the bytes with those of the `gguf` package and of ggml.
+#[test]
+fn each_back_end_quantises_alike_and_within_a_step() {
+    let random = &mut Random(5);
+    let numbers: [f32; 32] = std::array::from_fn(|_| random.between(-1.0, 1.0) as f32);
+    let errors = for_each_format!(|B| {
+        let block = B::from_f32(&numbers);
+        assert!(eaves::backends().into_iter().all(|backend| quantised::<B>(&numbers, backend) == [block]));
+        assert_eq!(block.to_f32().map(f64::from)[..], block.values());
+        block.to_f32().iter().zip(numbers).map(|(got, want)| (got - want).abs()).fold(0.0, f32::max)
+    });
+    let steps = [1.0 / 127.0, 1.0 / 8.0, 2.0 / 15.0, 1.0 / 16.0, 2.0 / 31.0, 24.0 / 127.0];
+    assert!(errors.iter().zip(steps).all(|(&error, step)| error <= step), "{errors:?}");
+}
+
+#[test]
+fn a_number_is_refused_before_its_block_could_overflow() {
+    let random = &mut Random(9);
+    for_each_format!(|B| {
+        let (mut peak, mut accepted) = (6e4, 0);
+        loop {
+            // Numbers near the peak, of the other sign, raise a fitted scale the most.
+            let mut numbers = [-peak * random.between(0.7, 1.0) as f32; 32];
+            (numbers[0], accepted) = (peak, accepted + 1);
+            let (from, mut block) = (View::new(&numbers, &[32]).unwrap(), [B::default()]);
+            if eaves::convert(&from, ViewMut::new(&mut block, &[1]).unwrap(), &Options::new()).is_err() {
+                break assert!(accepted > 1 && block == [B::default()]);
+            }
+            assert!(block[0].to_f32().iter().all(|value| value.is_finite()), "{peak}");
+            peak *= 1.003;
+        }
+    });
 }
 
 #[test]
@@ -220,9 +203,8 @@ fn a_cache_quantises_as_it_appends() {
     let (tokens, q) =
         (View::new(&numbers, &shape).unwrap(), View::new(&numbers[..256], &[1, 4, 1, 64]).unwrap());
     let backend = eaves::default_backend().unwrap();
-    let q8: Vec<_> = quantised::<Q8_0>(&numbers, backend).iter().flat_map(Q8_0::to_f32).collect();
-    let q4: Vec<_> = quantised::<Q4_0>(&numbers, backend).iter().flat_map(Q4_0::to_f32).collect();
-    for (dtype, real) in [(DType::Q8_0, q8), (DType::Q4_0, q4)] {
+    let reals = for_each_format!(|B| Vec::from_iter(quantised::<B>(&numbers, backend).iter().flat_map(B::to_f32)));
+    for (&dtype, real) in DType::BLOCKS.iter().zip(reals) {
         let mut cache = KvCache::new(1, 2, 64, 64, dtype).unwrap();
         cache.append(&tokens, &tokens, None).unwrap();
         assert_eq!(cache.bytes(), 2 * 2 * 256 * 2 * dtype.size());

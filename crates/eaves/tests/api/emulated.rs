@@ -29,7 +29,7 @@ mod quick {
 
     #[test]
     fn blocks() {
-        for_all(16, cases(strategy::small()), crate::blocks::check_blocks);
+        for_all(32, cases(strategy::small()), crate::blocks::check_blocks);
     }
 
     #[test]

@@ -3,6 +3,7 @@
 //! One program, so that an emulator boots once.
 
 mod case;
+mod formats;
 mod functions;
 mod guarded;
 mod reference;

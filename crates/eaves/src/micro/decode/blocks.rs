@@ -2,18 +2,20 @@
 //!
 //! Each block has its own scale. With a key's elements in the lanes, every query would apply it to every lane. So
 //! for `K Q`, the codes are transposed first, which puts keys in the lanes and leaves nothing to add across. For
-//! `V' P`, the scales go into the weights before those are quantised.
+//! `V' P`, the scales go into the weights before those are quantised. A block's minimum adds one term to each product,
+//! since it is the same for all of its numbers.
 
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
 use super::paired::{WEIGHT_PAIRS, weigh_pairs};
-use super::{DECODE_TILE, PACE_KEYS, PackedQueries, Stream, Sums, Values, in_groups};
-use crate::base::block::{BLOCK, SCALE_BYTES};
-use crate::base::{DType, Element, Real};
+use super::unpack::{self, Across};
+use super::{DECODE_TILE, PACE_KEYS, PackedQueries, Stream, Sums, Values, Weighing, in_groups};
+use crate::base::block::{BLOCK, BlockFormat, with_block_format};
+use crate::base::{DType, Real, fault};
 use crate::micro::lookahead::{Lookahead, Pace};
 use crate::micro::pairs::{INT16_LIMIT, SMALLEST_SCALED};
-use crate::simd::{MAX_LANES, Pairs, Simd, opaque};
+use crate::simd::{Integers, MAX_LANES, Pairs, Simd, opaque};
 
 const BLOCK_PAIRS: usize = BLOCK / 2;
 
@@ -33,7 +35,43 @@ struct Transposed<S: Simd> {
 /// # Safety
 /// The CPU must have `O`'s instructions.
 #[inline(always)]
-pub(super) unsafe fn qk<S: Simd, O: Pairs<S>, E: Element>(
+pub(crate) unsafe fn qk<S: Simd, O: Integers<S>>(
+    simd: S,
+    keys: &Stream<'_, S::Real>,
+    q: &PackedQueries<'_, S::Real>,
+    scores: &mut [S::Real],
+    ahead: &mut Lookahead<'_>,
+) {
+    // SAFETY: the caller's promise.
+    unsafe { with_block_format!(keys.rows.dtype(), |B| qk_of::<S, O, B>(simd, keys, q, scores, ahead), _ => fault()) }
+}
+
+/// See [`Weighing`].
+///
+/// # Safety
+/// The CPU must have `P`'s instructions.
+#[inline(always)]
+pub(crate) unsafe fn pv<S: Simd, P: Integers<S>>(
+    simd: S,
+    values: &Stream<'_, S::Real>,
+    weighing: &mut Weighing<'_, S::Real>,
+    ahead: &mut Lookahead<'_>,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        with_block_format!(values.rows.dtype(),
+            |B| super::pv::<S, Codes<P, B>>(simd, values, weighing, DECODE_TILE, ahead),
+            _ => fault(),
+        )
+    }
+}
+
+/// [`qk`] for one format.
+///
+/// # Safety
+/// The CPU must have `O`'s instructions.
+#[inline(always)]
+unsafe fn qk_of<S: Simd, O: Integers<S>, B: BlockFormat>(
     simd: S,
     keys: &Stream<'_, S::Real>,
     q: &PackedQueries<'_, S::Real>,
@@ -41,7 +79,7 @@ pub(super) unsafe fn qk<S: Simd, O: Pairs<S>, E: Element>(
     ahead: &mut Lookahead<'_>,
 ) {
     let (queries, ahead, span) = (q.factors.len(), &mut ahead.pace(), O::TILE_VECTORS * S::LANES);
-    let stride = keys.check::<S>((E::DTYPE, BLOCK), queries, q.data.len(), scores.len()) / 2;
+    let stride = keys.check::<S>((B::DTYPE, BLOCK), queries, q.data.len(), scores.len()) / 2;
     let (starts, scores) = (keys.rows.starts(), scores.as_mut_ptr());
     let mut block = MaybeUninit::<Transposed<S>>::uninit();
     let mut last_rows = MaybeUninit::<[*const u8; 4 * MAX_LANES]>::uninit();
@@ -60,8 +98,8 @@ pub(super) unsafe fn qk<S: Simd, O: Pairs<S>, E: Element>(
                 for v in (0..opaque(O::TILE_VECTORS)).map(|vector| vector * S::LANES) {
                     let (rows, to) = (rows.add(v), scores.add(key + v));
                     match queries {
-                        1 => qk_in_registers::<S, O, E, 1>(simd, (keys, rows), (q, stride), to, ahead),
-                        _ => qk_in_registers::<S, O, E, 2>(simd, (keys, rows), (q, stride), to, ahead),
+                        1 => qk_in_registers::<S, O, B, 1>(simd, (keys, rows), (q, stride), to, ahead),
+                        _ => qk_in_registers::<S, O, B, 2>(simd, (keys, rows), (q, stride), to, ahead),
                     }
                 }
                 key += span;
@@ -81,7 +119,7 @@ pub(super) unsafe fn qk<S: Simd, O: Pairs<S>, E: Element>(
             for index in 0..keys.rows.width() {
                 for v in 0..opaque(O::TILE_VECTORS) {
                     let at = index as isize * keys.rows.step();
-                    transpose::<S, O>(simd, E::DTYPE, (rows.add(v * S::LANES), at), block, v);
+                    transpose::<S, O, B>(simd, (rows.add(v * S::LANES), at), block, v);
                     ahead.advance(simd, queries * S::LANES * BLOCK);
                 }
                 let q = q.data.as_ptr().add(index * BLOCK_PAIRS);
@@ -92,8 +130,43 @@ pub(super) unsafe fn qk<S: Simd, O: Pairs<S>, E: Element>(
             );
             key += span;
         }
+        if let Some(field) = B::LAYOUT.minimum {
+            add_minimums::<S, O>(simd, (keys, field), (q, stride), scores);
+        }
     }
     ahead.finish();
+}
+
+/// Adds each block's minimum, which lies `field` bytes into it, times the sum of the query's numbers that meet it.
+///
+/// # Safety
+/// - The CPU must have `P`'s instructions, and `keys` must have passed [`Stream::check`] for `q` and `scores`.
+/// - The field must lie within a block.
+#[inline(always)]
+unsafe fn add_minimums<S: Simd, P: Integers<S>>(
+    simd: S,
+    (keys, field): (&Stream<'_, S::Real>, usize),
+    (q, stride): (&PackedQueries<'_, S::Real>, usize),
+    scores: *mut S::Real,
+) {
+    let (starts, mut minimums) = (keys.rows.starts(), [0_u16; DECODE_TILE]);
+    // SAFETY: the caller's promise.
+    unsafe {
+        for index in 0..keys.rows.width() {
+            gather_halves(starts, index as isize * keys.rows.step() + field as isize, &mut minimums);
+            for (r, &factor) in q.factors.iter().enumerate() {
+                let (block, mut sums) = (q.data.as_ptr().add(r * stride + index * BLOCK_PAIRS), simd.zero());
+                for vector in 0..BLOCK_PAIRS / S::LANES {
+                    sums = P::mul_add(simd, P::splat(simd, [1; 2]), simd.load(block.add(vector * S::LANES)), sums);
+                }
+                let sum = simd.splat(simd.sum(P::total(simd, sums)) * factor * keys.factor);
+                for key in (0..starts.len().div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
+                    let (to, minimums) = (scores.add(r * DECODE_TILE + key), minimums.as_ptr().add(key).cast());
+                    simd.store(to, simd.mul_add(simd.load_as(DType::F16, minimums), sum, simd.load(to)));
+                }
+            }
+        }
+    }
 }
 
 /// Where the `part`th codes that are split from a block's `four`th four bytes lie among its pairs.
@@ -109,7 +182,7 @@ fn pair_of(four: usize, part: usize) -> usize {
 /// - The CPU must have `P`'s instructions, and `keys` must have passed [`Stream::check`].
 /// - There must be `LANES` of its `rows`, `QUERIES` queries, and room for that vector in each row of `scores`.
 #[inline(always)]
-unsafe fn qk_in_registers<S: Simd, P: Pairs<S>, E: Element, const QUERIES: usize>(
+unsafe fn qk_in_registers<S: Simd, P: Integers<S>, B: BlockFormat, const QUERIES: usize>(
     simd: S,
     (keys, rows): (&Stream<'_, S::Real>, *const *const u8),
     (q, stride): (&PackedQueries<'_, S::Real>, usize),
@@ -117,20 +190,21 @@ unsafe fn qk_in_registers<S: Simd, P: Pairs<S>, E: Element, const QUERIES: usize
     ahead: &mut Pace<'_, '_>,
 ) {
     let (mut dots, mut scales) = ([simd.zero(); QUERIES], [0_u16; MAX_LANES]);
-    let (halves, parts) = if E::DTYPE == DType::Q8_0 { (2, 2) } else { (1, 4) };
+    let (halves, parts) = if B::LAYOUT.nibbles.is_some() { (1, 4) } else { (2, 2) };
     // SAFETY: the caller's promise; each half is 16 bytes of a block's codes.
     unsafe {
         for index in 0..keys.rows.width() {
             let (at, mut sums) = (index as isize * keys.rows.step(), [simd.zero(); QUERIES]);
             for lane in 0..S::LANES {
-                copy_scale((*rows.add(lane)).offset(at), scales.as_mut_ptr().add(lane));
+                copy_half((*rows.add(lane)).offset(at), scales.as_mut_ptr().add(lane));
             }
+            let across = Across::new::<P, B>(simd, rows, at);
             for half in 0..opaque(halves) {
                 let q = q.data.as_ptr().add(index * BLOCK_PAIRS + pair_of(4 * half, 0));
-                let at = at + (SCALE_BYTES + 16 * half) as isize;
+                let at = at + (B::LAYOUT.codes + 16 * half) as isize;
                 let columns = simd.columns(|lane| (*rows.add(lane)).offset(at).cast());
                 for four in 0..4 {
-                    let codes = P::split_codes(simd, E::DTYPE, columns[four]);
+                    let codes = across.pairs::<P, B>(simd, columns[four], four);
                     for part in 0..parts {
                         for r in 0..QUERIES {
                             let query = simd.splat_factor(*q.add(r * stride + pair_of(four, part)));
@@ -157,9 +231,8 @@ unsafe fn qk_in_registers<S: Simd, P: Pairs<S>, E: Element, const QUERIES: usize
 /// # Safety
 /// Those blocks must be readable, and `to` writable. The vector must be one of its four.
 #[inline(always)]
-unsafe fn transpose<S: Simd, P: Pairs<S>>(
+unsafe fn transpose<S: Simd, P: Integers<S>, B: BlockFormat>(
     simd: S,
-    dtype: DType,
     (rows, at): (*const *const u8, isize),
     to: *mut Transposed<S>,
     vector: usize,
@@ -171,19 +244,20 @@ unsafe fn transpose<S: Simd, P: Pairs<S>>(
         // Gathering the scales here loads each row's address only once.
         let codes_of = |lane: usize| {
             let block = (*rows.add(lane)).offset(at);
-            copy_scale(block, scales.add(lane));
-            block.add(SCALE_BYTES).cast::<S::Real>()
+            copy_half(block, scales.add(lane));
+            block.add(B::LAYOUT.codes).cast::<S::Real>()
         };
-        if dtype == DType::Q8_0 {
+        let across = Across::new::<P, B>(simd, rows, at);
+        if B::LAYOUT.nibbles.is_none() {
             for (four, &bytes) in simd.eight_columns(codes_of).as_flattened().iter().enumerate() {
-                let codes = P::split_codes(simd, dtype, bytes);
+                let codes = across.pairs::<P, B>(simd, bytes, four);
                 for part in 0..2 {
                     pairs.add(4 * pair_of(four, part)).write(codes[part]);
                 }
             }
         } else {
             for (four, bytes) in simd.columns(codes_of).into_iter().enumerate() {
-                let codes = P::split_codes(simd, dtype, bytes);
+                let codes = across.pairs::<P, B>(simd, bytes, four);
                 for part in 0..4 {
                     pairs.add(4 * pair_of(four, part)).write(codes[part]);
                 }
@@ -192,12 +266,34 @@ unsafe fn transpose<S: Simd, P: Pairs<S>>(
     }
 }
 
+/// Copies a scale or a minimum.
+///
 /// # Safety
-/// A block must be readable, and `to` writable.
+/// Two bytes must be readable, and `to` writable.
 #[inline(always)]
-unsafe fn copy_scale(block: *const u8, to: *mut u16) {
-    // SAFETY: the caller's promise; the scale comes first. Volatile, or the compiler would take the vector units.
-    unsafe { to.write_volatile(block.cast::<u16>().read_unaligned()) }
+unsafe fn copy_half(from: *const u8, to: *mut u16) {
+    // SAFETY: the caller's promise. Volatile, or the compiler would take the vector units.
+    unsafe { to.write_volatile(from.cast::<u16>().read_unaligned()) }
+}
+
+/// Copies the f16 that lies `at` bytes into each row.
+///
+/// # Safety
+/// Those must be readable, and there may be at most [`DECODE_TILE`] rows.
+#[inline(always)]
+unsafe fn gather_halves(rows: &[*const u8], at: isize, to: &mut [u16; DECODE_TILE]) {
+    let (eights, rest) = rows.as_chunks::<8>();
+    // SAFETY: the caller's promise.
+    unsafe {
+        for (first, rows) in eights.iter().enumerate() {
+            for key in 0..8 {
+                copy_half(rows[key].offset(at), to.as_mut_ptr().add(8 * first + key));
+            }
+        }
+        for (key, row) in (8 * eights.len()..).zip(rest) {
+            copy_half(row.offset(at), to.as_mut_ptr().add(key));
+        }
+    }
 }
 
 /// Adds one block's products with `QUERIES` queries to their scores; returns how many.
@@ -239,10 +335,10 @@ unsafe fn add_products<S: Simd, P: Pairs<S>, const QUERIES: usize>(
 }
 
 /// Blocks as values.
-pub(super) struct Codes<P, E>(PhantomData<(P, E)>);
+struct Codes<P, B>(PhantomData<(P, B)>);
 
-impl<S: Simd, P: Pairs<S>, E: Element> Values<S> for Codes<P, E> {
-    const DTYPE: DType = E::DTYPE;
+impl<S: Simd, P: Integers<S>, B: BlockFormat> Values<S> for Codes<P, B> {
+    const DTYPE: DType = B::DTYPE;
     const NARROWEST: usize = BLOCK / S::LANES;
 
     #[inline(always)]
@@ -257,24 +353,76 @@ impl<S: Simd, P: Pairs<S>, E: Element> Values<S> for Codes<P, E> {
         to: &Sums<S::Real>,
         ahead: &mut Pace<'_, '_>,
     ) {
-        let at = values.offset(E::DTYPE, to.column);
+        let at = values.offset(B::DTYPE, to.column);
         let mut weights = MaybeUninit::<Aligned<[[S::Real; WEIGHT_PAIRS]; QUERIES]>>::uninit();
         let weights = weights.as_mut_ptr().cast::<S::Real>();
         // SAFETY: the caller's promise. The sums stay within 32 bits: a tile has 2^7 keys, with codes of 8 bits.
         unsafe {
             let steps = quantise_weights::<S, P, QUERIES>(simd, values, at, to.weights, weights);
+            let terms = match B::LAYOUT.minimum {
+                Some(field) => weigh_minimums::<S, QUERIES>(simd, values, at + field as isize, to.weights),
+                None => [S::Real::ZERO; QUERIES],
+            };
             for first in (0..VECTORS / 2).map(|part| 2 * part) {
                 let sums = weigh_pairs!(simd, values, weights, 2, ahead, |row, part| {
-                    P::codes(simd, E::DTYPE, row.offset(at), (first + 2 * part) * S::LANES)
+                    unpack::along::<S, P, B>(simd, row.offset(at), (first + 2 * part) * S::LANES)
                 });
                 for r in 0..QUERIES {
                     for v in 0..2 {
-                        to.add(simd, (r, first + v), simd.mul(sums[r][v], simd.splat(steps[r])), false);
+                        let sum = match B::LAYOUT.minimum {
+                            Some(_) => simd.mul_add(sums[r][v], simd.splat(steps[r]), simd.splat(terms[r])),
+                            None => simd.mul(sums[r][v], simd.splat(steps[r])),
+                        };
+                        to.add(simd, (r, first + v), sum, false);
                     }
                 }
             }
         }
     }
+}
+
+/// A vector of f16 scales or minimums, with zeros for those that are not finite. These make `residue` NaN.
+///
+/// # Safety
+/// `LANES` of them must be readable.
+#[inline(always)]
+unsafe fn load_finite<S: Simd>(simd: S, from: *const u16, residue: &mut S::Vector) -> S::Vector {
+    // SAFETY: the caller's promise.
+    let numbers = unsafe { simd.load_as(DType::F16, from.cast()) };
+    let zero_if_finite = simd.sub(numbers, numbers);
+    *residue = simd.add(*residue, zero_if_finite);
+    simd.select(simd.equal(zero_if_finite, simd.zero()), numbers, simd.zero())
+}
+
+/// Each query's weighted sum of the minimums `at` bytes into the rows, which is NaN if one is not finite.
+///
+/// # Safety
+/// Those must be readable, in at most [`DECODE_TILE`] rows. `weights` must have that many for each query.
+#[inline(always)]
+unsafe fn weigh_minimums<S: Simd, const QUERIES: usize>(
+    simd: S,
+    values: &Stream<'_, S::Real>,
+    at: isize,
+    weights: *const S::Real,
+) -> [S::Real; QUERIES] {
+    let (starts, mut halves) = (values.rows.starts(), [0_u16; DECODE_TILE]);
+    let (mut sums, mut residue) = ([simd.zero(); QUERIES], simd.zero());
+    // SAFETY: the caller's promise.
+    unsafe {
+        gather_halves(starts, at, &mut halves);
+        for key in (0..starts.len().div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
+            let minimums = load_finite(simd, halves.as_ptr().add(key), &mut residue);
+            for r in 0..QUERIES {
+                sums[r] = simd.mul_add(simd.load(weights.add(r * DECODE_TILE + key)), minimums, sums[r]);
+            }
+        }
+    }
+    let factor = values.factor + if values.finite_only { S::Real::ZERO } else { simd.sum(residue) };
+    let mut terms = [factor; QUERIES];
+    for r in 0..QUERIES {
+        terms[r] = simd.sum(sums[r]) * factor;
+    }
+    terms
 }
 
 /// Turns each query's weights, times the scales of the blocks `at` bytes into the rows, into pairs of integers.
@@ -297,20 +445,9 @@ unsafe fn quantise_weights<S: Simd, P: Pairs<S>, const QUERIES: usize>(
     let (mut peaks, mut residue) = ([simd.splat(S::Real::of(SMALLEST_SCALED)); QUERIES], simd.zero());
     // SAFETY: the caller's promise; the scale comes first in a block. `scaled` is read only where it was written.
     unsafe {
-        let (eights, rest) = starts.as_chunks::<8>();
-        for (first, rows) in eights.iter().enumerate() {
-            for key in 0..8 {
-                copy_scale(rows[key].offset(at), halves.as_mut_ptr().add(8 * first + key));
-            }
-        }
-        for (key, row) in (8 * eights.len()..).zip(rest) {
-            copy_scale(row.offset(at), halves.as_mut_ptr().add(key));
-        }
+        gather_halves(starts, at, &mut halves);
         for key in (0..used / S::LANES).map(|vector| vector * S::LANES) {
-            let scales = simd.load_as(DType::F16, halves.as_ptr().add(key).cast());
-            let zero_if_finite = simd.sub(scales, scales);
-            let scales = simd.select(simd.equal(zero_if_finite, simd.zero()), scales, simd.zero());
-            residue = simd.add(residue, zero_if_finite);
+            let scales = load_finite(simd, halves.as_ptr().add(key), &mut residue);
             for r in 0..QUERIES {
                 let weight = simd.mul(simd.load(weights.add(r * DECODE_TILE + key)), scales);
                 peaks[r] = simd.max(simd.abs(weight), peaks[r]);

@@ -6,6 +6,7 @@ use std::marker::PhantomData;
 use half::{bf16, f16};
 
 use super::{DECODE_TILE, Keys, PACE_KEYS, PackedQueries, Stream, Sums, TOGETHER, Values, Weighing, only};
+use crate::base::block::any_block;
 use crate::base::{DType, Element, Real, fault};
 use crate::micro::lookahead::{LINE, Lookahead, Pace};
 use crate::simd::{Floats, Simd, opaque};
@@ -18,7 +19,7 @@ macro_rules! for_stored_type {
             DType::F32 => super::$loop::<S, Widened<f32>>($($argument),*),
             DType::BF16 => super::$loop::<S, Widened<bf16>>($($argument),*),
             DType::F16 => super::$loop::<S, Widened<f16>>($($argument),*),
-            DType::F64 | DType::F8E4M3 | DType::F8E5M2 | DType::Q8_0 | DType::Q4_0 => fault(),
+            DType::F64 | DType::F8E4M3 | DType::F8E5M2 | any_block!() => fault(),
             DType::Bool | DType::I32 | DType::I64 => fault(),
         }
     };

@@ -16,7 +16,7 @@
 #![expect(clippy::needless_range_loop, reason = "indices unroll into registers")]
 
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "no integer products"))]
-mod blocks;
+pub(crate) mod blocks;
 pub(crate) mod float;
 mod keys;
 #[cfg_attr(
@@ -25,6 +25,8 @@ mod keys;
 )]
 pub(crate) mod paired;
 mod transposed;
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "no integer products"))]
+mod unpack;
 mod values;
 
 use self::keys::{Keys, qk};
@@ -44,7 +46,7 @@ const PACE_KEYS: usize = 8;
 pub(crate) struct Stream<'a, T> {
     pub rows: &'a Rows<'a>,
     pub factor: T,
-    /// Whether integer products take a block whose scale is not finite as zeros.
+    /// Whether integer products take a block whose scale or minimum is not finite as zeros.
     pub finite_only: bool,
 }
 

@@ -1,13 +1,12 @@
-//! Decode's products of two 16-bit numbers in each lane: bf16 as it is stored, and the codes of blocks as integers.
+//! Decode's products of two bf16 numbers in each lane, as they are stored.
 //!
 //! For `K Q` a pair is two neighbouring elements, just as they lie. For `V' P` it is the same element of two
 //! neighbouring keys, whose rows are interleaved in registers.
 
 use std::marker::PhantomData;
 
-use super::blocks::{self, Codes};
 use super::{DECODE_TILE, Keys, PACE_KEYS, PackedQueries, Stream, Sums, TOGETHER, Values, Weighing, only};
-use crate::base::{DType, Q4_0, Q8_0};
+use crate::base::DType;
 use crate::micro::lookahead::{Lookahead, Pace};
 use crate::micro::pairs::round_in_place;
 use crate::simd::{Pairs, Simd, opaque};
@@ -28,13 +27,7 @@ pub(crate) unsafe fn qk<S: Simd, P: Pairs<S>>(
     ahead: &mut Lookahead<'_>,
 ) {
     // SAFETY: the caller's promise.
-    unsafe {
-        match keys.rows.dtype() {
-            _ if !P::INTEGER => super::qk::<S, Halves<P>>(simd, keys, q, scores, ahead),
-            DType::Q8_0 => blocks::qk::<S, P, Q8_0>(simd, keys, q, scores, ahead),
-            _ => blocks::qk::<S, P, Q4_0>(simd, keys, q, scores, ahead),
-        }
-    }
+    unsafe { super::qk::<S, Halves<P>>(simd, keys, q, scores, ahead) }
 }
 
 /// See [`Weighing`].
@@ -50,14 +43,8 @@ pub(crate) unsafe fn pv<S: Simd, P: Pairs<S>>(
 ) {
     // SAFETY: the caller's promise.
     unsafe {
-        match values.rows.dtype() {
-            _ if !P::INTEGER => {
-                round_in_place::<S, P>(simd, weighing.weights);
-                super::pv::<S, Halves<P>>(simd, values, weighing, WEIGHT_PAIRS, ahead)
-            }
-            DType::Q8_0 => super::pv::<S, Codes<P, Q8_0>>(simd, values, weighing, DECODE_TILE, ahead),
-            _ => super::pv::<S, Codes<P, Q4_0>>(simd, values, weighing, DECODE_TILE, ahead),
-        }
+        round_in_place::<S, P>(simd, weighing.weights);
+        super::pv::<S, Halves<P>>(simd, values, weighing, WEIGHT_PAIRS, ahead)
     }
 }
 
