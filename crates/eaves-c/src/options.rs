@@ -75,6 +75,8 @@ pub struct Options {
     pub mask_function: MaskFunction,
     /// Passed to `mask_function`.
     pub mask_function_context: *mut c_void,
+    /// Forces a kernel by its name, such as "avx2-int16", to test or time it. Null means `EAVES_KERNEL`, else eaves's choice.
+    pub kernel: *const c_char,
 }
 
 // SAFETY: the size comes first, and the rest are numbers and nullable pointers without padding.
@@ -138,6 +140,7 @@ pub(crate) unsafe fn with_options(
         o = set(o, reals("v_scale", &c.v_scale)?, Rust::v_scale);
         o = set(o, pointer::parsed(c.compute)?, Rust::compute);
         o = set(o, pointer::parsed(c.backend)?, Rust::backend);
+        o = set(o, pointer::parsed(c.kernel)?, Rust::kernel);
         o = set(o, (c.threads > 0).then_some(c.threads), Rust::threads);
         match (integers("cu_seqlens_q", &c.cu_seqlens_q)?, integers("cu_seqlens_k", &c.cu_seqlens_k)?) {
             (Some(queries), Some(keys)) => o = o.varlen(queries, keys),

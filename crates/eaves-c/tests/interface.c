@@ -206,6 +206,9 @@ static void explain_truncates_like_snprintf(void) {
     size_t length;
     CHECK(eaves_explain(Q, K, V, EAVES_F32, OPTIONS(.backend = "portable"), text, sizeof text, &length) == EAVES_OK);
     CHECK(strstr(text, "portable") && strlen(text) == length);
+    CHECK(eaves_explain(Q, K, V, EAVES_F32, OPTIONS(.kernel = "portable-f32"), text, sizeof text, NULL) == EAVES_OK);
+    CHECK(strstr(text, "by portable-f32"));
+    FAILS(try_with(OPTIONS(.kernel = "abacus")), EAVES_ERROR_UNSUPPORTED, "abacus");
     CHECK(eaves_explain(Q, K, V, EAVES_F32, NULL, text, 4, &length) == EAVES_OK && strlen(text) == 3 && length > 3);
     CHECK(eaves_explain(Q, K, V, EAVES_F32, NULL, NULL, 0, &length) == EAVES_OK);
 }

@@ -53,7 +53,7 @@ mod mask;
 // The formats of keys and values, and where they lie.
 mod kv;
 
-// Detection, and each instruction set's microkernels, products and block sizes.
+// The kernels and back ends, their detection, and the microkernels as compiled for each.
 mod isa;
 
 // The microkernels, written once.
@@ -77,11 +77,11 @@ pub use api::{
 };
 pub use base::block::{IQ4_NL, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
 pub use base::{
-    DType, Element, Error, ErrorKind, F8E4M3, F8E5M2, MOST_AXES, Result, SparseSum, View,
-    ViewMut, row_major_strides,
+    DType, Element, Error, ErrorKind, F8E4M3, F8E5M2, MOST_AXES, Result, SparseSum, View, ViewMut,
+    row_major_strides,
 };
 pub use exec::{Executor, default_threads};
 pub use half::{bf16, f16};
-pub use isa::{Backend, backends, default_backend};
+pub use isa::{Backend, Kernel, available_kernels, backends, default_backend};
 pub use mask::BlockState;
 pub use spec::{Compute, MaskFunction, ScoreFunction, TileIndices};

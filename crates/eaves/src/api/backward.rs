@@ -46,7 +46,7 @@ impl<'a> Call<'a> {
                 &own_summaries
             }
         };
-        if Method::may_round_scores(&self.spec, self.isa.geometry()) {
+        if Method::may_round_scores(&self.spec, &self.geometry) {
             return self.backward_in_floats(saved, gradients, summaries);
         }
         with_isa!(self.isa, |isa| self.accumulate(isa, summaries, &tensors, gradients))
@@ -151,6 +151,7 @@ impl<'a> Call<'a> {
         let (by_blocks, row_bias) = GradientBuffers::new(&self.spec, views);
         let backward = Backward {
             isa,
+            geometry: &self.geometry,
             inputs: self.inputs(summaries),
             saved,
             gradients: &by_blocks,
@@ -176,7 +177,7 @@ impl<'a> Call<'a> {
         let (spec, wanted) = (&self.spec, || backward.gradients.layouts());
         let rounds = Rounds {
             mask: backward.inputs.mask,
-            geometry: self.isa.geometry(),
+            geometry: &self.geometry,
             sharing: Sharing::of(spec, wanted()),
             threads: None,
         };

@@ -3,7 +3,7 @@
 use super::Options;
 use crate::base::{Form, Layout, Result, Tensor, TensorMut, View, ViewMut, check_apart, error};
 use crate::exec::Team;
-use crate::isa::AnyIsa;
+use crate::isa::{AnyIsa, Geometry};
 use crate::kernel::Inputs;
 use crate::kv::{Format, PagedRows, Source, check_pages};
 use crate::mask::{Mask, Summary};
@@ -20,6 +20,8 @@ pub(super) struct Call<'a> {
     pub spec: Spec<'a>,
     pub options: &'a Options<'a>,
     pub isa: AnyIsa,
+    /// That of `isa`, with any kernel that the caller forces.
+    pub geometry: Geometry,
     pub team: Team<'a>,
     /// Of k and of v.
     pub formats: [Format; 2],
@@ -77,7 +79,9 @@ impl<'a> Call<'a> {
             format(if k.dtype == v.dtype { "k and v are" } else { "k is" }, k.dtype)?,
             format("v is", v.dtype)?,
         ];
-        options.chosen_backend()?.check(options.variant.compute)?;
+        let choice = options.choice()?;
+        choice.backend.check(options.variant.compute)?;
+        let isa = AnyIsa::new(choice.backend, spec.is_double())?;
 
         let [k, v] = match kv {
             KeysAndValues::Arrays(k, v) => sources(&spec, formats, [k, v], page_table)?,
@@ -89,7 +93,8 @@ impl<'a> Call<'a> {
         let named = |name, view: Option<&'a View<'a>>| view.map(|view| (name, view));
         Ok(Self {
             options,
-            isa: options.isa(spec.is_double())?,
+            isa,
+            geometry: isa.geometry().forcing(choice.kernel.filter(|_| !spec.is_double())),
             team: options.team()?,
             formats,
             q: per_query(&spec, q, Some(spec.k.width)),
@@ -125,7 +130,7 @@ impl<'a> Call<'a> {
 
     pub fn schedule(&self, summaries: &Summaries) -> Result<Schedule> {
         let storage = Storage { formats: self.formats, token_major: self.k.is_token_major() };
-        Schedule::new(self.inputs(summaries).mask, storage, self.isa.geometry(), self.team.threads)
+        Schedule::new(self.inputs(summaries).mask, storage, &self.geometry, self.team.threads)
     }
 
     pub fn inputs<'s>(&'s self, summaries: &'s Summaries) -> Inputs<'s> {

@@ -5,7 +5,7 @@ use std::fmt;
 use super::Options;
 use super::call::Call;
 use crate::base::{DType, Result, View, cut, ensure, overlap};
-use crate::isa::{Backend, KEY_TILE, Product, with_isa};
+use crate::isa::{Backend, KEY_TILE, Kernel, with_isa};
 use crate::kernel::scratch_bytes;
 use crate::mask::{Mask, Summary};
 use crate::micro::DECODE_TILE;
@@ -19,6 +19,8 @@ pub struct Plan {
     pub backend: Backend,
     /// `prefill` or `decode`; `mixed` where varlen items differ; `none` for an empty call.
     pub kernel: &'static str,
+    /// The [`Kernel`] that multiplies, such as `avx2-f32`. Where varlen items differ, the one with the narrowest type.
+    pub kernel_name: &'static str,
     /// The type of the multiplications: `f32`, `f64`, `bf16` or `int16`. Where varlen items differ, the
     /// narrowest.
     pub compute: &'static str,
@@ -73,14 +75,16 @@ pub fn explain(
         (true, true) => "mixed",
     };
     let real = if call.spec.is_double() { "f64" } else { "f32" };
-    let narrowest = tasks().map(|task| task.method.product()).max_by_key(|product| product.per_lane());
-    let (compute, sum) = narrowest.unwrap_or(Product::Float).type_names(real);
+    let narrowest = tasks().map(|task| task.method.kernel).max_by_key(|kernel| kernel.product().per_lane());
+    let narrowest: &Kernel = narrowest.unwrap_or(call.geometry.floats);
+    let (compute, sum) = narrowest.product().type_names(real);
     let step = |name, operands: &str, result| Step { name, operands: operands.to_owned(), result };
     let product = format!("{compute} x {compute}");
     let threads = call.team.sized_for(schedule.work).threads.min(count).max(1);
     Ok(Plan {
         backend: if call.spec.is_double() { Backend::Portable } else { options.chosen_backend()? },
         kernel,
+        kernel_name: narrowest.name(),
         compute,
         tile_queries: tasks().map(|task| task.queries.len().min(task.method.strip)).max().unwrap_or(0),
         tile_keys: if kernel == "decode" { DECODE_TILE } else { KEY_TILE },
@@ -128,7 +132,7 @@ fn skipped(mask: Mask<'_>, lanes: usize, tasks: &mut dyn Iterator<Item = &Task>)
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "back end   {}", self.backend)?;
-        writeln!(f, "kernel     {}, {} products", self.kernel, self.compute)?;
+        writeln!(f, "kernel     {}, {} products, by {}", self.kernel, self.compute, self.kernel_name)?;
         let skipped = (self.skipped * 100.0).round() as u32;
         writeln!(
             f,

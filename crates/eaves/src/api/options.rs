@@ -2,7 +2,7 @@
 
 use crate::base::{Result, View};
 use crate::exec::{Executor, Team, Threading};
-use crate::isa::{AnyIsa, Backend, default_backend};
+use crate::isa::{AnyIsa, Backend, Choice, Kernel};
 use crate::kernel::Profile;
 use crate::spec::{AnyScoreFunction, Compute, MaskFunction, ScoreFunction, Variant};
 
@@ -18,6 +18,7 @@ pub struct Options<'a> {
     pub(super) bias: Option<&'a View<'a>>,
     pub(super) page_table: Option<&'a View<'a>>,
     pub(super) backend: Option<Backend>,
+    pub(super) kernel: Option<&'static Kernel>,
     pub(super) threading: Threading<'a>,
     pub(super) profile: Option<&'a Profile>,
 }
@@ -182,6 +183,14 @@ impl<'a> Options<'a> {
         Self { backend: Some(backend), ..self }
     }
 
+    /// Forces a kernel, and with it its back end, to test or time it. The default is `EAVES_KERNEL`, else the planner's choice.
+    ///
+    /// It then takes every call that it can compute, however few the rows, and rounds the inputs to its type. A
+    /// [`compute`](Self::compute) that names another type still has its way, and so do f64 inputs.
+    pub fn kernel(self, kernel: &'static Kernel) -> Self {
+        Self { kernel: Some(kernel), ..self }
+    }
+
     /// The most threads to use. The default is all of the executor's; `EAVES_NUM_THREADS` caps both.
     pub fn threads(mut self, threads: usize) -> Self {
         self.threading.threads = Some(threads);
@@ -207,8 +216,12 @@ impl<'a> Options<'a> {
         Self { profile: Some(profile), ..self }
     }
 
+    pub(super) fn choice(&self) -> Result<Choice> {
+        Choice::new(self.backend, self.kernel)
+    }
+
     pub(super) fn chosen_backend(&self) -> Result<Backend> {
-        self.backend.map_or_else(default_backend, Ok)
+        Ok(self.choice()?.backend)
     }
 
     pub(super) fn isa(&self, double: bool) -> Result<AnyIsa> {

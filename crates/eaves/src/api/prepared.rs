@@ -6,6 +6,7 @@ use std::marker::PhantomData;
 use super::call::{Call, Summaries};
 use super::{Gradients, Options, Outputs, Saved};
 use crate::base::{Result, View, collected, ensure, push};
+use crate::isa::Kernel;
 use crate::plan::Schedule;
 use crate::spec::{Spec, Variant};
 
@@ -129,6 +130,7 @@ fn visit_premises(call: &Call<'_>, visit: &mut Visitor<'_>) -> Result<()> {
     sizes("compute", [&[compute as usize], &[]])?;
     sizes("flush_denormals", [&[keep_denormals.into()], &[]])?;
     sizes("the back end", [&[call.options.chosen_backend()? as usize], &[]])?;
+    visit("the kernel", &mut call.geometry.forced.map_or("", Kernel::name).bytes().map(i64::from))?;
     let (cu_q, cu_k) = varlen.unzip();
     for (name, list) in
         [("kv_lens", kv_lens), ("q_offset", q_offset), ("cu_seqlens_q", cu_q), ("cu_seqlens_k", cu_k)]

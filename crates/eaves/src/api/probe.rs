@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 
 use super::Options;
 use crate::base::{Error, Result, Rows, Tensor, View, ensure, error};
-use crate::isa::Product;
+use crate::isa::{Choice, Product};
 pub use crate::isa::{Load, microkernels};
 pub use crate::kernel::{LoopTotal, Profile};
 
@@ -14,15 +14,13 @@ const PARTS: u64 = 64;
 /// Runs `rounds` rounds of independent multiply-adds for each thread, in the options' compute type, and
 /// returns how many operations that was: two for each product.
 pub fn multiply_burst(rounds: u64, options: &Options<'_>) -> Result<f64> {
-    let (backend, compute) = (options.chosen_backend()?, options.variant.compute);
+    let (Choice { backend, kernel }, compute) = (options.choice()?, options.variant.compute);
     let (isa, product) = (backend.isa()?, Product::named_by(compute));
-    ensure!(
-        isa.geometry.has(product),
-        Unsupported,
-        "the {backend} back end has no {compute} products on this CPU"
-    );
+    let kernel = isa.geometry.forcing(kernel).kernel_for(product);
+    let kernel = kernel
+        .ok_or_else(|| error!(Unsupported, "the {backend} back end has no {compute} products on this CPU"))?;
     on_each_thread(options, rounds, &|rounds| {
-        isa.gemm(product).burst(rounds) * (2 * product.per_lane()) as f64
+        isa.microkernels(kernel).burst(rounds) * (2 * product.per_lane()) as f64
     })
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::OnceLock;
 
-use super::{Isa, Product, detect};
+use super::{Isa, Kernel, Product, detect};
 use crate::base::{Error, Result, ensure, error, list};
 use crate::spec::Compute;
 
@@ -35,6 +35,15 @@ impl Backend {
         }
     }
 
+    /// The lanes in a vector of f32.
+    pub(super) const fn lanes(self) -> usize {
+        match self {
+            Self::Avx512 => 16,
+            Self::Avx2 => 8,
+            Self::Neon | Self::Portable => 4,
+        }
+    }
+
     /// The values of [`Compute`] that this back end accepts on this CPU; none if the CPU cannot run it.
     pub fn compute_types(self) -> Vec<Compute> {
         let Some(isa) = detect::isa(self) else { return Vec::new() };
@@ -60,7 +69,7 @@ impl Backend {
 
 /// int16 only permits its products, so it is accepted without them.
 fn accepts(isa: &Isa<f32>, compute: Compute) -> bool {
-    compute == Compute::Int16 || isa.geometry.has(Product::named_by(compute))
+    compute == Compute::Int16 || isa.geometry.kernel_for(Product::named_by(compute)).is_some()
 }
 
 impl fmt::Display for Backend {
@@ -86,14 +95,57 @@ pub fn backends() -> Vec<Backend> {
     Backend::ALL.into_iter().filter(|&backend| detect::isa(backend).is_some()).collect()
 }
 
-/// The back end that `EAVES_BACKEND` names, else the best one. The variable is read once.
+/// The back end that `EAVES_BACKEND` names, or that of the kernel that `EAVES_KERNEL` names, or else the best one. The
+/// variables are read once.
 pub fn default_backend() -> Result<Backend> {
-    static CHOSEN: OnceLock<Result<Backend>> = OnceLock::new();
-    let choose = || match std::env::var_os("EAVES_BACKEND").filter(|name| !name.is_empty()) {
-        None => Ok(backends().first().copied().unwrap_or(Backend::Portable)),
-        Some(name) => backends().into_iter().find(|backend| name == backend.name()).ok_or_else(|| {
-            error!(Value, "EAVES_BACKEND is {name:?}, but this CPU runs only {}", list(&backends()))
-        }),
-    };
-    CHOSEN.get_or_init(choose).clone()
+    Choice::from_environment().map(|choice| choice.backend)
+}
+
+/// The back end of a call, and the kernel if one is forced.
+#[derive(Clone, Copy)]
+pub(crate) struct Choice {
+    pub backend: Backend,
+    pub kernel: Option<&'static Kernel>,
+}
+
+impl Choice {
+    /// Either of these options takes the place of both variables.
+    #[inline]
+    pub fn new(backend: Option<Backend>, kernel: Option<&'static Kernel>) -> Result<Self> {
+        match (backend, kernel) {
+            (None, None) => Self::from_environment(),
+            (Some(backend), None) => Ok(Self { backend, kernel }),
+            (_, Some(kernel)) => Self::forcing(kernel.name, backend),
+        }
+    }
+
+    #[inline(never)]
+    fn forcing(name: &str, backend: Option<Backend>) -> Result<Self> {
+        let kernel = Kernel::named(name)?;
+        let (own, wanted) = (kernel.backend, backend.unwrap_or(kernel.backend));
+        ensure!(wanted == own, Value, "the back end is {wanted}, but the kernel {kernel} belongs to {own}");
+        Ok(Self { backend: own, kernel: Some(kernel) })
+    }
+
+    fn from_environment() -> Result<Self> {
+        static CHOSEN: OnceLock<Result<Choice>> = OnceLock::new();
+        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
+        let choose = || {
+            let backend = variable("EAVES_BACKEND").map(|name| {
+                backends().into_iter().find(|backend| name == backend.name()).ok_or_else(|| {
+                    error!(Value, "EAVES_BACKEND is {name:?}, but this CPU runs only {}", list(&backends()))
+                })
+            });
+            let backend = backend.transpose()?;
+            match variable("EAVES_KERNEL") {
+                Some(name) => Self::forcing(&name.to_string_lossy(), backend)
+                    .map_err(|why| error!(Value, "EAVES_KERNEL cannot be used: {why}")),
+                None => {
+                    let best = || backends().first().copied().unwrap_or(Backend::Portable);
+                    Ok(Self { backend: backend.unwrap_or_else(best), kernel: None })
+                }
+            }
+        };
+        CHOSEN.get_or_init(choose).clone()
+    }
 }

@@ -1,15 +1,15 @@
 //! Compiles the microkernels for each instruction set.
 
 use super::table::*;
-use super::{Geometry, Product};
+use super::{Geometry, kernels};
 use crate::base::{Matrix, MatrixMut, Rows, RowsMut};
 use crate::micro::linear::Tokens;
 use crate::micro::{self, *};
 use crate::simd::{self, Floats, Multiply, Simd};
 
-/// Defines `$table`, the [`GemmKernel`] of one product. `$features` is the attribute that enables it.
+/// Defines the table `MICROKERNELS` of one kernel. `$features` is the attribute that enables it.
 macro_rules! compile_gemm {
-    (#[$features:meta] $table:ident: $product:ident = $multiply:ty, $gemv:ident::<$($parameter:ty),*>, $packing:expr) => {
+    (#[$features:meta] $kernel:ident = $multiply:ty, $gemv:ident::<$($parameter:ty),*>, $pairs:expr) => {
         /// # Safety
         /// The CPU must have the features.
         #[$features]
@@ -42,24 +42,29 @@ macro_rules! compile_gemm {
             unsafe { decode::$gemv::pv::<$($parameter),*>(S::new(), values, weighing, ahead) }
         }
 
-        pub static $table: GemmKernel<T> = GemmKernel { multiply, gemv_qk, gemv_pv, burst, packing: $packing, unit: None };
+        pub static MICROKERNELS: Microkernels<T> = Microkernels { multiply, gemv_qk, gemv_pv, burst, pairs: $pairs, unit: None };
 
         const _: () = {
-            let strip = GEOMETRY.strip(Product::$product);
+            let strip = kernels::$kernel.strip;
             assert!(strip % (<$multiply as Multiply<S>>::TILE_VECTORS * S::LANES) == 0);
-            assert!(strip % GEOMETRY.strip(Product::Float) == 0 && strip <= MAX_STRIP);
+            assert!(strip % GEOMETRY.floats.strip == 0 && strip <= MAX_STRIP);
         };
     };
 }
 
-/// Defines a module with the table `GEMM`, for a product that holds two numbers in a lane.
+/// Defines a module with the microkernels of a kernel that holds two numbers in a lane. `$gemv` has its decode loops.
 #[allow(unused_macros, reason = "not every CPU has paired products")]
 macro_rules! compile_pairs {
-    (#[$features:meta] mod $name:ident: $product:ident = $pairs:ty, $gemv:ident) => {
+    (#[$features:meta] mod $name:ident: $kernel:ident = $pairs:ty, $gemv:ident) => {
         pub mod $name {
             use super::*;
 
-            compile_gemm!(#[$features] GEMM: $product = $pairs, $gemv::<S, $pairs>, Some(Packing { pack_pairs, pair_rows, round_in_place, exponentiate }));
+            compile_gemm!(
+                #[$features]
+                $kernel = $pairs,
+                $gemv::<S, $pairs>,
+                Some(PairRoutines { pack_pairs, pair_rows, round_in_place, exponentiate })
+            );
 
             /// # Safety
             /// The CPU must have the features.
@@ -88,7 +93,12 @@ macro_rules! compile_pairs {
             /// # Safety
             /// The CPU must have the features.
             #[$features]
-            unsafe fn exponentiate(scores: &mut [T], width: usize, state: &mut OnlineSoftmax<T>, rescale: &mut Lanes<T>) {
+            unsafe fn exponentiate(
+                scores: &mut [T],
+                width: usize,
+                state: &mut OnlineSoftmax<T>,
+                rescale: &mut Lanes<T>,
+            ) {
                 // SAFETY: the caller's promise.
                 unsafe { softmax::exponentiate_pairs::<S, $pairs>(S::new(), scores, width, state, rescale) }
             }
@@ -96,7 +106,7 @@ macro_rules! compile_pairs {
     };
 }
 
-/// Defines a module with the table `GEMM`, which is that of the module `bf16` with its GEMM on a matrix unit.
+/// Defines a module with the microkernels of the module `bf16`, but with their GEMM on a matrix unit.
 #[allow(unused_macros, reason = "not every CPU has a matrix unit")]
 macro_rules! compile_matrix_unit {
     (#[$features:meta] mod $name:ident = $unit:ty) => {
@@ -120,22 +130,23 @@ macro_rules! compile_matrix_unit {
                 unsafe { gemm::matrix::burst::<S, $unit>(S::new(), rounds) }
             }
 
-            const UNIT: Unit = Unit { configure: <$unit>::configure, config: &<$unit>::CONFIG };
-            pub static GEMM: GemmKernel<T> = GemmKernel { multiply, burst, unit: Some(UNIT), ..bf16::GEMM };
+            const UNIT: UnitSetup = UnitSetup { configure: <$unit>::configure, config: &<$unit>::CONFIG };
+            pub static MICROKERNELS: Microkernels<T> =
+                Microkernels { multiply, burst, unit: Some(UNIT), ..bf16::MICROKERNELS };
         }
     };
 }
 
-/// Defines the tables `ROUTINES`, `FLOATS` and `MAPS`.
+/// Defines the tables `ROUTINES` and `MAPS` of a back end, and the microkernels of its kernel of floats.
 macro_rules! compile_routines {
-    (#[$features:meta] $simd:ty, $geometry:expr; $($module:ident::$name:ident($($argument:ident: $kind:ty),*) $(-> $result:ty)?;)*) => {
+    (#[$features:meta] $simd:ty, $floats:ident; $($module:ident::$name:ident($($argument:ident: $kind:ty),*) $(-> $result:ty)?;)*) => {
         type S = $simd;
         type T = <S as Simd>::Real;
 
-        pub const GEOMETRY: Geometry = $geometry;
-        const _: () = assert!(GEOMETRY.lanes == S::LANES);
+        pub const GEOMETRY: Geometry = Geometry::new(S::LANES, &kernels::$floats);
+        const _: () = assert!(kernels::$floats.backend.lanes() == S::LANES);
 
-        compile_gemm!(#[$features] FLOATS: Float = Floats, float::<S>, None);
+        compile_gemm!(#[$features] $floats = Floats, float::<S>, None);
 
         $(
             /// # Safety
@@ -174,15 +185,15 @@ pub(super) mod avx512 {
 
     with_routines!(compile_routines! {
         #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl,bmi1,lzcnt,popcnt")]
-        simd::avx512::Avx512, Geometry::AVX512
+        simd::avx512::Avx512, AVX512_F32
     });
     compile_pairs! {
         #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl,avx512vnni")]
-        mod int16: Int16 = simd::avx512::Int16, blocks
+        mod int16: AVX512_INT16 = simd::avx512::Int16, blocks
     }
     compile_pairs! {
         #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl,avx512bf16")]
-        mod bf16: Bf16 = simd::avx512::Bf16, paired
+        mod bf16: AVX512_BF16 = simd::avx512::Bf16, paired
     }
     compile_matrix_unit! { #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl")] mod amx = simd::amx::Amx }
 }
@@ -193,25 +204,25 @@ pub(super) mod avx2 {
 
     with_routines!(compile_routines! {
         #[target_feature(enable = "avx2,fma,f16c,bmi1,lzcnt,popcnt")]
-        simd::avx2::Avx2, Geometry::AVX2
+        simd::avx2::Avx2, AVX2_F32
     });
-    compile_pairs! { #[target_feature(enable = "avx2,fma,f16c")] mod int16: Int16 = simd::avx2::Int16, blocks }
+    compile_pairs! { #[target_feature(enable = "avx2,fma,f16c")] mod int16: AVX2_INT16 = simd::avx2::Int16, blocks }
 }
 
 #[cfg(target_arch = "aarch64")]
 pub(super) mod neon {
     use super::*;
 
-    with_routines!(compile_routines! { #[target_feature(enable = "neon")] simd::neon::Neon, Geometry::NEON });
-    compile_pairs! { #[target_feature(enable = "neon,bf16")] mod bf16: Bf16 = simd::neon::Bf16, paired }
+    with_routines!(compile_routines! { #[target_feature(enable = "neon")] simd::neon::Neon, NEON_F32 });
+    compile_pairs! { #[target_feature(enable = "neon,bf16")] mod bf16: NEON_BF16 = simd::neon::Bf16, paired }
 }
 
 pub(super) mod portable {
     use super::*;
 
-    with_routines!(compile_routines! { #[inline(never)] simd::portable::Portable<f32>, Geometry::PORTABLE });
+    with_routines!(compile_routines! { #[inline(never)] simd::portable::Portable<f32>, PORTABLE_F32 });
     #[cfg(test)]
-    compile_pairs! { #[inline(never)] mod bf16: Bf16 = simd::bf16_model::Model, paired }
+    compile_pairs! { #[inline(never)] mod bf16: MODEL_BF16 = simd::bf16_model::Model, paired }
     #[cfg(test)]
     compile_matrix_unit! { #[inline(never)] mod matrix = simd::bf16_model::MatrixModel }
 }
@@ -219,5 +230,5 @@ pub(super) mod portable {
 pub(super) mod double {
     use super::*;
 
-    with_routines!(compile_routines! { #[inline(never)] simd::portable::Portable<f64>, Geometry::DOUBLE });
+    with_routines!(compile_routines! { #[inline(never)] simd::portable::Portable<f64>, PORTABLE_F64 });
 }

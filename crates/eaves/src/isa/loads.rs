@@ -2,16 +2,16 @@
 
 use half::bf16;
 
-use super::{Backend, Isa, KEY_TILE, Product};
+use super::{Backend, Isa, KEY_TILE, Packing, Product};
 use crate::base::block::{BLOCK, Q8_0};
 use crate::base::{DType, Matrix, Result, Rows, Tensor, View};
 use crate::micro::{
     DECODE_TILE, Gemm, Lookahead, MAX_STRIP, OnlineSoftmax, PackedQueries, Pairing, Stream, Weighing,
 };
 
-/// Of a key and of a value.
+/// The width of a key, and of a value.
 const WIDTH: usize = 64;
-/// Of decode.
+/// The queries in decode's loops.
 const ROWS: usize = 4;
 
 /// One microkernel with its operands.
@@ -27,18 +27,18 @@ pub struct Load {
 /// The loads of a back end that this CPU runs.
 pub fn microkernels(backend: Backend) -> Result<Vec<Load>> {
     let isa: &'static Isa<f32> = backend.isa()?;
-    let (routines, strip, mut loads) = (isa.routines, isa.geometry.strip(Product::Float), Vec::new());
+    let (routines, strip, mut loads) = (isa.routines, isa.geometry.floats.strip, Vec::new());
     let mut add = |name: &str, items, run| loads.push(Load { name: name.to_owned(), items, run });
     let ones = |count: usize| vec![1_f32; count];
 
-    for product in Product::ALL.into_iter().filter(|&product| isa.geometry.has(product)) {
-        let (kernel, strip, name) =
-            (isa.gemm(product), isa.geometry.strip(product), product.type_names("f32").0);
+    for kernel in isa.geometry.kernels() {
+        let (name, strip, product, packing) = (kernel.name, kernel.strip, kernel.product(), kernel.packing);
+        let kernel = isa.microkernels(kernel);
         for (form, rows, depth) in [("QK", KEY_TILE, WIDTH), ("PV", WIDTH, KEY_TILE)] {
             let (items, depth) = (rows * depth * strip, depth / product.per_lane());
             let (a, b, mut c) = (ones(rows * depth), ones(depth * strip), ones(rows * strip));
             let run = move || {
-                let a = match form == "QK" || isa.geometry.on_matrix_unit(product) {
+                let a = match form == "QK" || packing == Packing::Bf16Squares {
                     true => Matrix::new(&a, rows, depth, depth),
                     false => Matrix::new(&a, depth, rows, rows).transposed(),
                 };
@@ -99,9 +99,10 @@ pub fn microkernels(backend: Backend) -> Result<Vec<Load>> {
         );
         let floats =
             (routines.converts_on_load && !dtype.is_block() || dtype == DType::F32).then_some(Product::Float);
-        for product in floats.into_iter().chain(paired).filter(|&product| isa.geometry.has(product)) {
-            let (kernel, items) = (isa.gemm(product), ROWS * DECODE_TILE * WIDTH);
-            let name = format!("{dtype} in {}", product.type_names("f32").0);
+        let reads = |product| [floats, paired].contains(&Some(product));
+        for kernel in isa.geometry.kernels().filter(|kernel| kernel.decodes && reads(kernel.product())) {
+            let name = format!("{dtype} on {kernel}");
+            let (kernel, items) = (isa.microkernels(kernel), ROWS * DECODE_TILE * WIDTH);
             let (rows, q, mut scores) = (listed(), ones(ROWS * WIDTH), ones(ROWS * DECODE_TILE));
             let run = move || {
                 let q = PackedQueries { data: &q, factors: &[1.0; ROWS] };

@@ -1,25 +1,28 @@
-//! Instruction sets: which ones this CPU runs, the microkernels compiled for each, and its products.
+//! Instruction sets: which ones this CPU runs, the microkernels compiled for each, and its kernels.
 
 mod backend;
 mod compiled;
 mod detect;
 mod geometry;
+mod kernel;
+mod kernels;
 mod loads;
-mod product;
 mod table;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use backend::Choice;
 pub use backend::{Backend, backends, default_backend};
-#[cfg(test)]
-pub(crate) use detect::with_each_bf16_model;
 pub(crate) use detect::{DOUBLE_MAPS, maps};
 #[cfg(test)]
 pub(crate) use geometry::every_geometry;
 pub(crate) use geometry::{Geometry, KEY_TILE};
+pub use kernel::{Kernel, available_kernels};
+pub(crate) use kernel::{Packing, Product};
+#[cfg(test)]
+pub(crate) use kernels::{MODEL_BF16, MODEL_MATRIX};
 pub use loads::{Load, microkernels};
-pub(crate) use product::Product;
-pub(crate) use table::{GemmKernel, Maps, Routines};
+pub(crate) use table::{Maps, Microkernels, Routines};
 
 use crate::base::Result;
 
@@ -27,15 +30,20 @@ use crate::base::Result;
 pub(crate) struct Isa<T: 'static> {
     pub routines: &'static Routines<T>,
     pub geometry: Geometry,
-    /// For each [`Product`] that the geometry has.
-    gemms: [Option<&'static GemmKernel<T>>; Product::COUNT],
+    pub floats: &'static Microkernels<T>,
+    /// The microkernels of the geometry's other kernels, in the same places.
+    others: [Option<&'static Microkernels<T>>; geometry::MOST_KERNELS - 1],
 }
 
 impl<T> Isa<T> {
-    /// The product must be one that the geometry has.
+    /// The kernel must be one of the geometry's.
     #[inline]
-    pub fn gemm(&self, product: Product) -> &'static GemmKernel<T> {
-        self.gemms[product as usize].expect("a product that the geometry has")
+    pub fn microkernels(&self, kernel: &Kernel) -> &'static Microkernels<T> {
+        if kernel == self.geometry.floats {
+            return self.floats;
+        }
+        let place = self.geometry.others.iter().position(|&other| other == Some(kernel));
+        place.and_then(|place| self.others[place]).expect("a kernel of the geometry")
     }
 }
 

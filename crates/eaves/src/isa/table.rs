@@ -92,27 +92,27 @@ impl<T> Maps<T> {
 
 type GemvQk<T> = unsafe fn(&Stream<'_, T>, &PackedQueries<'_, T>, &mut [T], &mut Lookahead<'_>);
 
-/// The microkernels of one [`Product`](super::Product). `detect` hands them out only if the CPU can run them.
-pub(crate) struct GemmKernel<T> {
+/// The microkernels of one [`Kernel`](super::Kernel). `detect` hands them out only if the CPU can run them.
+pub(crate) struct Microkernels<T> {
     pub(super) multiply: unsafe fn(&mut Gemm<'_, T>, &mut Lookahead<'_>),
     pub(super) gemv_qk: GemvQk<T>,
     pub(super) gemv_pv: unsafe fn(&Stream<'_, T>, &mut Weighing<'_, T>, &mut Lookahead<'_>),
     pub(super) burst: unsafe fn(u64) -> f64,
-    /// For products that hold two numbers in a lane.
-    pub(super) packing: Option<Packing<T>>,
-    /// For a GEMM on a matrix unit.
-    pub(super) unit: Option<Unit>,
+    /// The loops that pack its operands, if it holds two numbers in a lane.
+    pub(super) pairs: Option<PairRoutines<T>>,
+    /// How its matrix unit is set up, if it has one.
+    pub(super) unit: Option<UnitSetup>,
 }
 
 /// See [`MatrixUnit`](crate::simd::MatrixUnit).
 #[derive(Clone, Copy)]
-pub(super) struct Unit {
+pub(super) struct UnitSetup {
     pub configure: unsafe fn(&UnitConfig) -> UnitConfig,
     pub config: &'static UnitConfig,
 }
 
 /// Gives the thread its former configuration back when it is dropped.
-pub(crate) struct Configured(Unit, UnitConfig);
+pub(crate) struct Configured(UnitSetup, UnitConfig);
 
 impl Drop for Configured {
     fn drop(&mut self) {
@@ -123,14 +123,14 @@ impl Drop for Configured {
 
 /// See [`micro::pairs`](crate::micro::pairs).
 #[derive(Clone, Copy)]
-pub(super) struct Packing<T> {
+pub(super) struct PairRoutines<T> {
     pub pack_pairs: unsafe fn(&Pairing<'_, T>, &mut [T], usize),
     pub pair_rows: unsafe fn(&Rows<'_>, usize, &mut [T]),
     pub round_in_place: unsafe fn(&mut [T]),
     pub exponentiate: unsafe fn(&mut [T], usize, &mut OnlineSoftmax<T>, &mut Lanes<T>),
 }
 
-impl<T> GemmKernel<T> {
+impl<T> Microkernels<T> {
     /// Configures its matrix unit, if it has one, which saves each [`multiply`](Self::multiply) from doing so.
     #[inline]
     pub fn configure(&self) -> Option<Configured> {
@@ -172,19 +172,19 @@ impl<T> GemmKernel<T> {
     #[inline(always)]
     pub fn pack_pairs(&self, pairing: &Pairing<'_, T>, to: &mut [T], width: usize) {
         // SAFETY: `detect` found the instructions.
-        unsafe { (self.packing().pack_pairs)(pairing, to, width) }
+        unsafe { (self.pairs().pack_pairs)(pairing, to, width) }
     }
 
     #[inline(always)]
     pub fn pair_rows(&self, rows: &Rows<'_>, lead: usize, to: &mut [T]) {
         // SAFETY: `detect` found the instructions.
-        unsafe { (self.packing().pair_rows)(rows, lead, to) }
+        unsafe { (self.pairs().pair_rows)(rows, lead, to) }
     }
 
     #[inline(always)]
     pub fn round_in_place(&self, data: &mut [T]) {
         // SAFETY: `detect` found the instructions.
-        unsafe { (self.packing().round_in_place)(data) }
+        unsafe { (self.pairs().round_in_place)(data) }
     }
 
     /// See [`micro::softmax::exponentiate_pairs`](crate::micro::softmax::exponentiate_pairs).
@@ -197,11 +197,11 @@ impl<T> GemmKernel<T> {
         rescale: &mut Lanes<T>,
     ) {
         // SAFETY: `detect` found the instructions.
-        unsafe { (self.packing().exponentiate)(scores, width, state, rescale) }
+        unsafe { (self.pairs().exponentiate)(scores, width, state, rescale) }
     }
 
     #[inline(always)]
-    fn packing(&self) -> &Packing<T> {
-        self.packing.as_ref().expect("a paired product")
+    fn pairs(&self) -> &PairRoutines<T> {
+        self.pairs.as_ref().expect("a paired product")
     }
 }

@@ -1,29 +1,20 @@
-//! Each microkernel by itself against its formula, on every back end of this CPU.
-
-use std::io::Write;
+//! Each microkernel by itself against its formula, in every kernel and back end of this CPU.
 
 use half::{bf16, f16};
 
-use super::{Backend, GemmKernel, Isa, Product, backends, detect};
-use crate::base::{
-    DType, Element, F8E4M3, F8E5M2, Matrix, Q4_0, Q8_0, Real, Rows, Tensor, TensorMut, View, ViewMut,
-};
+use super::{Isa, Kernel, Microkernels, Packing, Product, available_kernels, backends, detect};
+use crate::base::block::{BlockFormat, FIFTH_BIT, Layout, with_block_format};
+use crate::base::{DType, Element, F8E4M3, F8E5M2, Matrix, Real, Rows, Tensor, TensorMut, View, ViewMut};
 use crate::micro::*;
 
-/// Runs a generic test on each table of microkernels, or on each that has a product.
+/// Runs generic tests on each back end, and on the f64 loops.
 macro_rules! on_each_isa {
-    ($($test:ident $(with $product:ident)?),*) => {
+    ($($test:ident),*) => {
         mod on_each_isa {$(
             #[test]
             fn $test() {
-                let needs: &[super::Product] = &[$(super::Product::$product)?];
-                match needs.first() {
-                    Some(&product) => super::tables_with(product, stringify!($test)).for_each(super::$test),
-                    None => {
-                        super::tables().for_each(super::$test);
-                        super::$test(&super::detect::DOUBLE);
-                    }
-                }
+                super::backends().into_iter().for_each(|backend| super::$test(backend.isa().unwrap()));
+                super::$test(&super::detect::DOUBLE);
             }
         )*}
     };
@@ -31,13 +22,7 @@ macro_rules! on_each_isa {
 
 on_each_isa!(
     gemm_in_every_tile_shape,
-    bf16_gemms_are_exact_on_small_integers with Bf16,
-    int16_gemms_are_exact_on_small_integers with Int16,
-    zeros_at_the_ends_of_a_bf16_sum_change_no_bit with Bf16,
-    rows_of_bf16_are_paired_as_floats_would_be with Bf16,
     gemv_for_every_type_width_and_count_of_rows,
-    gemv_of_bf16_pairs with Bf16,
-    gemv_of_blocks with Int16,
     the_online_softmax_sums_alike_wherever_a_tile_starts,
     score_operations_and_their_derivatives,
     conversions_keep_every_value_and_pad_with_zeros,
@@ -45,61 +30,37 @@ on_each_isa!(
     operands_that_do_not_suit_are_a_panic
 );
 
-/// This CPU's, and the software model of a matrix unit.
-fn tables() -> impl Iterator<Item = &'static Isa<f32>> {
-    let mut last = None;
-    detect::with_each_bf16_model(|| last = Backend::Portable.isa().ok());
-    let model = last.filter(|isa| isa.geometry.matrix_unit).unwrap();
-    backends().into_iter().map(|backend| backend.isa().unwrap()).chain([model])
-}
-
-/// Only int16 products have no software model, and so may have no table.
-fn tables_with(product: Product, test: &str) -> impl Iterator<Item = &'static Isa<f32>> {
-    let found: Vec<_> = tables().filter(|isa| isa.geometry.has(product)).collect();
-    if found.is_empty() {
-        assert!(product == Product::Int16 && !backends().contains(&Backend::Avx2));
-        say_skipped(test, "AVX2");
-    }
-    found.into_iter()
-}
-
-/// cargo has no way to skip a test that has started, and would hide what `eprintln!` says.
-fn say_skipped(what: &str, lacking: &str) {
-    std::io::stderr()
-        .write_all(format!("skipped: {what}, because this CPU has no {lacking}\n").as_bytes())
-        .unwrap();
-}
-
-/// The other tests run whatever was detected, so a fault in detection would leave them green.
-#[test]
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-fn microkernels_go_untested_only_where_the_cpu_lacks_them() {
-    let has = |backend: Backend, product| backend.isa().is_ok_and(|isa| isa.geometry.has(product));
-    #[cfg(target_arch = "x86_64")]
-    let kernels = {
-        use std::arch::is_x86_feature_detected as cpu;
-        let avx512 = cpu!("avx512bw") && cpu!("avx512dq") && cpu!("avx512vl");
-        match Backend::Avx512.isa().is_ok_and(|isa| isa.geometry.matrix_unit) {
-            true => say_skipped("the GEMM of bf16 vectors", "use for it beside AMX"),
-            false => say_skipped("the microkernels of AMX", "AMX that it may use"),
-        }
-        [
-            ("AVX2", cpu!("avx2") && cpu!("fma"), has(Backend::Avx2, Product::Int16)),
-            ("AVX-512", avx512, has(Backend::Avx512, Product::Float)),
-            ("AVX-512 VNNI", avx512 && cpu!("avx512vnni"), has(Backend::Avx512, Product::Int16)),
-            ("AVX-512 BF16", avx512 && cpu!("avx512bf16"), has(Backend::Avx512, Product::Bf16)),
-        ]
+/// Runs generic tests on each kernel of this CPU that has one of some products. The software models are among them.
+macro_rules! on_each_kernel {
+    ($($test:ident with $products:pat),*) => {
+        mod on_each_kernel {$(
+            #[test]
+            fn $test() {
+                use super::Product::*;
+                let all = super::available_kernels();
+                for kernel in all.into_iter().filter(|kernel| matches!(kernel.product(), $products)) {
+                    super::$test(kernel.backend.isa().unwrap(), kernel);
+                }
+            }
+        )*}
     };
-    #[cfg(target_arch = "aarch64")]
-    let kernels = [
-        ("NEON", true, has(Backend::Neon, Product::Float)),
-        ("BF16", std::arch::is_aarch64_feature_detected!("bf16"), has(Backend::Neon, Product::Bf16)),
-    ];
-    for (feature, is_present, is_tested) in kernels {
-        assert_eq!(is_tested, is_present, "{feature}");
-        if !is_present {
-            say_skipped(&format!("the microkernels of {feature}"), feature);
-        }
+}
+
+on_each_kernel!(
+    paired_gemms_are_exact_on_small_integers with Bf16 | Int16,
+    zeros_at_the_ends_of_a_bf16_sum_change_no_bit with Bf16,
+    rows_of_bf16_are_paired_as_floats_would_be with Bf16,
+    gemv_of_bf16_pairs with Bf16,
+    gemv_of_blocks with Int16
+);
+
+/// A kernel that fails its known answer is left out, and so would go untested. tests/api/kernels.rs names those that
+/// this CPU lacks.
+#[test]
+fn each_kernel_that_the_cpu_supports_is_available() {
+    for kernel in Kernel::all() {
+        let is_supported = kernel.backend.isa().is_ok() && (kernel.is_supported)();
+        assert_eq!(kernel.is_available(), is_supported, "{kernel}");
     }
 }
 
@@ -155,7 +116,7 @@ fn gemm_in_every_tile_shape<T: Real>(isa: &Isa<T>) {
                 (before.clone(), lanes(&integers(MAX_STRIP, 4)), [T::HIDDEN; MAX_STRIP]);
             let mut gemm = Gemm::new(Matrix::new(&a, rows, depth, depth), &b, &mut c, width);
             (gemm.rescale, gemm.max) = (Some(&rescale), Some(&mut max));
-            isa.gemm(Product::Float).multiply(&mut gemm, &mut Lookahead::none());
+            isa.floats.multiply(&mut gemm, &mut Lookahead::none());
             let plain = product(&wide(&a), &wide(&b), [rows, depth, width]).into_iter().enumerate();
             let want: Vec<_> =
                 plain.map(|(at, sum)| sum + (before[at] * rescale[at % width]).to_f64()).collect();
@@ -166,33 +127,25 @@ fn gemm_in_every_tile_shape<T: Real>(isa: &Isa<T>) {
 }
 
 /// Joins each two lines of `width` into one.
-fn paired<T: Real>(kernel: &GemmKernel<T>, from: &[T], width: usize) -> Vec<T> {
+fn paired<T: Real>(kernel: &Microkernels<T>, from: &[T], width: usize) -> Vec<T> {
     let mut to = vec![T::ZERO; from.len() / 2];
     kernel.pack_pairs(&Pairing { from, stride: 2 * width, apart: width, scales: None }, &mut to, width);
     to
 }
 
 /// Pairs the neighbours in each row, at the start of the result.
-fn rounded<T: Real>(kernel: &GemmKernel<T>, from: &[T]) -> Vec<T> {
+fn rounded<T: Real>(kernel: &Microkernels<T>, from: &[T]) -> Vec<T> {
     let mut to = [from, &[T::ZERO; MAX_STRIP]].concat();
     kernel.round_in_place(&mut to);
     to
 }
 
-fn bf16_gemms_are_exact_on_small_integers<T: Real>(isa: &Isa<T>) {
-    check_paired_gemm(isa, Product::Bf16);
-}
-
-fn int16_gemms_are_exact_on_small_integers<T: Real>(isa: &Isa<T>) {
-    check_paired_gemm(isa, Product::Int16);
-}
-
-fn check_paired_gemm<T: Real>(isa: &Isa<T>, kind: Product) {
+fn paired_gemms_are_exact_on_small_integers<T: Real>(isa: &Isa<T>, kind: &Kernel) {
     let lanes_of = |vectors: usize| vectors * isa.geometry.lanes;
     let shapes =
         [1, 13, 16, 32, 41, 64].into_iter().flat_map(|rows| [1, 5, 16, 37].map(|pairs| (rows, pairs)));
     for (case, (rows, pairs)) in shapes.enumerate() {
-        let (kernel, width) = (isa.gemm(kind), lanes_of(1 + case % 5 % 4));
+        let (kernel, width) = (isa.microkernels(kind), lanes_of(1 + case % 5 % 4));
         let (a, b, before) =
             (integers::<T>(rows * 2 * pairs, 1), integers(2 * pairs * width, 2), integers(rows * width, 6));
         let (packed_a, packed_b, mut c) = (rounded(kernel, &a), paired(kernel, &b, width), before.clone());
@@ -213,8 +166,8 @@ fn check_paired_gemm<T: Real>(isa: &Isa<T>, kind: Product) {
     }
 }
 
-fn zeros_at_the_ends_of_a_bf16_sum_change_no_bit<T: Real>(isa: &Isa<T>) {
-    let (kernel, [rows, pairs, width]) = (isa.gemm(Product::Bf16), [3, 64, isa.geometry.lanes]);
+fn zeros_at_the_ends_of_a_bf16_sum_change_no_bit<T: Real>(isa: &Isa<T>, kind: &Kernel) {
+    let (kernel, [rows, pairs, width]) = (isa.microkernels(kind), [3, 64, isa.geometry.lanes]);
     let uneven =
         |count: usize| (0..count).map(|at| T::of(((at * at) as f64).sin().powi(5))).collect::<Vec<_>>();
     let a = rounded(kernel, &uneven(rows * 2 * pairs));
@@ -238,27 +191,27 @@ fn zeros_at_the_ends_of_a_bf16_sum_change_no_bit<T: Real>(isa: &Isa<T>) {
 fn a_matrix_unit_is_left_configured_as_it_was() {
     // None, and one of AMX's registers with 4 lines of 32 bytes.
     let hosts = [[0; 8], [1, 0, 32, 0, 0, 0, 4, 0]];
-    for (isa, host) in
-        tables().filter(|isa| isa.geometry.matrix_unit).flat_map(|isa| hosts.map(|host| (isa, host)))
-    {
-        let unit = isa.gemm(Product::Bf16).unit.unwrap();
+    let units = available_kernels().into_iter().filter(|kernel| kernel.packing == Packing::Bf16Squares);
+    for (kernel, host) in units.flat_map(|kernel| hosts.map(|host| (kernel, host))) {
+        let isa = kernel.backend.isa().unwrap();
+        let unit = isa.microkernels(kernel).unit.unwrap();
         // SAFETY: `detect` found the unit, and both configurations are valid.
         let first = unsafe { (unit.configure)(&host) };
-        zeros_at_the_ends_of_a_bf16_sum_change_no_bit(isa);
-        let configured = isa.gemm(Product::Bf16).configure();
-        isa.gemm(Product::Bf16).burst(1);
+        zeros_at_the_ends_of_a_bf16_sum_change_no_bit(isa, kernel);
+        let configured = isa.microkernels(kernel).configure();
+        isa.microkernels(kernel).burst(1);
         drop(configured);
         // SAFETY: as before.
         assert_eq!(unsafe { (unit.configure)(&first) }, host);
     }
 }
 
-fn rows_of_bf16_are_paired_as_floats_would_be<T: Real>(isa: &Isa<T>) {
+fn rows_of_bf16_are_paired_as_floats_would_be<T: Real>(isa: &Isa<T>, kind: &Kernel) {
     let widths = [0, 1, 8, 35].map(|extra| 2 * isa.geometry.lanes + extra);
     for width in widths {
         for (lead, count) in [(0, 4), (0, 3), (1, 3), (1, 4)] {
             let (kernel, stride, lines) =
-                (isa.gemm(Product::Bf16), isa.geometry.padded(width), usize::div_ceil(lead + count, 2));
+                (isa.microkernels(kind), isa.geometry.padded(width), usize::div_ceil(lead + count, 2));
             let (numbers, mut floats) = (integers::<T>(count * width, 1), vec![T::ZERO; 2 * lines * stride]);
             for (to, from) in floats.chunks_mut(stride).skip(lead).zip(numbers.chunks(width)) {
                 to[..width].copy_from_slice(from);
@@ -272,8 +225,8 @@ fn rows_of_bf16_are_paired_as_floats_would_be<T: Real>(isa: &Isa<T>) {
 }
 
 /// Decode's two products of `stored`, whose rows hold `values`.
-fn check_gemv<T: Real, E: Element>(isa: &Isa<T>, kind: Product, stored: &[E], values: &[f64], keys: usize) {
-    let (kernel, width, mut list) = (isa.gemm(kind), values.len() / keys, Rows::new());
+fn check_gemv<T: Real, E: Element>(isa: &Isa<T>, kind: &Kernel, stored: &[E], values: &[f64], keys: usize) {
+    let (kernel, width, mut list) = (isa.microkernels(kind), values.len() / keys, Rows::new());
     let stream = Stream { rows: rows_of(stored, keys, &mut list), factor: T::of(2.0), finite_only: false };
     let (stride, doubled) = (isa.geometry.padded(width), values.iter().map(|x| 2.0 * x).collect::<Vec<_>>());
     let leading = |rows: &[T], stride: usize, width: usize| -> Vec<f64> {
@@ -282,10 +235,10 @@ fn check_gemv<T: Real, E: Element>(isa: &Isa<T>, kind: Product, stored: &[E], va
     for queries in 1..=9 {
         let (q, factors) = (integers::<T>(queries * stride, 1), integers::<T>(queries, 5));
         let (mut packed, mut scores) = (q.clone(), vec![T::ZERO; queries * DECODE_TILE]);
-        if kind == Product::Int16 {
+        if kind.product() == Product::Int16 {
             packed.chunks_mut(4).for_each(|four| four.swap(1, 2));
         }
-        if kind != Product::Float {
+        if kind.product() != Product::Float {
             kernel.round_in_place(&mut packed);
         }
         let packed = PackedQueries { data: &packed, factors: &factors };
@@ -299,14 +252,21 @@ fn check_gemv<T: Real, E: Element>(isa: &Isa<T>, kind: Product, stored: &[E], va
         let sums = product(&leading(&weights, DECODE_TILE, keys), &doubled, [queries, keys, width]);
         let mut weighing = Weighing { weights: &mut weights, rescale: &factors, out: &mut out };
         kernel.gemv_pv(&stream, &mut weighing, &mut Lookahead::none());
-        // Integer weights are within half a step of a peak of 14, and meet codes of up to 7, twice.
-        let tolerance = if kind == Product::Int16 { keys as f64 * 14.0 * 14.0 / 65_000.0 } else { 0.0 };
+        // Integer weights are within half a step of a peak of 14, and meet the format's largest level twice.
+        let largest = with_block_format!(E::DTYPE, |B| largest_level(&B::LAYOUT), _ => 0.0);
+        let tolerance = keys as f64 * 14.0 * 2.0 * largest / 65_000.0;
         let results = leading(&out, stride, width).into_iter().zip(leading(&q, stride, width));
         for (at, (got, before)) in results.enumerate() {
             let want = sums[at] + before * factors[at / width].to_f64();
             assert!((got - want).abs() <= tolerance, "{kind:?} {}: {got}, not {want}", E::DTYPE);
         }
     }
+}
+
+fn largest_level(layout: &Layout) -> f64 {
+    let Some(levels) = &layout.nibbles else { return 127.0 };
+    let highest = levels.all[15] + if layout.fifth_bits.is_some() { FIFTH_BIT } else { 0 };
+    f64::from(highest.max(-levels.all[0]))
 }
 
 const KEY_COUNTS: [usize; 4] = [1, 5, 26, DECODE_TILE];
@@ -324,18 +284,18 @@ fn in_bf16<T: Real>(values: &[T]) -> Vec<bf16> {
 fn gemv_for_every_type_width_and_count_of_rows<T: Real>(isa: &Isa<T>) {
     for (keys, width) in gemv_shapes(isa.geometry.lanes) {
         let k = integers::<T>(keys * width, 2);
-        check_gemv(isa, Product::Float, &k, &wide(&k), keys);
+        check_gemv(isa, isa.geometry.floats, &k, &wide(&k), keys);
         if isa.routines.converts_on_load {
-            check_gemv(isa, Product::Float, &in_bf16(&k), &wide(&k), keys);
+            check_gemv(isa, isa.geometry.floats, &in_bf16(&k), &wide(&k), keys);
         }
     }
 }
 
-fn gemv_of_bf16_pairs<T: Real>(isa: &Isa<T>) {
+fn gemv_of_bf16_pairs<T: Real>(isa: &Isa<T>, kernel: &Kernel) {
     let lanes = isa.geometry.lanes;
     for (keys, width) in gemv_shapes(lanes).filter(|&(_, width)| width >= 2 * lanes && width % 2 == 0) {
         let k = integers::<T>(keys * width, 2);
-        check_gemv(isa, Product::Bf16, &in_bf16(&k), &wide(&k), keys);
+        check_gemv(isa, kernel, &in_bf16(&k), &wide(&k), keys);
     }
 }
 

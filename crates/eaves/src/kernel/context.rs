@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::profile::Stopwatch;
 use crate::base::{Plane, Real, Rows, Tensor, overlap};
-use crate::isa::{Geometry, Isa, KEY_TILE, Routines};
+use crate::isa::{Geometry, Isa, KEY_TILE, Kernel, Microkernels, Routines};
 use crate::kv::{Sequence, Source};
 use crate::mask::{ItemMask, Mask};
 use crate::spec::Spec;
@@ -20,9 +20,12 @@ pub(crate) struct Inputs<'a> {
 
 /// The inputs of one item's group of heads, and the microkernels to run on them.
 pub(super) struct Context<'a, T: 'static> {
-    pub isa: &'static Isa<T>,
+    pub kernel: &'static Kernel,
+    /// The kernel's own microkernels, and those of the floats that it may fall back on.
+    pub micro: &'static Microkernels<T>,
+    pub floats: &'static Microkernels<T>,
     pub routines: &'static Routines<T>,
-    pub geometry: Geometry,
+    pub geometry: &'static Geometry,
     pub spec: &'a Spec<'a>,
     pub item: usize,
     pub mask: ItemMask<'a>,
@@ -99,7 +102,7 @@ impl<T: Real> Filter<T> {
 impl<'a, T: Real> Context<'a, T> {
     #[inline(always)]
     pub fn new(
-        isa: &'static Isa<T>,
+        (isa, kernel): (&'static Isa<T>, &'static Kernel),
         inputs: &Inputs<'a>,
         item: usize,
         unit: Operands<'a>,
@@ -107,9 +110,11 @@ impl<'a, T: Real> Context<'a, T> {
     ) -> Self {
         let (spec, Operands { q, k, v, .. }) = (inputs.mask.spec, unit);
         Self {
-            isa,
+            kernel,
+            micro: isa.microkernels(kernel),
+            floats: isa.floats,
             routines: isa.routines,
-            geometry: isa.geometry,
+            geometry: &isa.geometry,
             spec,
             item,
             mask: inputs.mask.item(item),

@@ -82,7 +82,7 @@ pub(super) fn attend<T: Real>(
             };
             let fetched =
                 qk.with_stream(context, (list, k_format, true), Filter::All, buffers.k, &mut |keys| {
-                    qk.kernel(context).gemv_qk(keys, &q, scores, &mut ahead);
+                    qk.micro(context).gemv_qk(keys, &q, scores, &mut ahead);
                 });
             context.multiplied(Loop::Qk, context.k.source, [each, count, fetched]);
         }
@@ -105,7 +105,7 @@ pub(super) fn attend<T: Real>(
             let mut weighing = Weighing { weights, rescale: &rescale[index * each..][..each], out };
             let fetched =
                 pv.with_stream(context, (list, v_format, false), filter, buffers.v, &mut |values| {
-                    pv.kernel(context).gemv_pv(values, &mut weighing, &mut ahead);
+                    pv.micro(context).gemv_pv(values, &mut weighing, &mut ahead);
                 });
             context.multiplied(
                 Loop::Pv,

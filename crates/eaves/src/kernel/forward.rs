@@ -12,7 +12,7 @@ use crate::exec::{Room, Scratch, workspace};
 use crate::isa::{Geometry, Isa, KEY_TILE};
 use crate::mask::{ItemMask, Mask, Queries};
 use crate::micro::MAX_STRIP;
-use crate::plan::{Kernel, Schedule, Task};
+use crate::plan::{Phase, Schedule, Task};
 
 workspace! {
     /// A forward task's working memory.
@@ -44,9 +44,9 @@ workspace! {
 }
 
 fn state_shape(mask: Mask<'_>, geometry: &Geometry, task: &Task) -> StateShape {
-    let rows = match task.method.kernel {
-        Kernel::Decode(_) => task.queries.len(),
-        Kernel::Prefill(_) => geometry.padded(task.queries.rows.len()) * task.queries.abreast,
+    let rows = match task.method.phase {
+        Phase::Decode => task.queries.len(),
+        Phase::Prefill => geometry.padded(task.queries.rows.len()) * task.queries.abreast,
     };
     StateShape { rows, stride: geometry.padded(mask.spec.v.width) }
 }
@@ -65,7 +65,7 @@ fn chunks<'t>(mask: &'t ItemMask<'_>, task: &'t Task) -> impl Iterator<Item = Ra
 fn lengths<T: Real>(mask: Mask<'_>, geometry: &Geometry, task: &Task) -> Workspace<usize> {
     let state = state_shape(mask, geometry, task);
     let (rows, k_stride, v_stride) = (state.rows, geometry.padded(mask.spec.k.width), state.stride);
-    let product = product::of::<T>(task.method.product());
+    let product = product::of::<T>(task.method.kernel);
     let only_if = |needed: bool, length: usize| if needed { length } else { 0 };
     let for_prefill = |length: usize| only_if(!task.method.decodes(), length);
     let tile = (KEY_TILE + 2) * rows.min(task.method.strip);
@@ -88,9 +88,9 @@ fn lengths<T: Real>(mask: Mask<'_>, geometry: &Geometry, task: &Task) -> Workspa
 }
 
 fn room_bytes<T: Real>(task: &Task) -> usize {
-    match task.method.kernel {
-        Kernel::Decode(_) => decode::ROOM_BYTES,
-        Kernel::Prefill(_) => prefill::room_bytes::<T>(&task.queries, task.method),
+    match task.method.phase {
+        Phase::Decode => decode::ROOM_BYTES,
+        Phase::Prefill => prefill::room_bytes::<T>(&task.queries, task.method),
     }
 }
 
@@ -153,11 +153,11 @@ impl<'a, T: Real> Forward<'a, T> {
             lengths::<T>(self.inputs.mask, geometry, task).carve::<T>(scratch, room_bytes::<T>(task))?;
         let (total, part) = (std::mem::take(&mut buffers.total), std::mem::take(&mut buffers.part));
         let mut turns = task.each_turn(self.inputs.mask.spec.heads).peekable();
-        let (mut next, _unit) = (None, self.isa.gemm(task.method.product()).configure());
+        let (mut next, _configured) = (None, self.isa.microkernels(task.method.kernel).configure());
         while let Some((item, queries)) = turns.next() {
             let unit = next.unwrap_or_else(|| self.inputs.unit(item, queries.first_head));
             next = turns.peek().map(|(item, queries)| self.inputs.unit(*item, queries.first_head));
-            let mut context = Context::new(self.isa, &self.inputs, item, unit, &watch);
+            let mut context = Context::new((self.isa, task.method.kernel), &self.inputs, item, unit, &watch);
             // A model's other layers push even a small cache out before its next step.
             if self.prefetches || task.method.decodes() {
                 let out = self.targets.out.layout().item(item);
@@ -180,7 +180,7 @@ impl<'a, T: Real> Forward<'a, T> {
         room: &mut Room<'_>,
         [total, part]: [&mut [T]; 2],
     ) -> Result<()> {
-        let shape = state_shape(self.inputs.mask, &context.geometry, task);
+        let shape = state_shape(self.inputs.mask, context.geometry, task);
         let mut attend = |keys, state: &mut [T]| {
             repair::attend(context, queries, keys, task.method, buffers, room, &mut shape.over(state));
         };

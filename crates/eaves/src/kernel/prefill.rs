@@ -19,8 +19,7 @@ use std::ops::Range;
 
 use super::blocks::Visible;
 use super::forward::Workspace;
-use super::product::{self, PackedStrip, Packer, Panel, ScoreTile, Sums};
-use super::profile::Loop;
+use super::product::{self, PackedStrip, Packer, Panel, ScoreTile, Sums, TileStep};
 use super::state::State;
 use super::tile::{ScoreLayout, TileIndex};
 use super::{Context, Filter};
@@ -70,7 +69,7 @@ pub(super) fn attend<T: Real>(
     room: &mut Room<'_>,
     result: &mut State<'_, T>,
 ) {
-    let (routines, spec, product) = (context.routines, context.spec, product::of::<T>(method.product()));
+    let (routines, spec, product) = (context.routines, context.spec, product::of::<T>(method.kernel));
     let Workspace { scores, q, sums, k, v, by_query, by_key, packing, q_scales, k_scales, v_scales, .. } =
         buffers;
     let (k_stride, v_stride) = (context.padded(spec.k.width), result.stride);
@@ -110,7 +109,7 @@ pub(super) fn attend<T: Real>(
     let ([list], for_blocks): (_, &mut Visible) = (room.lists(), room.none());
     // The products' instructions for each key and query, in each lane.
     let [per_score, per_weight] =
-        [spec.k.width, spec.v.width].map(|width| width / method.product().per_lane());
+        [spec.k.width, spec.v.width].map(|width| width / method.kernel.product().per_lane());
 
     for keys in cut(overlap(&keys, &seen), KEY_TILE) {
         let users = strips.iter().filter(|strip| strip.mask.tile(&keys).is_some()).count();
@@ -151,39 +150,29 @@ pub(super) fn attend<T: Real>(
                 context.packed(q.rows, spec.k.width, spec.k.width * spec.q_dtype.size());
             }
 
-            let index = TileIndex { context, queries: &strip.queries, tile: &tile, layout, visible };
-            let scores = &mut ScoreTile::new(scores, tile.keys.clone(), width);
-            let (mut max_then_rescale, is_plain) = ([T::HIDDEN; MAX_STRIP], index.is_plain());
-            let max = is_plain.then_some(&mut max_then_rescale);
             if strip.beside == 0 {
                 let (rows, next) =
                     if queries.abreast > 1 { (queries, None) } else { (&strip.queries, later.first()) };
                 let lists = list_first_uses(context, (rows, &strip.mask.keys), next, &tile, first_uses);
                 for_rows = Lookahead::new(lists, queries.abreast * count * width * per_score);
             }
-            match for_rows.is_none() {
-                true => product.qk(packer, &k, &q, scores, max, for_next_tile),
-                false => product.qk(packer, &k, &q, scores, max, &mut for_rows),
-            }
-            context.multiplied(Loop::Qk, context.k.source, [width, count, k.fetched(count)]);
-
-            let lines = scores.lines();
-            if !is_plain {
-                index.apply_ops(lines, None);
-                index.apply_mask(lines, by_query, by_key);
-                routines.column_max(lines, width, &mut max_then_rescale);
-            }
-            product.exponentiate(context, scores, &mut softmax[number], &mut max_then_rescale);
-            index.apply_dropout(scores.lines());
-            context.exponentiated(count * width, &tile);
-
-            let rescale = std::mem::replace(&mut strip.started, true).then_some(&max_then_rescale);
             let sums = match strip.sums_by_query {
                 true => Sums::ByQuery(&mut result.weighted[strip.first * v_stride..], strip.queries.len()),
                 false => Sums::ByElement(&mut sums[lane * v_stride..]),
             };
-            product.pv(packer, &mut v, scores, rescale, sums, for_next_tile);
-            context.multiplied(Loop::Pv, context.v.source, [width, count, v.fetched(count)]);
+            let step = TileStep {
+                index: &TileIndex { context, queries: &strip.queries, tile: &tile, layout, visible },
+                q: &q,
+                k: &mut k,
+                v: &mut v,
+                scores: ScoreTile::new(scores, tile.keys.clone(), width),
+                by_query,
+                by_key,
+                softmax: &mut softmax[number],
+                sums,
+                has_sums: std::mem::replace(&mut strip.started, true),
+            };
+            product.step(packer, step, &mut for_rows, for_next_tile);
         }
     }
 

@@ -15,7 +15,7 @@ use crate::exec::Room;
 use crate::isa::KEY_TILE;
 use crate::kv::Sequence;
 use crate::mask::Queries;
-use crate::plan::{Kernel, Method};
+use crate::plan::{Method, Phase};
 
 /// Columns of the values whose left-out keys are gathered at once.
 const COLUMNS: usize = 64;
@@ -29,13 +29,19 @@ pub(super) fn attend<T: Real>(
     room: &mut Room<'_>,
     result: &mut State<'_, T>,
 ) {
-    let (routines, rows, product) = (context.routines, queries.len(), product::of::<T>(method.product()));
+    let (routines, rows, product) = (context.routines, queries.len(), product::of::<T>(method.kernel));
     for filter in [Filter::All, Filter::Below(product.largest())] {
-        match method.kernel {
-            Kernel::Decode(product) => {
-                decode::attend(context, queries, keys.clone(), (product, filter), buffers, room, result)
-            }
-            Kernel::Prefill(_) => {
+        match method.phase {
+            Phase::Decode => decode::attend(
+                context,
+                queries,
+                keys.clone(),
+                (method.kernel.product(), filter),
+                buffers,
+                room,
+                result,
+            ),
+            Phase::Prefill => {
                 prefill::attend(context, queries, keys.clone(), (method, filter), buffers, room, result)
             }
         }
@@ -66,7 +72,8 @@ pub(super) fn attend<T: Real>(
     if (0..rows).any(|row| failed(result, row)) {
         let fallback = std::mem::take(&mut buffers.fallback);
         let mut exact = result.shape().over(fallback);
-        attend(context, queries, keys, method.in_floats(), buffers, room, &mut exact);
+        let in_floats = Method { kernel: context.geometry.floats, ..method };
+        attend(context, queries, keys, in_floats, buffers, room, &mut exact);
         for row in 0..rows {
             if failed(result, row) {
                 result.values(row).copy_from_slice(exact.values(row));

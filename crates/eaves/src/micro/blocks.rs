@@ -20,13 +20,16 @@ pub(super) unsafe fn widen<S: Simd, B: BlockFormat>(
         for index in 0..rows.width() {
             // SAFETY: the caller's promise, and each field of a layout lies within its block.
             unsafe {
-                let (block, to) = (start.offset(index as isize * rows.step()), to.add(row * stride + index * BLOCK));
+                let (block, to) =
+                    (start.offset(index as isize * rows.step()), to.add(row * stride + index * BLOCK));
                 let scale = simd.mul(simd.splat_f16(block), factor);
                 for first in (0..BLOCK / S::LANES).map(|vector| vector * S::LANES) {
                     let levels = levels::<S, B>(simd, block, first);
                     // The product is exact, so it makes no difference whether the addition is fused.
                     let numbers = match B::LAYOUT.minimum {
-                        Some(at) => simd.mul_add(levels, scale, simd.mul(simd.splat_f16(block.add(at)), factor)),
+                        Some(at) => {
+                            simd.mul_add(levels, scale, simd.mul(simd.splat_f16(block.add(at)), factor))
+                        }
                         None => simd.mul(levels, scale),
                     };
                     simd.store(to.add(first), numbers);

@@ -192,7 +192,9 @@ unsafe fn flags<S: Simd>(simd: S, rows: &Rows<'_>, row: *const u8, key: usize, f
                 DType::Bool => [simd.nonzero_bits(&*from.cast()); 2].into(),
                 DType::BF16 => compare(simd, from.cast(), hidden_bits!(bf16, BF16, bf16::from_f64_const)),
                 DType::F16 => compare(simd, from.cast(), hidden_bits!(f16, F16, f16::from_f64_const)),
-                DType::F64 | DType::F8E4M3 | DType::F8E5M2 | DType::I32 | DType::I64 | any_block!() => fault(),
+                DType::F64 | DType::F8E4M3 | DType::F8E5M2 | DType::I32 | DType::I64 | any_block!() => {
+                    fault()
+                }
             };
             return (visible >> (key - first), zero >> (key - first));
         }

@@ -11,7 +11,7 @@
 use std::ops::Range;
 
 use super::cost::{Budget, RowCosts, nearest, pair_work, task_limit};
-use super::method::{BLOCK_STRIPS, Kernel, Method};
+use super::method::{BLOCK_STRIPS, Method, Phase};
 use crate::base::{MOST_ROWS, Result, cut, push, reserve};
 use crate::exec::threads_worth_waking;
 use crate::isa::{Geometry, KEY_TILE};
@@ -289,13 +289,11 @@ impl Units<'_> {
 
     /// As many groups as fit, divide an item's evenly and leave each thread a few chunks of keys.
     fn abreast(&self, method: &Method, rows: usize, keys: usize) -> usize {
-        let fitting = match method.kernel {
+        let fitting = match method.phase {
             _ if !self.heads_are_alike => 1,
-            Kernel::Decode(_) => {
-                self.key_bytes.map_or(1, |bytes| (ABREAST_BYTES / bytes).min(MAX_STRIP / rows))
-            }
-            Kernel::Prefill(_) if rows > method.strip || keys > KEY_TILE => 1,
-            Kernel::Prefill(_) => (ABREAST_ELEMENTS / self.width / self.geometry.padded(rows))
+            Phase::Decode => self.key_bytes.map_or(1, |bytes| (ABREAST_BYTES / bytes).min(MAX_STRIP / rows)),
+            Phase::Prefill if rows > method.strip || keys > KEY_TILE => 1,
+            Phase::Prefill => (ABREAST_ELEMENTS / self.width / self.geometry.padded(rows))
                 .min(MOST_ROWS / rows.max(keys))
                 .min(BLOCK_STRIPS),
         };
@@ -344,9 +342,9 @@ impl Cutter {
         let block = |rows: usize| {
             let (step, spare) =
                 if rows > 2 * strip || least == strip { (strip, self.lanes) } else { (least, 0) };
-            let start = match unit.method.kernel {
-                Kernel::Decode(_) => 0,
-                Kernel::Prefill(_) => block_start(end, rows.max(step), step, spare),
+            let start = match unit.method.phase {
+                Phase::Decode => 0,
+                Phase::Prefill => block_start(end, rows.max(step), step, spare),
             };
             let queries = Queries { rows: start..end, ..whole.queries };
             Task {

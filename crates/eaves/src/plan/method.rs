@@ -1,9 +1,9 @@
-//! The choice of kernel and of product.
+//! The choice of kernel and of phase.
 //!
 //! It depends on an item's own shape and never on the batch or the threads, which keeps the bits stable.
 
 use crate::base::DType;
-use crate::isa::{Geometry, Product};
+use crate::isa::{Geometry, Kernel, Product};
 use crate::micro::MAX_STRIP;
 use crate::spec::{Compute, Spec};
 
@@ -16,18 +16,20 @@ const VECTORS_FOR_A_SCORE: usize = 5;
 /// What prefill spends on fetching a key apart from its products, in rows of products.
 const PREFILL_EXTRA_ROWS: usize = 3;
 
+/// The two ways through a tile of keys.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Kernel {
+pub(crate) enum Phase {
     /// A row's elements fill the lanes.
-    Decode(Product),
+    Decode,
     /// Queries fill the lanes.
-    Prefill(Product),
+    Prefill,
 }
 
 /// How an item is computed.
 #[derive(Clone, Copy)]
 pub(crate) struct Method {
-    pub kernel: Kernel,
+    pub kernel: &'static Kernel,
+    pub phase: Phase,
     /// The most rows that go through a tile of keys together.
     pub strip: usize,
     /// Keys are summed in chunks that start at multiples of this, and the chunks merged in order. That
@@ -36,50 +38,41 @@ pub(crate) struct Method {
 }
 
 impl Method {
-    /// For an item of this many queries.
+    /// Chooses for an item of this many queries.
     pub fn choose(spec: &Spec<'_>, geometry: &Geometry, queries: usize) -> Self {
         let rows = queries * spec.group;
-        let product = allowed(spec, geometry, rows);
-        let kernel = if prefills(product, spec, geometry, rows) {
-            Kernel::Prefill(product)
-        } else if decodes(product, spec, geometry, rows) {
-            Kernel::Decode(product)
-        } else if decodes(Product::Float, spec, geometry, rows) {
-            Kernel::Decode(Product::Float)
+        let wanted = wanted(spec, geometry, rows);
+        let fits = spec.k.width <= wanted.product().widest();
+        let (kernel, phase) = if fits && prefill_pays(wanted, spec, rows) {
+            (wanted, Phase::Prefill)
+        } else if decodes(wanted, spec, geometry, rows) {
+            (wanted, Phase::Decode)
+        } else if fits && geometry.forced == Some(wanted) {
+            (wanted, Phase::Prefill)
+        } else if decodes(geometry.floats, spec, geometry, rows) {
+            (geometry.floats, Phase::Decode)
         } else {
-            Kernel::Prefill(Product::Float)
+            (geometry.floats, Phase::Prefill)
         };
-        let strip = match kernel {
-            Kernel::Decode(_) => MAX_STRIP,
-            Kernel::Prefill(product) => geometry.strip(product),
+        let strip = match phase {
+            Phase::Decode => MAX_STRIP,
+            Phase::Prefill => kernel.strip,
         };
-        Self { kernel, strip, chunk: if rows <= MAX_STRIP { 512 } else { 2048 } }
+        Self { kernel, phase, strip, chunk: if rows <= MAX_STRIP { 512 } else { 2048 } }
     }
 
     /// Whether the caller's choice lets a product round q or k.
     pub fn may_round_scores(spec: &Spec<'_>, geometry: &Geometry) -> bool {
-        let product = Product::named_by(spec.variant.compute);
-        geometry.has(product) && !is_exact(product, spec)
-    }
-
-    pub fn product(&self) -> Product {
-        let (Kernel::Decode(product) | Kernel::Prefill(product)) = self.kernel;
-        product
+        named(spec, geometry).is_some_and(|kernel| !is_exact(kernel.product(), spec))
     }
 
     pub fn decodes(&self) -> bool {
-        matches!(self.kernel, Kernel::Decode(_))
-    }
-
-    /// The same, with products of floats.
-    pub fn in_floats(self) -> Self {
-        let kernel = if self.decodes() { Kernel::Decode } else { Kernel::Prefill }(Product::Float);
-        Self { kernel, ..self }
+        self.phase == Phase::Decode
     }
 
     /// The most rows in a block, but for a last vector of them.
     pub(super) fn block_rows(&self, width: usize) -> usize {
-        let fitting = (self.product().block_elements() / width).next_multiple_of(self.strip);
+        let fitting = (self.kernel.block_elements / width).next_multiple_of(self.strip);
         fitting.clamp(self.strip, (BLOCK_STRIPS - 1) * self.strip)
     }
 }
@@ -88,17 +81,27 @@ fn is_exact(product: Product, spec: &Spec<'_>) -> bool {
     [spec.q_dtype, spec.k.dtype, spec.v.dtype].into_iter().all(|dtype| product.holds_exactly(dtype))
 }
 
-/// The narrowest product that the caller's choice allows and the back end has.
-fn allowed(spec: &Spec<'_>, geometry: &Geometry, rows: usize) -> Product {
+/// The kernel that the caller has asked for, by its product or by force, if the back end has it.
+fn named(spec: &Spec<'_>, geometry: &Geometry) -> Option<&'static Kernel> {
+    match spec.variant.compute {
+        Compute::Auto => geometry.forced,
+        compute => geometry.kernel_for(Product::named_by(compute)),
+    }
+}
+
+/// The kernel with the narrowest product that the caller's choice allows.
+fn wanted(spec: &Spec<'_>, geometry: &Geometry, rows: usize) -> &'static Kernel {
     // bf16 products always flush denormals.
     let bf16_is_exact = is_exact(Product::Bf16, spec) && !spec.variant.keep_denormals;
-    let product = match spec.variant.compute {
-        Compute::Auto if bf16_is_exact && geometry.bf16_pays && rows >= ARITHMETIC_ROWS => Product::Bf16,
+    let by_default = || match spec.variant.compute {
+        Compute::Auto if bf16_is_exact && rows >= ARITHMETIC_ROWS => {
+            geometry.faster_kernel_for(Product::Bf16)
+        }
         // Their error is far below that of the blocks themselves.
-        Compute::Auto if blocks(spec) > 0 => Product::Int16,
-        compute => Product::named_by(compute),
+        Compute::Auto if blocks(spec) > 0 => geometry.faster_kernel_for(Product::Int16),
+        _ => None,
     };
-    if geometry.has(product) { product } else { Product::Float }
+    named(spec, geometry).or_else(by_default).unwrap_or(geometry.floats)
 }
 
 /// How many of k and v are stored in blocks.
@@ -106,36 +109,33 @@ fn blocks(spec: &Spec<'_>) -> usize {
     usize::from(spec.k.dtype.is_block()) + usize::from(spec.v.dtype.is_block())
 }
 
-/// Whether prefill takes this paired product.
-fn prefills(product: Product, spec: &Spec<'_>, geometry: &Geometry, rows: usize) -> bool {
-    let may_round = match product {
+/// Whether a paired kernel's prefill is allowed, and repays its packing.
+fn prefill_pays(kernel: &Kernel, spec: &Spec<'_>, rows: usize) -> bool {
+    let may_round = match kernel.product() {
         Product::Float => false,
         Product::Bf16 => true,
         Product::Int16 => spec.variant.compute == Compute::Int16 || blocks(spec) == 2,
     };
-    may_round
-        && rows >= product.pays_from(geometry.on_matrix_unit(product))
-        && spec.k.width <= product.widest()
+    may_round && rows >= kernel.break_even
 }
 
-/// Whether decode takes this product. It multiplies 16-bit numbers only where they need no packing.
-fn decodes(product: Product, spec: &Spec<'_>, geometry: &Geometry, rows: usize) -> bool {
-    match product {
+/// Whether decode takes this kernel. It multiplies 16-bit numbers only where they need no packing.
+fn decodes(kernel: &Kernel, spec: &Spec<'_>, geometry: &Geometry, rows: usize) -> bool {
+    match kernel.product() {
+        _ if !kernel.decodes || rows > MAX_STRIP => false,
         // Decode adds each score across the lanes, and prefill pays for whole vectors of rows.
         Product::Float => {
             let (width, lanes) = (spec.k.width + spec.v.width, geometry.lanes);
             let prefill = (geometry.padded(rows) + PREFILL_EXTRA_ROWS) * width;
-            rows <= MAX_STRIP && rows * (width + VECTORS_FOR_A_SCORE * lanes) <= prefill
+            rows * (width + VECTORS_FOR_A_SCORE * lanes) <= prefill
         }
-        // Beside a matrix unit, the vectors' own bf16 products are no faster than f32.
-        Product::Bf16 if geometry.on_matrix_unit(product) => false,
         Product::Bf16 => [spec.k, spec.v].iter().all(|kv| {
             kv.dtype == DType::BF16 && kv.width >= 2 * geometry.lanes && kv.width.is_multiple_of(2)
         }),
         Product::Int16 => match blocks(spec) {
             0 => false,
-            1 => decodes(Product::Float, spec, geometry, rows),
-            _ => rows <= MAX_STRIP,
+            1 => decodes(geometry.floats, spec, geometry, rows),
+            _ => true,
         },
     }
 }

@@ -14,5 +14,5 @@ mod tests;
 
 pub(crate) use backward::{Block, Rounds, Sharing};
 pub(crate) use forward::{Schedule, Split, Storage, Task};
-pub(crate) use method::{Kernel, Method};
+pub(crate) use method::{Method, Phase};
 pub(crate) use summarise::{summarise, summarise_blocks};

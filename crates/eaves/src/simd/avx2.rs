@@ -145,8 +145,11 @@ impl Simd for Avx2 {
                 return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(look_up_nibbles(bytes, high, levels)));
             };
             let bytes = _mm256_cvtepu8_epi32(bytes);
-            let nibbles =
-                if high { _mm256_srli_epi32::<4>(bytes) } else { _mm256_and_si256(bytes, _mm256_set1_epi32(15)) };
+            let nibbles = if high {
+                _mm256_srli_epi32::<4>(bytes)
+            } else {
+                _mm256_and_si256(bytes, _mm256_set1_epi32(15))
+            };
             _mm256_cvtepi32_ps(_mm256_add_epi32(nibbles, _mm256_set1_epi32(first.into())))
         }
     }
@@ -361,8 +364,11 @@ impl Integers<Avx2> for Int16 {
                 return _mm256_castsi256_ps(_mm256_cvtepi8_epi16(look_up_nibbles(bytes, high, levels)));
             };
             let bytes = _mm256_cvtepu8_epi16(bytes);
-            let nibbles =
-                if high { _mm256_srli_epi16::<4>(bytes) } else { _mm256_and_si256(bytes, _mm256_set1_epi16(15)) };
+            let nibbles = if high {
+                _mm256_srli_epi16::<4>(bytes)
+            } else {
+                _mm256_and_si256(bytes, _mm256_set1_epi16(15))
+            };
             _mm256_castsi256_ps(_mm256_add_epi16(nibbles, _mm256_set1_epi16(lowest.into())))
         }
     }

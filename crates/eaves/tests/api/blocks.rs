@@ -1,8 +1,6 @@
 //! Keys and values in ggml's block formats.
 
-use eaves::{
-    Compute, DType, ErrorKind, Gradients, KvCache, Options, Q4_0, Q8_0, Saved, View, ViewMut,
-};
+use eaves::{Compute, DType, ErrorKind, Gradients, KvCache, Options, Q4_0, Q8_0, Saved, View, ViewMut};
 use proptest::prelude::*;
 
 use crate::case::{Case, label};
@@ -203,7 +201,8 @@ fn a_cache_quantises_as_it_appends() {
     let (tokens, q) =
         (View::new(&numbers, &shape).unwrap(), View::new(&numbers[..256], &[1, 4, 1, 64]).unwrap());
     let backend = eaves::default_backend().unwrap();
-    let reals = for_each_format!(|B| Vec::from_iter(quantised::<B>(&numbers, backend).iter().flat_map(B::to_f32)));
+    let reals =
+        for_each_format!(|B| Vec::from_iter(quantised::<B>(&numbers, backend).iter().flat_map(B::to_f32)));
     for (&dtype, real) in DType::BLOCKS.iter().zip(reals) {
         let mut cache = KvCache::new(1, 2, 64, 64, dtype).unwrap();
         cache.append(&tokens, &tokens, None).unwrap();

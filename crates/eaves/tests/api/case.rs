@@ -136,18 +136,16 @@ impl Case {
         }
     }
 
-    /// Options that force each back end and compute type that these inputs allow.
+    /// Options that force each kernel of this CPU, or for f64 each back end.
     pub fn paths(&self) -> Vec<Options<'static>> {
-        let allowed = |&compute: &Compute| match self.types.q {
-            DType::F64 => compute == Compute::Auto,
-            // Elsewhere, auto is f32 again.
-            dtype => compute != Compute::Auto || dtype == DType::BF16,
-        };
-        let paths_of = |backend: eaves::Backend| {
-            let compute_types = backend.compute_types().into_iter().filter(allowed);
-            compute_types.map(move |compute| Options::new().backend(backend).compute(compute))
-        };
-        eaves::backends().into_iter().flat_map(paths_of).collect()
+        let on = |backend| Options::new().backend(backend);
+        let forced = eaves::available_kernels().into_iter().map(|kernel| Options::new().kernel(kernel));
+        match self.types.q {
+            DType::F64 => eaves::backends().into_iter().map(on).collect(),
+            // Here the planner has a choice of its own to make.
+            DType::BF16 => forced.chain([Options::new()]).collect(),
+            _ => forced.collect(),
+        }
     }
 
     pub fn empty_outputs(&self) -> Answer {
@@ -181,7 +179,7 @@ impl Answer {
 }
 
 pub fn label(plan: &Plan) -> String {
-    format!("{} {} {}", plan.backend, plan.compute, plan.kernel)
+    format!("{} {}", plan.kernel_name, plan.kernel)
 }
 
 /// For values of about one. Rounding a logit costs more the larger it is.

@@ -91,7 +91,9 @@ impl Block for Q4_1 {
     }
 
     fn values(&self) -> Vec<f64> {
-        codes(self.codes, [0; 4]).map(|code| plus(self.minimum, number(self.scale) * f64::from(code))).collect()
+        codes(self.codes, [0; 4])
+            .map(|code| plus(self.minimum, number(self.scale) * f64::from(code)))
+            .collect()
     }
 }
 
@@ -136,6 +138,8 @@ impl Block for IQ4_NL {
 
     fn values(&self) -> Vec<f64> {
         let levels = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
-        codes(self.codes, [0; 4]).map(|code| number(self.scale) * f64::from(levels[usize::from(code)])).collect()
+        codes(self.codes, [0; 4])
+            .map(|code| number(self.scale) * f64::from(levels[usize::from(code)]))
+            .collect()
     }
 }

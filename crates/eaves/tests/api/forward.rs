@@ -240,7 +240,7 @@ fn merging_parts_gives_the_whole() {
     for_all(80, (cases(strategy::small()), 1..4_usize), |(mut case, parts)| {
         case.variant.mask = None;
         let whole = case.inputs();
-        let (keys, path) = (case.sizes.keys, &case.paths()[usize::from(case.types.q == DType::BF16)]);
+        let (keys, path) = (case.sizes.keys, &Options::new().compute(eaves::Compute::F32));
         let part = |part| {
             let mask =
                 Tensor::from_fn(DType::Bool, &[keys], Layout::RowMajor, |key| f64::from(key % parts == part));

@@ -1,4 +1,4 @@
-//! The public interface against a plain f64 reference, on every back end and compute type of this CPU.
+//! The public interface against a plain f64 reference, with every kernel of this CPU.
 //!
 //! One program, so that an emulator boots once.
 
@@ -18,6 +18,7 @@ mod emulated;
 mod errors;
 mod faint;
 mod forward;
+mod kernels;
 mod known_answers;
 #[cfg(target_pointer_width = "64")]
 mod limits;

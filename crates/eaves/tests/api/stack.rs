@@ -45,7 +45,9 @@ fn a_block_mask_over_transposed_keys_that_hold_nan() {
 
 #[test]
 fn a_cache_in_floats_and_in_blocks() {
-    for (queries, dtype) in [1, 70].into_iter().flat_map(|n| [DType::F16, DType::Q4_0, DType::Q5_1].map(|t| (n, t))) {
+    for (queries, dtype) in
+        [1, 70].into_iter().flat_map(|n| [DType::F16, DType::Q4_0, DType::Q5_1].map(|t| (n, t)))
+    {
         let inputs = Case::plain([1, 4, 2, queries, 200, 32, 32]).inputs();
         for path in inputs.case.paths() {
             assert_same_on_a_small_stack(&|| {

@@ -179,6 +179,9 @@ fn call(seed: u64, scatters: bool) -> Record {
     let backend = d.pick(&eaves::backends());
     let mut o = Options::new().backend(backend).threads(if scatters { 3 } else { 1 });
     o = set(o, d.sometimes(|d| d.pick(&backend.compute_types())), Options::compute);
+    let kernels =
+        Vec::from_iter(eaves::available_kernels().into_iter().filter(|kernel| kernel.backend() == backend));
+    o = set(o, d.sometimes(|d| d.pick(&kernels)), Options::kernel);
     o = o.causal(d.one_in(3)).window(left, right).flush_denormals(!d.one_in(5));
     o = o.dropout(d.sometimes(|d| d.mostly(0.5, &[1.0, -0.5, f64::NAN])).unwrap_or(0.0), seed);
     o = set(o, d.sometimes(|d| d.mostly(-0.25, &[0.0, f64::NAN, f64::INFINITY])), Options::scale);

@@ -21,7 +21,12 @@ pub struct IQ4_NL {
 
 impl BlockFormat for IQ4_NL {
     const NAME: &str = "iq4_nl";
-    const LAYOUT: Layout = Layout { minimum: None, fifth_bits: None, codes: offset_of!(Self, codes), nibbles: Some(Levels::listed(LEVELS)) };
+    const LAYOUT: Layout = Layout {
+        minimum: None,
+        fifth_bits: None,
+        codes: offset_of!(Self, codes),
+        nibbles: Some(Levels::listed(LEVELS)),
+    };
     /// The fit makes the scale less than 1.15 times the peak's share of 127.
     const RANGE: f64 = 110.0;
 

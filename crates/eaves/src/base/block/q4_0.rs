@@ -16,7 +16,12 @@ pub struct Q4_0 {
 
 impl BlockFormat for Q4_0 {
     const NAME: &str = "q4_0";
-    const LAYOUT: Layout = Layout { minimum: None, fifth_bits: None, codes: offset_of!(Self, codes), nibbles: Some(Levels::counting_from(-8)) };
+    const LAYOUT: Layout = Layout {
+        minimum: None,
+        fifth_bits: None,
+        codes: offset_of!(Self, codes),
+        nibbles: Some(Levels::counting_from(-8)),
+    };
     const RANGE: f64 = 8.0;
 
     #[inline(always)]

@@ -18,7 +18,12 @@ pub struct Q4_1 {
 
 impl BlockFormat for Q4_1 {
     const NAME: &str = "q4_1";
-    const LAYOUT: Layout = Layout { minimum: Some(offset_of!(Self, minimum)), fifth_bits: None, codes: offset_of!(Self, codes), nibbles: Some(Levels::counting_from(0)) };
+    const LAYOUT: Layout = Layout {
+        minimum: Some(offset_of!(Self, minimum)),
+        fifth_bits: None,
+        codes: offset_of!(Self, codes),
+        nibbles: Some(Levels::counting_from(0)),
+    };
     /// Any number may become the minimum.
     const RANGE: f64 = 1.0;
 

@@ -18,7 +18,12 @@ pub struct Q5_0 {
 
 impl BlockFormat for Q5_0 {
     const NAME: &str = "q5_0";
-    const LAYOUT: Layout = Layout { minimum: None, fifth_bits: Some(offset_of!(Self, fifth_bits)), codes: offset_of!(Self, codes), nibbles: Some(Levels::counting_from(-16)) };
+    const LAYOUT: Layout = Layout {
+        minimum: None,
+        fifth_bits: Some(offset_of!(Self, fifth_bits)),
+        codes: offset_of!(Self, codes),
+        nibbles: Some(Levels::counting_from(-16)),
+    };
     const RANGE: f64 = 16.0;
 
     #[inline(always)]

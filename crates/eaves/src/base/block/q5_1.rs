@@ -20,7 +20,12 @@ pub struct Q5_1 {
 
 impl BlockFormat for Q5_1 {
     const NAME: &str = "q5_1";
-    const LAYOUT: Layout = Layout { minimum: Some(offset_of!(Self, minimum)), fifth_bits: Some(offset_of!(Self, fifth_bits)), codes: offset_of!(Self, codes), nibbles: Some(Levels::counting_from(0)) };
+    const LAYOUT: Layout = Layout {
+        minimum: Some(offset_of!(Self, minimum)),
+        fifth_bits: Some(offset_of!(Self, fifth_bits)),
+        codes: offset_of!(Self, codes),
+        nibbles: Some(Levels::counting_from(0)),
+    };
     /// Any number may become the minimum.
     const RANGE: f64 = 1.0;
 

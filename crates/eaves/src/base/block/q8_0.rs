@@ -15,7 +15,8 @@ pub struct Q8_0 {
 
 impl BlockFormat for Q8_0 {
     const NAME: &str = "q8_0";
-    const LAYOUT: Layout = Layout { minimum: None, fifth_bits: None, codes: offset_of!(Self, codes), nibbles: None };
+    const LAYOUT: Layout =
+        Layout { minimum: None, fifth_bits: None, codes: offset_of!(Self, codes), nibbles: None };
     const RANGE: f64 = 127.0;
 
     /// Scales the largest magnitude to 127, and rounds halves away from zero.

@@ -21,14 +21,14 @@ use std::ops::Range;
 use super::{Backward, sums};
 use crate::base::{Real, Result, Rows, SparseSum, cut, overlap};
 use crate::exec::{Room, Scratch, workspace};
-use crate::isa::{KEY_TILE, Product};
+use crate::isa::KEY_TILE;
 use crate::kernel::blocks::Visible;
 use crate::kernel::product::{self, Floats, PackedStrip, Packer, Panel, Qk, ScoreTile, Sums, ToKeys};
 use crate::kernel::profile::{Loop, Stopwatch};
 use crate::kernel::score::saved_tiles;
 use crate::kernel::tile::{ScoreLayout, TileIndex};
 use crate::kernel::{Context, Filter};
-use crate::mask::{Queries, StripMask};
+use crate::mask::{Band, Queries, StripMask};
 use crate::micro::{Lookahead, MAX_STRIP};
 use crate::plan::{Block, Method};
 
@@ -119,19 +119,19 @@ impl<T: Real> Backward<'_, T> {
     pub unsafe fn run(&self, block: &Block, parameters: &mut SparseSum, scratch: &mut Scratch) -> Result<()> {
         let (spec, watch) = (self.inputs.mask.spec, Stopwatch::start(self.profile));
         for item in block.items.clone() {
+            let method = Method::choose(spec, self.geometry, Band::new(spec, item).queries);
             for first_head in block.groups.clone().map(|index| index * spec.group) {
-                let context =
-                    &Context::new(self.isa, &self.inputs, item, self.inputs.unit(item, first_head), &watch);
-                let method = Method::choose(spec, &context.geometry, context.mask.band.queries);
-                let _configured = self.isa.gemm(method.product()).configure();
+                let operands = self.inputs.unit(item, first_head);
+                let context = &Context::new((self.isa, method.kernel), &self.inputs, item, operands, &watch);
+                let _configured = context.micro.configure();
                 let unit = Unit {
                     backward: self,
                     context,
                     first_head,
                     is_first: block.is_first,
-                    scoring: product::scores_of(method.kernel),
-                    product: product::gradients_of(method.kernel, self.saved.d_out.dtype()),
-                    per_lane: method.product().per_lane(),
+                    scoring: product::scores_of(&method),
+                    product: product::gradients_of(&method, self.saved.d_out.dtype()),
+                    per_lane: method.kernel.product().per_lane(),
                     strides: [spec.k.width, spec.v.width].map(|width| context.padded(width)),
                 };
                 // SAFETY: the caller's promise.
@@ -154,7 +154,7 @@ impl<'s, T: Real> Unit<'s, T> {
     }
 
     fn lengths(&self, keys: usize) -> Workspace<usize> {
-        let ([k_stride, v_stride], strip) = (self.strides, self.context.geometry.strip(Product::Float));
+        let ([k_stride, v_stride], strip) = (self.strides, self.context.geometry.floats.strip);
         let (tile, widest) = ((KEY_TILE + 2) * strip, k_stride.max(v_stride));
         Workspace {
             scores: tile,
@@ -197,9 +197,7 @@ impl<'s, T: Real> Unit<'s, T> {
         // Each strip runs once the next is known, so that it can prefetch that one.
         let mut waiting = None;
         for [rows, keys] in block.parts() {
-            for strip in
-                self.queries(rows).strips(context.geometry.strip(Product::Float), context.geometry.lanes)
-            {
+            for strip in self.queries(rows).strips(context.geometry.floats.strip, context.geometry.lanes) {
                 let mut mask = context.mask.strip(&strip, keys.start);
                 let Some(keys) = mask.narrow(&keys) else { continue };
                 mask.keys = keys;

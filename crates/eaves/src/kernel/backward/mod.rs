@@ -7,7 +7,7 @@ mod sums;
 use super::Inputs;
 use super::profile::Profile;
 use crate::base::{Layout, Tensor, TensorMut, ViewMut};
-use crate::isa::Isa;
+use crate::isa::{Geometry, Isa};
 use crate::spec::Spec;
 
 /// The forward call's results, and their gradients.
@@ -58,6 +58,8 @@ impl<'a> GradientBuffers<'a> {
 /// A backward call that is ready to run.
 pub(crate) struct Backward<'a, T: 'static> {
     pub isa: &'static Isa<T>,
+    /// The call's own, with any kernel that it forces.
+    pub geometry: &'a Geometry,
     pub inputs: Inputs<'a>,
     pub saved: &'a SavedTensors<'a>,
     pub gradients: &'a GradientBuffers<'a>,

@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use super::{PackedStrip, Packer, Panel, Pv, Qk, ScoreTile, Sums, ToKeys};
 use crate::base::{Matrix, Real, Rows};
-use crate::isa::Product;
 use crate::kernel::{Context, Filter};
 use crate::kv::Sequence;
 use crate::micro::{Gemm, Lanes, Lookahead, MAX_STRIP, OnlineSoftmax, TRANSPOSED_AT_ONCE};
@@ -56,8 +55,7 @@ impl<T: Real> Qk<T> for Floats {
         max: Option<&mut Lanes<T>>,
         ahead: &mut Lookahead<'_>,
     ) {
-        let (kernel, k, width) =
-            (packer.context.isa.gemm(Product::Float), k.lines(k.own(&scores.keys)), scores.width);
+        let (kernel, k, width) = (packer.context.floats, k.lines(k.own(&scores.keys)), scores.width);
         let mut run = |columns: Range<usize>, rescale: Option<&Lanes<T>>, max: Option<&mut Lanes<T>>| {
             let mut gemm = Gemm::new(
                 k.slice_columns(columns.clone()),
@@ -129,7 +127,7 @@ impl<T: Real> Pv<T> for Floats {
         let (v, width) = (v.lines(v.own(&weights.keys)), weights.width);
         let mut gemm =
             sums.gemm(v, Matrix::new(weights.lines(), v.shape()[0], width, width), [rescale, None]);
-        packer.context.isa.gemm(Product::Float).multiply(&mut gemm, ahead);
+        packer.context.floats.multiply(&mut gemm, ahead);
     }
 }
 
@@ -147,6 +145,6 @@ impl<T: Real> ToKeys<T> for Floats {
         let (keys, width, ones) = (tile.keys.len(), tile.width, [T::ONE; MAX_STRIP]);
         let mut gemm = Gemm::new(Matrix::new(tile.lines(), keys, count, width), rows, sums, stride);
         gemm.rescale = Some(&ones);
-        context.isa.gemm(Product::Float).multiply(&mut gemm, ahead);
+        context.floats.multiply(&mut gemm, ahead);
     }
 }

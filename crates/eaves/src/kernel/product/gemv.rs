@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::{PackedStrip, Packer, Panel, Qk, ScoreTile};
 use crate::base::{DType, Plane, Real, Rows};
-use crate::isa::{GemmKernel, Product};
+use crate::isa::{Microkernels, Product};
 use crate::kernel::{Context, Filter};
 use crate::kv::{Format, Sequence, Streaming};
 use crate::micro::{DECODE_TILE, Lanes, Lookahead, MAX_STRIP, PackedQueries, Stream, TRANSPOSED_VECTORS};
@@ -22,8 +22,8 @@ impl Gemv {
     }
 
     #[inline]
-    pub(in crate::kernel) fn kernel<T>(self, context: &Context<'_, T>) -> &'static GemmKernel<T> {
-        context.isa.gemm(self.0)
+    pub(in crate::kernel) fn micro<T>(self, context: &Context<'_, T>) -> &'static Microkernels<T> {
+        if self.0 == Product::Float { context.floats } else { context.micro }
     }
 
     /// Packs queries whose scores are to be multiplied by `factor`, and sets what is left of it for each.
@@ -48,7 +48,7 @@ impl Gemv {
             to.as_chunks_mut::<4>().0.iter_mut().for_each(|four| four.swap(1, 2));
         }
         factors.iter_mut().for_each(|each| *each = *each * factor);
-        self.kernel(context).round_in_place(to);
+        self.micro(context).round_in_place(to);
     }
 
     /// From one packed query to the next.
@@ -104,7 +104,7 @@ impl Gemv {
         let stride = context.padded(rows.numbers());
         context.stage(rows, filter, copy, stride);
         if self.0 == Product::Bf16 {
-            self.kernel(context).round_in_place(&mut copy[..rows.starts().len() * stride]);
+            self.micro(context).round_in_place(&mut copy[..rows.starts().len() * stride]);
         }
     }
 
@@ -168,7 +168,7 @@ impl<T: Real> Qk<T> for Gemv {
             let mut list = Rows::new();
             let rows = list.run(&keys, 0, first..first + lines.len() / width);
             let stream = Stream { rows, factor: T::ONE, finite_only: false };
-            self.kernel(context).gemv_qk(&stream, &queries, by_query, ahead);
+            self.micro(context).gemv_qk(&stream, &queries, by_query, ahead);
             context.routines.transpose(by_query, width, DECODE_TILE, by_key);
             lines.copy_from_slice(&by_key[..lines.len()]);
         }

@@ -1,4 +1,4 @@
-//! The two GEMMs of attention, in each [`Product`], with the packing of Q, K, V and P that it needs.
+//! The two GEMMs of attention, for each [`Packing`] of Q, K, V and P.
 //!
 //! Prefill and backward know a product only through [`Qk`] and [`Pv`]. Backward uses them for more than their
 //! names say: `V dO` has the form of `K Q`, and `K' dS` that of `V' P`. Its other two have the form of [`ToKeys`].
@@ -7,6 +7,8 @@ mod float;
 mod gemv;
 mod operands;
 mod paired;
+mod squares;
+mod step;
 #[cfg(test)]
 mod tests;
 
@@ -15,13 +17,14 @@ use std::ops::Range;
 pub(super) use float::Floats;
 pub(super) use gemv::Gemv;
 pub(super) use operands::{PackedStrip, Panel, ScoreTile, Sums, panel_len};
+pub(super) use step::TileStep;
 
 use super::{Context, Filter};
 use crate::base::{DType, Real, Rows};
-use crate::isa::Product;
+use crate::isa::{Kernel, Packing, Product};
 use crate::kv::Sequence;
 use crate::micro::{Lanes, Lookahead, OnlineSoftmax};
-use crate::plan::Kernel;
+use crate::plan::{Method, Phase};
 
 /// A task's context, and a buffer of [`Qk::packing_len`] for a product's own use.
 pub(super) struct Packer<'p, T: 'static> {
@@ -93,7 +96,7 @@ pub(super) trait Pv<T: Real>: Qk<T> {
 
     /// Whether [`Sums::ByQuery`] is the faster way, for a strip that sees `keys` keys in a block of `rows`.
     fn sums_by_query(&self, context: &Context<'_, T>, _rows: usize, keys: usize) -> bool {
-        keys <= context.geometry.few_keys
+        keys <= context.kernel.few_keys
     }
 
     /// Without `rescale`, what `sums` held is dropped.
@@ -106,6 +109,18 @@ pub(super) trait Pv<T: Real>: Qk<T> {
         sums: Sums<'_, T>,
         ahead: &mut Lookahead<'_>,
     );
+
+    /// Takes one strip of prefill through one tile. A kernel that can overlap the softmax with its products does all of
+    /// that here. QK prefetches `for_rows` if that has anything, and PV always `for_next_tile`.
+    fn step(
+        &self,
+        packer: &mut Packer<'_, T>,
+        step: TileStep<'_, '_, T>,
+        for_rows: &mut Lookahead<'_>,
+        for_next_tile: &mut Lookahead<'_>,
+    ) {
+        step.in_sequence(self, packer, for_rows, for_next_tile);
+    }
 }
 
 /// `sums[key][element] += tile rows`, the form of backward's `P dO` and `dS Q`.
@@ -124,31 +139,39 @@ pub(super) trait ToKeys<T: Real>: Pv<T> {
     );
 }
 
+/// f64 has only floats, and saying so keeps a second copy of the others out of the binary.
 #[inline]
-pub(super) fn of<T: Real>(product: Product) -> &'static dyn Pv<T> {
-    // f64 has only floats, and saying so keeps a second copy of the others out of the binary.
-    match if T::is(DType::F64) { Product::Float } else { product } {
-        Product::Float => &Floats,
-        Product::Bf16 => &paired::Bf16,
-        Product::Int16 => &paired::Int16,
+fn packing_of<T: Real>(kernel: &Kernel) -> Packing {
+    if T::is(DType::F64) { Packing::Floats } else { kernel.packing }
+}
+
+#[inline]
+pub(super) fn of<T: Real>(kernel: &Kernel) -> &'static dyn Pv<T> {
+    match packing_of::<T>(kernel) {
+        Packing::Floats => &Floats,
+        Packing::Bf16Pairs => &paired::Bf16,
+        Packing::Bf16Squares => &squares::Bf16Squares,
+        Packing::Int16Pairs => &paired::Int16,
     }
 }
 
-/// The product that gives this kernel's scores, bit for bit.
-pub(super) fn scores_of<T: Real>(kernel: Kernel) -> &'static dyn Qk<T> {
-    match kernel {
-        Kernel::Decode(Product::Float) => &Gemv(Product::Float),
-        Kernel::Decode(Product::Bf16) => &Gemv(Product::Bf16),
-        Kernel::Decode(Product::Int16) => unreachable!("blocks have no gradients"),
-        Kernel::Prefill(product) => of::<T>(product),
+/// The product that gives this method's scores, bit for bit.
+pub(super) fn scores_of<T: Real>(method: &Method) -> &'static dyn Qk<T> {
+    match (method.phase, method.kernel.product()) {
+        (Phase::Decode, Product::Float) => &Gemv(Product::Float),
+        (Phase::Decode, Product::Bf16) => &Gemv(Product::Bf16),
+        (Phase::Decode, Product::Int16) => unreachable!("blocks have no gradients"),
+        (Phase::Prefill, _) => of::<T>(method.kernel),
     }
 }
 
-/// The product of backward's other four GEMMs, after a forward call with this kernel. It rounds only weights and
+/// The product of backward's other four GEMMs, after a forward call with this method. It rounds only weights and
 /// their gradients.
-pub(super) fn gradients_of<T: Real>(kernel: Kernel, d_out: DType) -> &'static dyn ToKeys<T> {
-    match kernel {
-        Kernel::Prefill(Product::Bf16) if d_out == DType::BF16 && !T::is(DType::F64) => &paired::Bf16,
-        Kernel::Prefill(_) | Kernel::Decode(_) => &Floats,
+pub(super) fn gradients_of<T: Real>(method: &Method, d_out: DType) -> &'static dyn ToKeys<T> {
+    match packing_of::<T>(method.kernel) {
+        _ if method.decodes() || d_out != DType::BF16 => &Floats,
+        Packing::Bf16Pairs => &paired::Bf16,
+        Packing::Bf16Squares => &squares::Bf16Squares,
+        Packing::Floats | Packing::Int16Pairs => &Floats,
     }
 }

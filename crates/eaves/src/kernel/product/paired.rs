@@ -18,40 +18,53 @@ use crate::micro::{Gemm, Lanes, Lookahead, MAX_STRIP, OnlineSoftmax, Pairing, TR
 /// Keys that are converted, quantised and paired together, few enough to stay in L1 meanwhile.
 const PAIRING_KEYS: usize = 16;
 
-/// What sets one 16-bit type apart from another.
+/// What sets one packing of 16-bit numbers apart from another. The defaults are those of bf16 on vectors.
 pub(super) trait Paired {
-    const PRODUCT: Product;
-    /// See [`Pv::largest`] and [`Pv::smallest`].
-    const LARGEST: f64;
-    const SMALLEST: Option<f64>;
+    const PRODUCT: Product = Product::Bf16;
+    /// See [`Pv::largest`] and [`Pv::smallest`]. This is halfway from the largest bf16 to infinity.
+    const LARGEST: f64 = f32::from_bits(0x7f7f_8000) as f64;
+    const SMALLEST: Option<f64> = None;
 
     /// Brings each row into the type's range, and records the size of one step of it. `for_dot` is set for Q and K.
     fn quantise<T: Real>(
-        routines: &Routines<T>,
-        rows: &mut [T],
-        stride: usize,
-        for_dot: bool,
-        scales: &mut [T],
-    );
+        _: &Routines<T>,
+        _rows: &mut [T],
+        _stride: usize,
+        _for_dot: bool,
+        _scales: &mut [T],
+    ) {
+    }
 
     /// These scales, if the type has any.
-    fn scales<T>(scales: &[T]) -> Option<&[T]>;
+    fn scales<T>(_scales: &[T]) -> Option<&[T]> {
+        None
+    }
+
+    /// The pairs that a packed key takes, given those that it has.
+    fn key_pairs<T: Real>(_: &Context<'_, T>, pairs: usize) -> usize {
+        pairs
+    }
+
+    /// See [`Pv::sums_by_query`].
+    fn sums_by_query<T: Real>(context: &Context<'_, T>, _rows: usize, keys: usize) -> bool {
+        keys <= context.kernel.few_keys
+    }
+
+    /// These lines of the values, and their weights, as the GEMM for these sums takes them. `spare` has room for the weights.
+    fn operands<'m, T: Real>(
+        _: &Context<'_, T>,
+        (v, lines): (&'m mut Panel<'_, T>, Range<usize>),
+        (weights, width): (&'m [T], usize),
+        _spare: &'m mut [T],
+        _: &Sums<'_, T>,
+    ) -> [Matrix<'m, T>; 2] {
+        [v.lines(lines.clone()), Matrix::new(weights, lines.len(), width, width)]
+    }
 }
 
 pub(super) struct Bf16;
 
-impl Paired for Bf16 {
-    const PRODUCT: Product = Product::Bf16;
-    /// Halfway from the largest bf16 to infinity.
-    const LARGEST: f64 = f32::from_bits(0x7f7f_8000) as f64;
-    const SMALLEST: Option<f64> = None;
-
-    fn quantise<T: Real>(_: &Routines<T>, _: &mut [T], _: usize, _: bool, _: &mut [T]) {}
-
-    fn scales<T>(_: &[T]) -> Option<&[T]> {
-        None
-    }
-}
+impl Paired for Bf16 {}
 
 pub(super) struct Int16;
 
@@ -107,7 +120,7 @@ impl<T: Real, P: Paired> Qk<T> for P {
         scales.fill(T::ONE);
         P::quantise(routines, by_row, 2 * pairs, true, &mut scales[..to.rows]);
         scales.iter_mut().for_each(|scale| *scale = *scale * factor);
-        context.isa.gemm(P::PRODUCT).round_in_place(by_row);
+        context.micro.round_in_place(by_row);
         routines.transpose(by_row, width, pairs, to.data);
     }
 
@@ -120,9 +133,7 @@ impl<T: Real, P: Paired> Qk<T> for P {
     ) {
         let (context, elements, mut list) = (packer.context, from.source.width, Rows::new());
         let own_pairs = elements.div_ceil(2);
-        // A matrix unit would pad the last of a row's pairs anew for each strip.
-        let pairs =
-            if context.geometry.on_matrix_unit(P::PRODUCT) { context.padded(own_pairs) } else { own_pairs };
+        let pairs = P::key_pairs(context, own_pairs);
         if P::PRODUCT == Product::Bf16 && pairs == own_pairs && to.borrow(from, keys.clone(), DType::BF16) {
             return;
         }
@@ -133,7 +144,7 @@ impl<T: Real, P: Paired> Qk<T> for P {
             let rows = &mut to.data[lines.start * stride / 2..][..lines.len() * stride];
             context.stage(from.list(part, &mut list), Filter::All, rows, stride);
             P::quantise(context.routines, rows, stride, true, &mut to.scales[lines.clone()]);
-            context.isa.gemm(P::PRODUCT).round_in_place(rows);
+            context.micro.round_in_place(rows);
             context.packed(lines.len(), elements, 0);
         }
     }
@@ -152,7 +163,7 @@ impl<T: Real, P: Paired> Qk<T> for P {
         gemm.max = max.map(|max| &mut *max);
         gemm.lane_scale = Some(q.scales.first_chunk().expect("room for a strip's scales"));
         gemm.row_scale = P::scales(&k.scales[lines]);
-        packer.context.isa.gemm(P::PRODUCT).multiply(&mut gemm, ahead);
+        packer.context.micro.multiply(&mut gemm, ahead);
     }
 }
 
@@ -178,7 +189,7 @@ impl<T: Real, P: Paired> Pv<T> for P {
         let (stride, first, mut list) = (context.padded(width), keys.start & !1, Rows::new());
         to.reset(first, [(keys.end - first).div_ceil(2), width, stride]);
         let (kernel, may_keep) =
-            (context.isa.gemm(P::PRODUCT), filter == Filter::All && width >= 2 * context.geometry.lanes);
+            (context.micro, filter == Filter::All && width >= 2 * context.geometry.lanes);
         for part in cut(keys, PAIRING_KEYS) {
             let (lead, lines) = (part.start & 1, (part.start - first) / 2..(part.end - first).div_ceil(2));
             let (from, pairs) =
@@ -216,22 +227,12 @@ impl<T: Real, P: Paired> Pv<T> for P {
             return Floats.exponentiate(context, scores, state, max_then_rescale);
         }
         let width = scores.width;
-        context.isa.gemm(P::PRODUCT).exponentiate(
-            scores.whole_pairs(T::HIDDEN),
-            width,
-            state,
-            max_then_rescale,
-        );
+        context.micro.exponentiate(scores.whole_pairs(T::HIDDEN), width, state, max_then_rescale);
         scores.is_paired = true;
     }
 
     fn sums_by_query(&self, context: &Context<'_, T>, rows: usize, keys: usize) -> bool {
-        // A matrix unit needs the weights transposed, or else the values.
-        if context.geometry.on_matrix_unit(P::PRODUCT) {
-            rows <= context.spec.v.width
-        } else {
-            keys <= context.geometry.few_keys
-        }
+        <P as Paired>::sums_by_query(context, rows, keys)
     }
 
     fn pv(
@@ -244,10 +245,10 @@ impl<T: Real, P: Paired> Pv<T> for P {
         ahead: &mut Lookahead<'_>,
     ) {
         let (context, keys, width) = (packer.context, v.own(&weights.keys), weights.width);
-        let (kernel, lines) = (context.isa.gemm(P::PRODUCT), keys.start / 2..keys.end.div_ceil(2));
+        let (kernel, lines) = (context.micro, keys.start / 2..keys.end.div_ceil(2));
         let (steps, mut factors) = (P::scales(&v.scales[2 * lines.start..2 * lines.end]), None);
-        let (first_step, padded_lines) = (weights.keys.start / 2, context.padded(lines.len()));
-        let (paired, transposed) = packer.buffer.split_at_mut(KEY_TILE / 2 * MAX_STRIP);
+        let first_step = weights.keys.start / 2;
+        let (paired, spare) = packer.buffer.split_at_mut(KEY_TILE / 2 * MAX_STRIP);
         let pairs = if weights.is_paired {
             weights.pairs()
         } else {
@@ -261,29 +262,20 @@ impl<T: Real, P: Paired> Pv<T> for P {
             kernel.pack_pairs(&pairing, &mut paired[..lines.len() * width], width);
             paired
         };
-        let mut weights = Matrix::new(pairs, lines.len(), width, width);
-        let values = match (context.geometry.on_matrix_unit(P::PRODUCT), &sums) {
-            (false, _) => v.lines(lines),
-            (true, Sums::ByElement(_)) => v.by_columns(context, lines),
-            (true, Sums::ByQuery(..)) => {
-                context.routines.transpose(pairs, padded_lines, width, transposed);
-                weights = Matrix::new(transposed, width, lines.len(), padded_lines).transposed();
-                v.lines(lines)
-            }
-        };
+        let [values, weights] = P::operands(context, (v, lines), (pairs, width), spare, &sums);
         let mut gemm = sums.gemm(values, weights, [rescale, factors.as_ref().map(|factors| &factors[1])]);
         gemm.first_step = first_step;
         kernel.multiply(&mut gemm, ahead);
     }
 }
 
-/// Here a pair is two neighbouring queries.
-impl<T: Real> ToKeys<T> for Bf16 {
+/// Here a pair is two neighbouring queries. It takes no scales, so only bf16 is used for it.
+impl<T: Real, P: Paired> ToKeys<T> for P {
     fn pack_rows(&self, packer: &mut Packer<'_, T>, rows: &mut [T], count: usize, stride: usize) {
         let pairs = &mut packer.buffer[..count.div_ceil(2) * stride];
         rows[count * stride..2 * pairs.len()].fill(T::ZERO);
         let pairing = Pairing { from: rows, stride: 2 * stride, apart: stride, scales: None };
-        packer.context.isa.gemm(Self::PRODUCT).pack_pairs(&pairing, pairs, stride);
+        packer.context.micro.pack_pairs(&pairing, pairs, stride);
         rows[..pairs.len()].copy_from_slice(pairs);
     }
 
@@ -295,7 +287,7 @@ impl<T: Real> ToKeys<T> for Bf16 {
         (sums, stride): (&mut [T], usize),
         ahead: &mut Lookahead<'_>,
     ) {
-        let (kernel, ones) = (context.isa.gemm(Self::PRODUCT), [T::ONE; MAX_STRIP]);
+        let (kernel, ones) = (context.micro, [T::ONE; MAX_STRIP]);
         let (keys, width, lines) = (tile.keys.len(), tile.width, tile.lines());
         if count % 2 == 1 {
             // The lane after the last query may hold NaN.

@@ -43,7 +43,9 @@ pub(crate) unsafe fn qk<S: Simd, O: Integers<S>>(
     ahead: &mut Lookahead<'_>,
 ) {
     // SAFETY: the caller's promise.
-    unsafe { with_block_format!(keys.rows.dtype(), |B| qk_of::<S, O, B>(simd, keys, q, scores, ahead), _ => fault()) }
+    unsafe {
+        with_block_format!(keys.rows.dtype(), |B| qk_of::<S, O, B>(simd, keys, q, scores, ahead), _ => fault())
+    }
 }
 
 /// See [`Weighing`].
@@ -157,11 +159,17 @@ unsafe fn add_minimums<S: Simd, P: Integers<S>>(
             for (r, &factor) in q.factors.iter().enumerate() {
                 let (block, mut sums) = (q.data.as_ptr().add(r * stride + index * BLOCK_PAIRS), simd.zero());
                 for vector in 0..BLOCK_PAIRS / S::LANES {
-                    sums = P::mul_add(simd, P::splat(simd, [1; 2]), simd.load(block.add(vector * S::LANES)), sums);
+                    sums = P::mul_add(
+                        simd,
+                        P::splat(simd, [1; 2]),
+                        simd.load(block.add(vector * S::LANES)),
+                        sums,
+                    );
                 }
                 let sum = simd.splat(simd.sum(P::total(simd, sums)) * factor * keys.factor);
                 for key in (0..starts.len().div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
-                    let (to, minimums) = (scores.add(r * DECODE_TILE + key), minimums.as_ptr().add(key).cast());
+                    let (to, minimums) =
+                        (scores.add(r * DECODE_TILE + key), minimums.as_ptr().add(key).cast());
                     simd.store(to, simd.mul_add(simd.load_as(DType::F16, minimums), sum, simd.load(to)));
                 }
             }

@@ -39,15 +39,22 @@ impl<S: Simd> Across<S> {
         // SAFETY: the caller's promise. This reads 16 bytes, and that many bytes of codes follow the field.
         let [bits, ..] = unsafe { simd.columns(|lane| (*rows.add(lane)).offset(at).add(field).cast()) };
         let (low, high) = (P::splat(simd, [-1, 0]), P::splat(simd, [0, -1]));
-        let first = P::xor(simd, P::and(simd, P::shift_lanes(simd, bits, 2), low), P::shift_lanes(simd, bits, 16));
-        let second = P::xor(simd, P::and(simd, P::shift_lanes(simd, bits, -14), low), P::and(simd, bits, high));
+        let first =
+            P::xor(simd, P::and(simd, P::shift_lanes(simd, bits, 2), low), P::shift_lanes(simd, bits, 16));
+        let second =
+            P::xor(simd, P::and(simd, P::shift_lanes(simd, bits, -14), low), P::and(simd, bits, high));
         Self { fifth_bits: [first, second] }
     }
 
     /// The levels in the `word`th four bytes of each block's codes, as pairs: those of the first and third byte, and of
     /// the second and fourth. For nibbles, these are the low halves, and two more vectors have the high ones.
     #[inline(always)]
-    pub fn pairs<P: Integers<S>, B: BlockFormat>(&self, simd: S, bytes: S::Vector, word: usize) -> [S::Vector; 4] {
+    pub fn pairs<P: Integers<S>, B: BlockFormat>(
+        &self,
+        simd: S,
+        bytes: S::Vector,
+        word: usize,
+    ) -> [S::Vector; 4] {
         // The signed number in `$count` bits of each integer, from bit `$first` on.
         macro_rules! signed {
             ($vector:expr, $first:literal, $count:literal) => {

@@ -13,7 +13,7 @@ use super::cost::FETCH_ROWS;
 use super::{Block, Rounds, Schedule, Sharing, Storage, Task, summarise};
 use crate::base::{DType, Form, Layout, Tensor, View, cut, overlap};
 use crate::exec::{Team, Threading};
-use crate::isa::{AnyIsa, Backend, Geometry, KEY_TILE, Product, every_geometry};
+use crate::isa::{AnyIsa, Backend, Geometry, KEY_TILE, every_geometry};
 use crate::kv::Format;
 use crate::mask::{Mask, Queries};
 use crate::spec::{Forms, Spec, Variant};
@@ -112,7 +112,7 @@ impl Setup<'_> {
         let group = self.mask.spec.group;
         let each = block.parts().map(|[rows, keys]| {
             let queries = Queries::new(block.groups.start * group, group, rows);
-            self.cost(block.items.start, &queries, &keys, self.geometry.strip(Product::Float))
+            self.cost(block.items.start, &queries, &keys, self.geometry.floats.strip)
         });
         each.sum()
     }

@@ -1,0 +1,185 @@
+//! What a kernel is: one way to multiply, with all that the planner must know of it. `kernels` lists them.
+
+use std::fmt;
+use std::str::FromStr;
+
+use super::{Backend, Microkernels, detect, kernels};
+use crate::base::{DType, Error, Result, error, list};
+use crate::spec::Compute;
+
+/// One way to compute attention's two products: a number type, on one engine of one instruction set.
+///
+/// eaves chooses among those that the CPU runs. [`Options::kernel`](crate::Options::kernel) and `EAVES_KERNEL` force one.
+pub struct Kernel {
+    pub(super) name: &'static str,
+    pub(super) backend: Backend,
+    /// Whether this CPU has what the microkernels need. That of floats stands for its whole back end, and is asked first.
+    pub(super) is_supported: fn() -> bool,
+    /// `None` in a build for another architecture, which can still plan with the rest.
+    pub(super) microkernels: Option<&'static Microkernels<f32>>,
+    pub(crate) packing: Packing,
+
+    /// The queries that go through a tile of keys together. That is whole register tiles of its own, and of the floats
+    /// that it may fall back on. Fewer waste less along a mask's edge.
+    pub(crate) strip: usize,
+    /// The elements of a block's queries and sums, over which the packing of each tile of keys is spread.
+    pub(crate) block_elements: usize,
+    /// Up to this many keys, PV is faster summed by query, which saves transposing the sums and padding the rows.
+    pub(crate) few_keys: usize,
+
+    /// The rows for each key head from which its prefill repays the packing of keys and values.
+    pub(crate) break_even: usize,
+    /// Whether its decode loops are worth taking with fewer rows.
+    pub(crate) decodes: bool,
+    /// Whether it is known to outpace floats on this CPU, so that [`Compute::Auto`] may take it. That goes by what the
+    /// CPU is and never by a timing, or bits would vary from run to run.
+    pub(super) outpaces_floats: fn() -> bool,
+}
+
+impl Kernel {
+    /// Every kernel of every architecture, the best first for each back end.
+    pub fn all() -> &'static [&'static Self] {
+        kernels::ALL
+    }
+
+    /// The kernel of this name, which this CPU must run.
+    #[inline(never)]
+    pub fn named(name: &str) -> Result<&'static Self> {
+        let found = Self::all().iter().find(|kernel| kernel.name == name && kernel.is_available()).copied();
+        found.ok_or_else(|| {
+            error!(
+                Unsupported,
+                "the kernel is {name:?}, but this CPU runs only {}",
+                list(&available_kernels())
+            )
+        })
+    }
+
+    /// Its engine and its number type, such as `avx2-int16`.
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
+    /// The back end that does the rest of a call around it.
+    pub fn backend(&self) -> Backend {
+        self.backend
+    }
+
+    /// Whether this CPU runs it.
+    pub fn is_available(&self) -> bool {
+        detect::isa(self.backend).is_some_and(|isa| isa.geometry.kernels().any(|kernel| kernel == self))
+    }
+
+    #[inline]
+    pub(crate) const fn product(&self) -> Product {
+        match self.packing {
+            Packing::Floats => Product::Float,
+            Packing::Bf16Pairs | Packing::Bf16Squares => Product::Bf16,
+            Packing::Int16Pairs => Product::Int16,
+        }
+    }
+}
+
+/// The kernels that this CPU runs.
+pub fn available_kernels() -> Vec<&'static Kernel> {
+    Kernel::all().iter().copied().filter(|kernel| kernel.is_available()).collect()
+}
+
+impl FromStr for &'static Kernel {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Kernel::named(name)
+    }
+}
+
+impl PartialEq for Kernel {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
+impl Eq for Kernel {}
+
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name)
+    }
+}
+
+impl fmt::Debug for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name)
+    }
+}
+
+/// How a kernel's operands lie in scratch memory, which is typed as 32-bit lanes whatever they hold. `kernel/product`
+/// has the code for each.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Packing {
+    /// A float in each lane.
+    Floats,
+    /// Two bf16 numbers in each lane.
+    Bf16Pairs,
+    /// The same in squares for a matrix unit, whose left operand must have dense rows.
+    Bf16Squares,
+    /// Two 16-bit integers in each lane, with a scale for each row.
+    Int16Pairs,
+}
+
+/// The number type of a kernel's operands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Product {
+    /// The type computed in: f32 or f64.
+    Float,
+    /// Summed in f32.
+    Bf16,
+    /// Quantised, and summed in int32.
+    Int16,
+}
+
+impl Product {
+    /// The product that a caller's choice names. `Auto` names none, and may always take floats.
+    pub fn named_by(compute: Compute) -> Self {
+        match compute {
+            Compute::Auto | Compute::F32 => Self::Float,
+            Compute::BF16 => Self::Bf16,
+            Compute::Int16 => Self::Int16,
+        }
+    }
+
+    /// The types of its operands and of its sums, given the type computed in.
+    pub fn type_names(self, real: &'static str) -> (&'static str, &'static str) {
+        match self {
+            Self::Float => (real, real),
+            Self::Bf16 => ("bf16", real),
+            Self::Int16 => ("int16", "int32"),
+        }
+    }
+
+    /// The multiplications that one instruction does in each lane.
+    pub fn per_lane(self) -> usize {
+        match self {
+            Self::Float => 1,
+            Self::Bf16 | Self::Int16 => 2,
+        }
+    }
+
+    /// Whether packing keeps every number of this type as it is.
+    pub fn holds_exactly(self, dtype: DType) -> bool {
+        match self {
+            Self::Float => true,
+            Self::Bf16 => dtype == DType::BF16,
+            Self::Int16 => false,
+        }
+    }
+
+    /// The widest key that it takes.
+    pub fn widest(self) -> usize {
+        match self {
+            Self::Float | Self::Bf16 => usize::MAX,
+            // Beyond this, the bound on a row's length leaves its integers too few bits.
+            Self::Int16 => 512,
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! The kernels, each with its CPU test, packing, tile shape and break-even. [`Kernel`] explains the fields.
+
+use super::compiled::*;
+use super::{Backend, Kernel, Packing};
+
+/// Of several for one number type, a back end takes the first that the CPU runs, unless another is forced.
+pub(super) static ALL: &[&Kernel] = &[
+    &AMX_BF16,
+    &AVX512_BF16,
+    &AVX512_INT16,
+    &AVX512_F32,
+    &AVX2_INT16,
+    &AVX2_F32,
+    &NEON_BF16,
+    &NEON_F32,
+    #[cfg(test)]
+    &MODEL_BF16,
+    #[cfg(test)]
+    &MODEL_MATRIX,
+    &PORTABLE_F32,
+];
+
+/// A value in a build for this architecture, and `$otherwise` in any other.
+macro_rules! on {
+    ($architecture:literal, $value:expr, $otherwise:expr) => {{
+        #[cfg(target_arch = $architecture)]
+        let value = $value;
+        #[cfg(not(target_arch = $architecture))]
+        let value = $otherwise;
+        value
+    }};
+}
+
+macro_rules! x86_has {
+    ($($feature:tt),*) => { on!("x86_64", $(std::arch::is_x86_feature_detected!($feature))&&*, false) };
+}
+
+/// What the kernels of floats have in common, and what the others start from.
+const FLOATS: Kernel = Kernel {
+    name: "portable-f32",
+    backend: Backend::Portable,
+    is_supported: || true,
+    microkernels: None,
+    packing: Packing::Floats,
+    strip: 16,
+    // A quarter of a megabyte, to stay within L2.
+    block_elements: 1 << 16,
+    few_keys: 512,
+    break_even: 0,
+    decodes: true,
+    outpaces_floats: || true,
+};
+
+const BF16: Kernel = Kernel { packing: Packing::Bf16Pairs, break_even: 24, ..FLOATS };
+
+/// Quantising keys costs more than a block's overflow from L2 does.
+const INT16: Kernel =
+    Kernel { packing: Packing::Int16Pairs, block_elements: 1 << 17, break_even: 64, ..FLOATS };
+
+/// Beside a matrix unit, decode's bf16 products on vectors are no faster than f32.
+const MATRIX: Kernel = Kernel { packing: Packing::Bf16Squares, break_even: 8, decodes: false, ..FLOATS };
+
+pub(super) static AMX_BF16: Kernel = Kernel {
+    name: "amx-bf16",
+    backend: Backend::Avx512,
+    is_supported: || x86_has!("avx512bf16") && may_use_amx(),
+    microkernels: on!("x86_64", Some(&avx512::amx::MICROKERNELS), None),
+    strip: 64,
+    ..MATRIX
+};
+
+/// On Zen 4 and 5, `vdpbf16ps` does twice the work of an f32 multiply-add in the same time. On Intel's servers it is
+/// slower than f32.
+pub(super) static AVX512_BF16: Kernel = Kernel {
+    name: "avx512-bf16",
+    backend: Backend::Avx512,
+    is_supported: || x86_has!("avx512bf16"),
+    microkernels: on!("x86_64", Some(&avx512::bf16::MICROKERNELS), None),
+    strip: 64,
+    outpaces_floats: || on!("x86_64", &x86_vendor() == b"AuthenticAMD", false),
+    ..BF16
+};
+
+pub(super) static AVX512_INT16: Kernel = Kernel {
+    name: "avx512-int16",
+    backend: Backend::Avx512,
+    is_supported: || x86_has!("avx512vnni"),
+    microkernels: on!("x86_64", Some(&avx512::int16::MICROKERNELS), None),
+    strip: 64,
+    ..INT16
+};
+
+/// 32 registers: a tile of sums is 6 keys by 4 vectors.
+pub(super) static AVX512_F32: Kernel = Kernel {
+    name: "avx512-f32",
+    backend: Backend::Avx512,
+    is_supported: || (AVX2_F32.is_supported)() && x86_has!("avx512f", "avx512dq", "avx512bw", "avx512vl"),
+    microkernels: on!("x86_64", Some(&avx512::MICROKERNELS), None),
+    strip: 64,
+    ..FLOATS
+};
+
+/// Its tile is 6 keys by 2 vectors, since it needs a register for its products.
+pub(super) static AVX2_INT16: Kernel = Kernel {
+    name: "avx2-int16",
+    backend: Backend::Avx2,
+    microkernels: on!("x86_64", Some(&avx2::int16::MICROKERNELS), None),
+    strip: 48,
+    few_keys: 128,
+    ..INT16
+};
+
+/// 16 registers: 4 keys by 3 vectors. Summed by query, its PV is about a tenth slower, so only one tile of keys repays that.
+pub(super) static AVX2_F32: Kernel = Kernel {
+    name: "avx2-f32",
+    backend: Backend::Avx2,
+    is_supported: || x86_has!("avx2", "fma", "f16c", "bmi1", "lzcnt", "popcnt"),
+    microkernels: on!("x86_64", Some(&avx2::MICROKERNELS), None),
+    strip: 24,
+    few_keys: 128,
+    ..FLOATS
+};
+
+/// `bfdot` rounds to odd and has not been timed, so it is used only on request.
+pub(super) static NEON_BF16: Kernel = Kernel {
+    name: "neon-bf16",
+    backend: Backend::Neon,
+    is_supported: || on!("aarch64", std::arch::is_aarch64_feature_detected!("bf16"), false),
+    microkernels: on!("aarch64", Some(&neon::bf16::MICROKERNELS), None),
+    strip: 32,
+    outpaces_floats: || false,
+    ..BF16
+};
+
+/// 32 registers: 6 keys by 4 vectors. A strip is two tiles, since one would do little work for each tile of keys.
+pub(super) static NEON_F32: Kernel = Kernel {
+    name: "neon-f32",
+    backend: Backend::Neon,
+    is_supported: || on!("aarch64", std::arch::is_aarch64_feature_detected!("neon"), false),
+    microkernels: on!("aarch64", Some(&neon::MICROKERNELS), None),
+    strip: 32,
+    ..FLOATS
+};
+
+/// SSE2's 16 registers: 4 keys by 2 vectors, twice.
+pub(super) static PORTABLE_F32: Kernel = Kernel { microkernels: Some(&portable::MICROKERNELS), ..FLOATS };
+
+/// f64 inputs always take this. Four of them fill two registers: 4 keys by 1 vector, twice.
+pub(super) static PORTABLE_F64: Kernel = Kernel { name: "portable-f64", strip: 8, ..FLOATS };
+
+/// Software models, with which every CPU tests the packing of bf16 for vectors and for a matrix unit.
+#[cfg(test)]
+pub(crate) static MODEL_BF16: Kernel =
+    Kernel { name: "model-bf16", microkernels: Some(&portable::bf16::MICROKERNELS), ..BF16 };
+#[cfg(test)]
+pub(crate) static MODEL_MATRIX: Kernel =
+    Kernel { name: "model-matrix", microkernels: Some(&portable::matrix::MICROKERNELS), ..MATRIX };
+
+#[cfg(target_arch = "x86_64")]
+fn x86_vendor() -> [u8; 12] {
+    #[allow(unused_unsafe, reason = "the intrinsic is safe only in newer versions of Rust")]
+    // SAFETY: every x86-64 CPU has `cpuid`, and its leaf 0.
+    let leaf = unsafe { std::arch::x86_64::__cpuid(0) };
+    let words = [leaf.ebx, leaf.edx, leaf.ecx].map(u32::to_le_bytes);
+    std::array::from_fn(|index| words[index / 4][index % 4])
+}
+
+/// Linux makes room for AMX's registers in a signal's frame only for a process that asks. It refuses if a thread has
+/// a signal stack that is too small, and afterwards refuses such stacks. Other systems are untried.
+fn may_use_amx() -> bool {
+    #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+    {
+        const AMX_BF16_AND_TILE: u32 = 1 << 22 | 1 << 24;
+        const ARCH_REQ_XCOMP_PERM: libc::c_long = 0x1023;
+        const XFEATURE_XTILEDATA: libc::c_long = 18;
+        // SAFETY: this is asked only of a CPU with AVX-512, which has leaf 7, and the request takes no pointer.
+        unsafe {
+            std::arch::x86_64::__cpuid_count(7, 0).edx & AMX_BF16_AND_TILE == AMX_BF16_AND_TILE
+                && libc::syscall(libc::SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) == 0
+        }
+    }
+    #[cfg(not(all(target_arch = "x86_64", target_os = "linux")))]
+    false
+}
+
+#[cfg(all(test, target_arch = "x86_64", target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    /// The other tests run whatever was detected, so a fault in detection would leave them green.
+    #[test]
+    fn the_kernels_are_those_that_linux_reports() {
+        let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").unwrap();
+        for (kernel, flags) in [
+            (&AMX_BF16, &["amx_bf16", "avx512_bf16"][..]),
+            (&AVX512_BF16, &["avx512_bf16"]),
+            (&AVX512_INT16, &["avx512_vnni"]),
+            (&AVX512_F32, &["avx512bw"]),
+            (&AVX2_INT16, &["avx2", "fma"]),
+            (&AVX2_F32, &["avx2", "fma"]),
+        ] {
+            let has_flags = flags.iter().all(|&flag| cpuinfo.split_whitespace().any(|word| word == flag));
+            assert_eq!(kernel.is_available(), has_flags, "{kernel}");
+        }
+        assert_eq!((AVX512_BF16.outpaces_floats)(), cpuinfo.contains("AuthenticAMD"));
+    }
+}

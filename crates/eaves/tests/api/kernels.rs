@@ -1,0 +1,80 @@
+//! Choosing and forcing kernels. The other tests force each one that this CPU runs.
+
+use std::io::Write;
+
+use eaves::{Backend, Compute, DType, ErrorKind, Kernel, Options, Prepared, available_kernels};
+
+use crate::case::{Case, Types};
+
+/// The sizes of one step of decode, and of a prefill.
+const SIZES: [[usize; 7]; 2] = [[1, 2, 2, 1, 150, 64, 64], [1, 2, 1, 70, 150, 64, 64]];
+
+fn cases(dtype: DType) -> impl Iterator<Item = Case> {
+    SIZES.into_iter().map(move |sizes| Case { types: Types::all(dtype), ..Case::plain(sizes) })
+}
+
+#[test]
+fn each_kernel_runs_when_forced_and_matches_the_reference() {
+    for &kernel in Kernel::all() {
+        let forced = Options::new().kernel(kernel);
+        if !kernel.is_available() {
+            let inputs = Case::plain(SIZES[0]).inputs();
+            let refusal = eaves::output_shape(&inputs.q.view(), &inputs.k.view(), &inputs.v.view(), &forced);
+            assert!(refusal.is_err_and(|error| error.kind() == ErrorKind::Unsupported));
+            // cargo has no way to skip a test that has started, and would hide what `eprintln!` says.
+            let line = format!("skipped: the kernel {kernel}, which this CPU does not run\n");
+            std::io::stderr().write_all(line.as_bytes()).unwrap();
+            continue;
+        }
+        assert_eq!(Kernel::named(kernel.name()).unwrap(), kernel);
+        for inputs in [DType::F32, DType::BF16].into_iter().flat_map(cases).map(|case| case.inputs()) {
+            let plan = inputs.plan(&forced);
+            assert_eq!((plan.kernel_name, plan.backend), (kernel.name(), kernel.backend()));
+            assert!(kernel.name().ends_with(plan.compute) && plan.to_string().contains(kernel.name()));
+            inputs.run(&forced).assert_matches(&crate::reference::attention(&inputs, None), &plan);
+        }
+    }
+}
+
+#[test]
+fn a_named_type_and_f64_inputs_have_their_way() {
+    for kernel in available_kernels() {
+        let forced = Options::new().kernel(kernel);
+        for case in cases(DType::BF16) {
+            let plan = case.inputs().plan(&forced.clone().compute(Compute::F32));
+            assert_eq!(plan.kernel_name, format!("{}-f32", kernel.backend()));
+        }
+        cases(DType::F64)
+            .for_each(|case| assert_eq!(case.inputs().plan(&forced).kernel_name, "portable-f64"));
+    }
+}
+
+#[test]
+fn unforced_a_paired_kernel_waits_for_enough_rows() {
+    for backend in eaves::backends() {
+        let options = Options::new().backend(backend).compute(Compute::Int16);
+        let has_int16 = Kernel::named(&format!("{backend}-int16")).is_ok();
+        let computes = Vec::from_iter(cases(DType::F32).map(|case| case.inputs().plan(&options).compute));
+        assert_eq!(computes, ["f32", if has_int16 { "int16" } else { "f32" }]);
+    }
+}
+
+#[test]
+fn a_kernel_that_does_not_fit_the_call_is_refused_by_name() {
+    let (inputs, portable) = (Case::plain(SIZES[0]).inputs(), Kernel::named("portable-f32").unwrap());
+    let (q, k, v, mut answer) =
+        (inputs.q.view(), inputs.k.view(), inputs.v.view(), inputs.case.empty_outputs());
+    let forced = Options::new().kernel(portable);
+    let prepared = Prepared::new(&q, &k, &v, &Options::new().backend(Backend::Portable)).unwrap();
+    for (outcome, words) in [
+        (Kernel::named("avx9-f3").map(drop), "\"avx9-f3\", but this CPU runs only"),
+        (
+            eaves::output_shape(&q, &k, &v, &forced.clone().backend(Backend::Avx2)).map(drop),
+            "belongs to portable",
+        ),
+        (prepared.attention(&q, &k, &v, answer.outputs(), &forced), "the kernel must be as when"),
+    ] {
+        let error = outcome.unwrap_err().to_string();
+        assert!(error.contains(words), "{error}");
+    }
+}
