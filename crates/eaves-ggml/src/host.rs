@@ -6,10 +6,11 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::offset_of;
 use std::ptr::NonNull;
 
+use libloading::os::unix::Library;
+
 use crate::abi::{Device, FLAG_COMPUTE, LongBackend, Opaque, ShortBackend, TYPE_F32, Tensor};
-use crate::library::Library;
-use crate::text;
 use crate::version::{KNOWN_IN_WORDS, api_version};
+use crate::{library, text};
 
 type Name = unsafe extern "C" fn(c_int) -> *const c_char;
 /// A function that returns one pointer from the object that it is given.
@@ -32,11 +33,12 @@ pub struct Host {
 impl Host {
     /// The error says why the plug-in cannot serve this ggml.
     pub fn find() -> Result<Self, String> {
-        let private = Library::loaded("libggml-base");
+        let private = library::loaded("libggml-base");
         if private.len() > 1 {
             return Err("this process holds more than one copy of ggml".into());
         }
-        let libraries = [&[Library::GLOBAL], &private[..]].concat();
+        let program = Library::this();
+        let libraries = [&[&program], &private[..]].concat();
         // SAFETY: the types are those of ggml's public headers. Only `ggml_version` is called before the version is
         // known, and the names that are asked for are the first of their kinds.
         unsafe {
@@ -125,10 +127,10 @@ unsafe fn offset_read_by(getter: Getter) -> usize {
 }
 
 /// # Safety
-/// As for [`Library::function`].
-unsafe fn function<F: Copy>(libraries: &[Library], name: &CStr) -> Result<F, String> {
+/// As for [`library::function`].
+unsafe fn function<F: Copy>(libraries: &[&Library], name: &CStr) -> Result<F, String> {
     // SAFETY: the caller's promise.
-    libraries.iter().find_map(|library| unsafe { library.function(name) }).ok_or_else(|| {
+    libraries.iter().find_map(|library| unsafe { library::function(library, name) }).ok_or_else(|| {
         let name = name.to_string_lossy();
         format!("the program exports no {name}, so its ggml is linked statically or is not one of {KNOWN_IN_WORDS}")
     })

@@ -10,7 +10,7 @@ use crate::operation::Operation;
 pub struct PageTable {
     /// `[B, S]`
     pages: Vec<i32>,
-    /// Of each item, without the padding at its end.
+    /// The rows that each item lists, without the padding at its end.
     lengths: Vec<i64>,
 }
 

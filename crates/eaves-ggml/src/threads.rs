@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use eaves::{Executor, Options};
 
-use crate::library::Library;
+use libloading::os::unix::Library;
+
+use crate::library;
 
 /// `GOMP_parallel`, which the OpenMP libraries of GCC, LLVM and Intel all have.
 pub type Parallel =
@@ -14,11 +16,11 @@ pub type Parallel =
 /// That of ggml's CPU back end, if it was built with OpenMP.
 pub fn find_openmp() -> Option<Parallel> {
     // SAFETY: `Parallel` is the function's type.
-    let find = |library: Library| unsafe { library.function::<Parallel>(c"GOMP_parallel") };
-    match Library::loaded("libggml-cpu").first() {
+    let find = |library: &Library| unsafe { library::function::<Parallel>(library, c"GOMP_parallel") };
+    match library::loaded("libggml-cpu").first() {
         // The loader binds ggml's own calls to a global one first.
-        Some(&cpu) => find(cpu).map(|own| find(Library::GLOBAL).unwrap_or(own)),
-        None => find(Library::GLOBAL),
+        Some(&cpu) => find(cpu).map(|own| find(&Library::this()).unwrap_or(own)),
+        None => find(&Library::this()),
     }
 }
 

@@ -136,7 +136,7 @@ impl<'a> Call<'a> {
             return run_tasks(schedule, &schedule.long_tasks);
         }
         run_tasks(schedule, &[])?;
-        team.in_turn(schedule.long_tasks.len(), &|index| {
+        team.sequentially(schedule.long_tasks.len(), &|index| {
             run_tasks(&schedule.by_chunks(inputs.mask, index)?, &[])
         })
     }

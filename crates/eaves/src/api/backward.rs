@@ -99,15 +99,15 @@ impl<'a> Call<'a> {
             d_lse: saved.d_lse.map(|d_lse| self.per_query("d_lse", d_lse, None)).transpose()?,
         };
 
-        let names = ["the gradient of q", "the gradient of k", "the gradient of v", "the gradient of bias"];
         let inputs = [Some(saved.q), Some(saved.k), Some(saved.v), self.options.bias];
         let mut written = [None; 4];
-        for (index, gradient) in gradients.arrays.iter().enumerate() {
+        for (((name, gradient), input), written) in
+            Gradients::NAMES.into_iter().zip(&gradients.arrays).zip(inputs).zip(&mut written)
+        {
             let Some(gradient) = gradient else { continue };
-            let input = inputs[index]
-                .ok_or_else(|| error!(Value, "{} is wanted, but there is no bias", names[index]))?;
-            check_like(names[index], gradient.view().form(), input.shape())?;
-            written[index] = Some((names[index], gradient.view()));
+            let input = input.ok_or_else(|| error!(Value, "{name} is wanted, but there is no bias"))?;
+            check_like(name, gradient.view().form(), input.shape())?;
+            *written = Some((name, gradient.view()));
         }
         if let Some(gradient) = &gradients.sinks {
             let sinks = spec.variant.sinks.map_or(0, <[_]>::len);
@@ -187,7 +187,7 @@ impl<'a> Call<'a> {
         let count = parameters.as_ref().map(|sums| sums.len());
         let sums = Mutex::new(OrderedSum::new(parameters.unwrap_or_default()));
         let sums = || sums.lock().unwrap_or_else(PoisonError::into_inner);
-        team.in_turn(
+        team.sequentially(
             if wanted().next().is_some() || count.is_some() { rounds.count } else { 0 },
             &|round| {
                 let blocks = rounds.blocks(round)?;

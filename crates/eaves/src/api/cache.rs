@@ -17,7 +17,6 @@ use crate::spec::{AnyScoreFunction, LONGEST, Variant, WIDEST, check_like, check_
 
 /// Each item takes memory even while it is empty.
 const MOST_ITEMS: usize = 1 << 24;
-const NAMES: [&str; 2] = ["k", "v"];
 
 /// Stores rows in one half.
 type Write = dyn Fn(&mut PagedRows, &Tensor<'_>, Counts<'_>) -> Result<()>;
@@ -30,7 +29,8 @@ type Write = dyn Fn(&mut PagedRows, &Tensor<'_>, Counts<'_>) -> Result<()>;
 pub struct KvCache {
     lengths: Vec<usize>,
     /// The keys and the values.
-    halves: [PagedRows; 2],
+    k: PagedRows,
+    v: PagedRows,
 }
 
 impl KvCache {
@@ -57,7 +57,7 @@ impl KvCache {
         }
         ensure!(batch <= MOST_ITEMS, Value, "batch is {batch}, but the limit is {MOST_ITEMS}");
         let half = |name, width| PagedRows::new(name, format, [batch, kv_heads, width]);
-        Ok(Self { lengths: filled(batch, 0)?, halves: [half('k', head_dim)?, half('v', value_dim)?] })
+        Ok(Self { lengths: filled(batch, 0)?, k: half('k', head_dim)?, v: half('v', value_dim)? })
     }
 
     /// Stores keys and values divided by these: one scale, or one for each head. That fits them to fp8's
@@ -70,7 +70,7 @@ impl KvCache {
         );
         check_scales("k_scale", k_scale, self.kv_heads(), self.dtype())?;
         check_scales("v_scale", v_scale, self.kv_heads(), self.dtype())?;
-        for (half, scales) in self.halves.iter_mut().zip([k_scale, v_scale]) {
+        for (half, scales) in [&mut self.k, &mut self.v].into_iter().zip([k_scale, v_scale]) {
             half.scales = scales.map(copied).transpose()?;
         }
         Ok(self)
@@ -85,7 +85,7 @@ impl KvCache {
             Value,
             "the cache holds tokens, but rotation can be set only while it is empty"
         );
-        (self.halves[0].rotated, self.halves[1].rotated) = (keys, values);
+        (self.k.rotated, self.v.rotated) = (keys, values);
         Ok(self)
     }
 
@@ -99,7 +99,7 @@ impl KvCache {
             "the cache holds tokens, but centering can be set only while it is empty"
         );
         ensure!(!keys || self.dtype() != DType::F64, Value, "keys cannot be centered in an f64 cache");
-        (self.halves[0].centered, self.halves[0].centers) = (keys, Vec::new());
+        (self.k.centered, self.k.centers) = (keys, Vec::new());
         Ok(self)
     }
 
@@ -119,7 +119,7 @@ impl KvCache {
             centers.len()
         );
         ensure!(centers.iter().all(|number| number.is_finite()), Value, "centers must be finite");
-        self.halves[0].centers = copied(centers)?;
+        self.k.centers = copied(centers)?;
         Ok(self)
     }
 
@@ -132,8 +132,8 @@ impl KvCache {
     fn picked(&self, items: usize, source: &dyn Fn(usize) -> usize) -> Result<Self> {
         let lengths = collected((0..items).map(|item| Ok(self.lengths[source(item)])))?;
         check_room(lengths.iter().map(|length| 2 * PagedRows::reference_bytes(*length)).sum())?;
-        let [k, v] = self.halves.each_ref().map(|half| half.picked(items, source));
-        Ok(Self { lengths, halves: [k?, v?] })
+        let [k, v] = [&self.k, &self.v].map(|half| half.picked(items, source));
+        Ok(Self { lengths, k: k?, v: v? })
     }
 
     /// The tokens of each item.
@@ -143,47 +143,47 @@ impl KvCache {
 
     /// The stored type.
     pub fn dtype(&self) -> DType {
-        self.halves[0].format.dtype()
+        self.k.format.dtype()
     }
 
     /// The heads of keys and of values.
     pub fn kv_heads(&self) -> usize {
-        self.halves[0].heads
+        self.k.heads
     }
 
     /// The width of a key.
     pub fn head_dim(&self) -> usize {
-        self.halves[0].width
+        self.k.width
     }
 
     /// The width of a value.
     pub fn value_dim(&self) -> usize {
-        self.halves[1].width
+        self.v.width
     }
 
     /// The scales of the keys and of the values.
     pub fn scales(&self) -> [Option<&[f64]>; 2] {
-        self.halves.each_ref().map(|half| half.scales.as_deref())
+        [&self.k, &self.v].map(|half| half.scales.as_deref())
     }
 
     /// Whether the keys, and whether the values, are stored rotated.
     pub fn rotation(&self) -> [bool; 2] {
-        self.halves.each_ref().map(|half| half.rotated)
+        [&self.k, &self.v].map(|half| half.rotated)
     }
 
     /// Whether keys are stored relative to centres.
     pub fn is_centered(&self) -> bool {
-        self.halves[0].centered
+        self.k.centered
     }
 
     /// What is taken from the keys after any rotation, `[B, Hkv, head_dim]`. Empty stands for all zeros.
     pub fn centers(&self) -> &[f32] {
-        &self.halves[0].centers
+        &self.k.centers
     }
 
     /// The size of the pages, with a shared one counted for each item that has it.
     pub fn bytes(&self) -> usize {
-        self.halves[0].bytes().saturating_add(self.halves[1].bytes())
+        self.k.bytes().saturating_add(self.v.bytes())
     }
 
     fn longest(&self) -> usize {
@@ -214,7 +214,7 @@ impl KvCache {
     /// Adds tokens, `[B, Hkv, n, width]`, after each item's last. With `counts`, only that many of each item's
     /// are added. A finite number beyond the stored type's range is an error, and any other stays not finite.
     pub fn append(&mut self, k: &View<'_>, v: &View<'_>, counts: Option<&[i64]>) -> Result<()> {
-        for ((name, half), view) in NAMES.iter().zip(&self.halves).zip([k, v]) {
+        for ((name, half), view) in [("k", &self.k), ("v", &self.v)].into_iter().zip([k, v]) {
             check_new_tokens(name, view, half.dense_shape(0))?;
             check_like(name, view.form(), &half.dense_shape(k.shape()[2]))?;
         }
@@ -230,7 +230,7 @@ impl KvCache {
 
     /// A copy with the centres that suit these new keys, unless the present ones do.
     fn recentered(&self, k: &View<'_>, added: &[usize]) -> Result<Option<Self>> {
-        let (keys, mut moved) = (&self.halves[0], None);
+        let (keys, mut moved) = (&self.k, None);
         if keys.centered {
             converting(keys.format, &mut |isa| {
                 let AnyIsa::Single(isa) = isa else { return Ok(()) };
@@ -238,7 +238,7 @@ impl KvCache {
                     keys.moves(isa, &Tensor::whole(k), Counts { held: &self.lengths, added, packed: false })?;
                 if !moves.is_empty() {
                     let copy = moved.insert(self.try_clone()?);
-                    moves.into_iter().try_for_each(|one| copy.halves[0].recenter(isa, one, &self.lengths))?;
+                    moves.into_iter().try_for_each(|one| copy.k.recenter(isa, one, &self.lengths))?;
                 }
                 Ok(())
             })?;
@@ -251,7 +251,7 @@ impl KvCache {
     pub fn append_stored(&mut self, k: &View<'_>, v: &View<'_>, counts: Option<&[i64]>) -> Result<()> {
         let (tokens, packed) = (k.shape().iter().rev().nth(1).copied().unwrap_or(0), k.shape().len() == 3);
         if !packed && k.dtype() == self.dtype() {
-            check_new_tokens("k", k, self.halves[0].stored_shape(0))?;
+            check_new_tokens("k", k, self.k.stored_shape(0))?;
         }
         self.check_stored([k, v], tokens)?;
         let added = self.added(counts, tokens)?;
@@ -262,7 +262,7 @@ impl KvCache {
 
     /// Both have the rank of the first.
     fn check_stored(&self, views: [&View<'_>; 2], tokens: usize) -> Result<()> {
-        for ((name, half), view) in NAMES.iter().zip(&self.halves).zip(views) {
+        for ((name, half), view) in [("k", &self.k), ("v", &self.v)].into_iter().zip(views) {
             let (dtype, shape) = (self.dtype(), half.stored_shape(tokens));
             let shape = &shape[usize::from(views[0].shape().len() == 3)..];
             ensure!(view.dtype() == dtype, Type, "{name} is {}, but the cache stores {dtype}", view.dtype());
@@ -284,9 +284,7 @@ impl KvCache {
             );
             new_pages += PagedRows::pages_for(end) - PagedRows::pages_for(length);
         }
-        check_room(
-            new_pages.saturating_mul(self.halves[0].page_bytes().saturating_add(self.halves[1].page_bytes())),
-        )?;
+        check_room(new_pages.saturating_mul(self.k.page_bytes().saturating_add(self.v.page_bytes())))?;
         Ok(counts)
     }
 
@@ -294,9 +292,8 @@ impl KvCache {
     fn extend(&mut self, views: [&View<'_>; 2], added: &[usize], write: &Write) -> Result<()> {
         let counts = Counts { held: &self.lengths, added, packed: views[0].shape().len() == 3 };
         // Until the lengths change, nothing written here can be seen.
-        let written = self
-            .halves
-            .iter_mut()
+        let written = [&mut self.k, &mut self.v]
+            .into_iter()
             .zip(views)
             .try_for_each(|(half, view)| write(half, &Tensor::whole(view), counts));
         match written {
@@ -370,8 +367,7 @@ impl KvCache {
         self.with_call(q, options, &mut |call| match call.isa {
             AnyIsa::Single(isa) if needs_real_scores && !self.centers().is_empty() => {
                 call.per_query("out", outputs.out.view(), Some(self.value_dim()))?;
-                let (centers, mut options) =
-                    (CenterScores::of(call, q, &self.halves[0], isa)?, options.clone());
+                let (centers, mut options) = (CenterScores::of(call, q, &self.k, isa)?, options.clone());
                 options.variant.score_ops.restore = Some(AnyScoreFunction::Single(&centers));
                 self.with_call(q, &options, &mut |call| call.attend(outputs, None))
             }
@@ -408,7 +404,7 @@ impl KvCache {
             "kv_lens, page_table, cu_seqlens, k_scale and v_scale cannot be given, because the cache has its own"
         );
         let lengths = collected(self.lengths.iter().map(|&length| Ok(length as i64)))?;
-        let [k, v] = &self.halves;
+        let Self { k, v, .. } = self;
         let variant = Variant {
             kv_lens: Some(&lengths),
             k_scale: k.scales.as_deref(),
@@ -416,19 +412,19 @@ impl KvCache {
             ..given.clone()
         };
         let options = Options { variant, ..*options };
-        body(&Call::over(q, KeysAndValues::Cache(&self.halves, self.longest()), &options)?)
+        body(&Call::over(q, KeysAndValues::Cache { k, v, longest: self.longest() }, &options)?)
     }
 
     /// Shortens the items to these lengths: one, or one for each.
     pub fn crop(&mut self, lengths: &[i64]) -> Result<()> {
         self.lengths = self.counts("lengths", lengths, |item| self.lengths[item])?;
         self.free_spare_pages();
-        self.halves[0].clear_centers(&self.lengths);
+        self.k.clear_centers(&self.lengths);
         Ok(())
     }
 
     fn free_spare_pages(&mut self) {
-        self.halves.iter_mut().for_each(|half| half.truncate(&self.lengths));
+        [&mut self.k, &mut self.v].into_iter().for_each(|half| half.truncate(&self.lengths));
     }
 
     /// Makes item `i` what item `indices[i]` was. Items may be repeated or left out; no token is copied.
@@ -453,11 +449,11 @@ impl KvCache {
 
     /// Copies the real keys and values out, as `[B, Hkv, longest, width]` with zeros past each length.
     pub fn read(&self, k: ViewMut<'_>, v: ViewMut<'_>) -> Result<()> {
-        for ((name, half), view) in NAMES.iter().zip(&self.halves).zip([&k, &v]) {
+        for ((name, half), view) in [("k", &self.k), ("v", &self.v)].into_iter().zip([&k, &v]) {
             check_like(name, view.view().form(), &half.dense_shape(self.longest()))?;
         }
         check_apart(&[Some(("k", k.view())), Some(("v", v.view()))], &[])?;
-        for (half, mut view) in self.halves.iter().zip([k, v]) {
+        for (half, mut view) in [&self.k, &self.v].into_iter().zip([k, v]) {
             converting(half.format, &mut |isa| {
                 with_isa!(isa, |isa| half.read(isa, &mut view, &self.lengths))
             })?;
@@ -472,7 +468,7 @@ impl KvCache {
         let tokens = if k.shape().len() == 3 { total(&self.lengths) } else { self.longest() };
         self.check_stored([k.view(), v.view()], tokens)?;
         check_apart(&[Some(("k", k.view())), Some(("v", v.view()))], &[])?;
-        for (half, mut view) in self.halves.iter().zip([k, v]) {
+        for (half, mut view) in [&self.k, &self.v].into_iter().zip([k, v]) {
             half.read_stored(&mut view, &self.lengths);
         }
         Ok(())

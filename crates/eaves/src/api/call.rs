@@ -6,12 +6,11 @@ use crate::exec::Team;
 use crate::isa::{AnyIsa, Geometry};
 use crate::kernel::Inputs;
 use crate::kv::{Format, PagedRows, Source, check_pages};
-use crate::mask::{Mask, Summary};
+use crate::mask::{Mask, Summary, Terms};
 use crate::plan::{Schedule, Storage, summarise, summarise_blocks};
 use crate::spec::{Forms, Spec, check_like};
 
-/// Of the dense mask or block mask, and of the bias.
-pub(super) type Summaries = [Option<Summary>; 2];
+pub(super) type Summaries = Terms<Option<Summary>>;
 
 /// An array and its name in messages.
 pub(super) type Named<'a> = Option<(&'static str, &'a View<'a>)>;
@@ -23,23 +22,32 @@ pub(super) struct Call<'a> {
     /// That of `isa`, with any kernel that the caller forces.
     pub geometry: Geometry,
     pub team: Team<'a>,
-    /// Of k and of v.
+    /// The formats of k and of v.
     pub formats: [Format; 2],
     q: Tensor<'a>,
     k: Source<'a>,
     v: Source<'a>,
-    /// The mask or block mask, and the bias.
-    pub dense: [Option<Tensor<'a>>; 2],
-    /// All that an output must lie apart from.
-    pub views: [Named<'a>; 6],
+    pub dense: Terms<Option<Tensor<'a>>>,
+    /// The arrays as they were given. The options have the others.
+    pub given_q: &'a View<'a>,
+    pub given_kv: KeysAndValues<'a>,
 }
 
 /// Where a call's keys and values are.
 #[derive(Clone, Copy)]
 pub(super) enum KeysAndValues<'a> {
     Arrays(&'a View<'a>, &'a View<'a>),
-    /// With the length of the longest item.
-    Cache(&'a [PagedRows; 2], usize),
+    Cache { k: &'a PagedRows, v: &'a PagedRows, longest: usize },
+}
+
+impl<'a> KeysAndValues<'a> {
+    /// None for a cache, whose pages are its own.
+    pub fn arrays(self) -> [Option<&'a View<'a>>; 2] {
+        match self {
+            Self::Arrays(k, v) => [Some(k), Some(v)],
+            Self::Cache { .. } => [None; 2],
+        }
+    }
 }
 
 impl<'a> Call<'a> {
@@ -51,12 +59,11 @@ impl<'a> Call<'a> {
     pub fn over(q: &'a View<'a>, kv: KeysAndValues<'a>, options: &'a Options<'a>) -> Result<Self> {
         let Options { mask, block_mask, bias, page_table, .. } = *options;
         let shapes;
-        let (k, v, views) = match kv {
-            KeysAndValues::Arrays(k, v) => (k.form(), v.form(), [Some(("k", k)), Some(("v", v))]),
-            KeysAndValues::Cache(halves, longest) => {
-                shapes = halves.each_ref().map(|half| half.stored_shape(longest));
-                let [k, v] = shapes.each_ref().map(|shape| Form { shape, dtype: halves[0].format.dtype() });
-                (k, v, [None; 2])
+        let [k, v] = match kv {
+            KeysAndValues::Arrays(k, v) => [k.form(), v.form()],
+            KeysAndValues::Cache { k, v, longest } => {
+                shapes = [k, v].map(|rows| rows.stored_shape(longest));
+                shapes.each_ref().map(|shape| Form { shape, dtype: k.format.dtype() })
             }
         };
         let form = |view: Option<&'a View<'a>>| view.map(View::form);
@@ -85,12 +92,11 @@ impl<'a> Call<'a> {
 
         let [k, v] = match kv {
             KeysAndValues::Arrays(k, v) => sources(&spec, formats, [k, v], page_table)?,
-            KeysAndValues::Cache(halves, _) => halves.each_ref().map(Source::cached),
+            KeysAndValues::Cache { k, v, .. } => [k, v].map(Source::cached),
         };
         let broadcast = |view: Option<&'a View<'a>>, shape| {
             view.map(|view| Tensor::new(view, &spec.batch, shape, Layout::Batched, true))
         };
-        let named = |name, view: Option<&'a View<'a>>| view.map(|view| (name, view));
         Ok(Self {
             options,
             isa,
@@ -100,18 +106,12 @@ impl<'a> Call<'a> {
             q: per_query(&spec, q, Some(spec.k.width)),
             k,
             v,
-            dense: [
-                broadcast(mask.or(block_mask), spec.mask_shape()),
-                broadcast(bias, [spec.heads, spec.queries, spec.keys]),
-            ],
-            views: [
-                Some(("q", q)),
-                views[0],
-                views[1],
-                named("mask", mask).or(named("block_mask", block_mask)),
-                named("bias", bias),
-                named("page_table", page_table),
-            ],
+            dense: Terms {
+                mask: broadcast(mask.or(block_mask), spec.mask_shape()),
+                bias: broadcast(bias, [spec.heads, spec.queries, spec.keys]),
+            },
+            given_q: q,
+            given_kv: kv,
             spec,
         })
     }
@@ -121,11 +121,11 @@ impl<'a> Call<'a> {
         let read = |array: &Option<Tensor<'_>>| {
             array.as_ref().map(|array| summarise(array, false, self.isa, self.team)).transpose()
         };
-        let mask = match self.dense[0].as_ref().filter(|_| self.options.block_mask.is_some()) {
+        let mask = match self.dense.mask.as_ref().filter(|_| self.options.block_mask.is_some()) {
             Some(states) => Some(summarise_blocks(states, &self.spec, self.team)?),
-            None => read(&self.dense[0])?,
+            None => read(&self.dense.mask)?,
         };
-        Ok([mask, read(&self.dense[1])?])
+        Ok(Terms { mask, bias: read(&self.dense.bias)? })
     }
 
     pub fn schedule(&self, summaries: &Summaries) -> Result<Schedule> {
@@ -149,7 +149,7 @@ impl<'a> Call<'a> {
         Ok(per_query(&self.spec, view, width))
     }
 
-    /// The same for an output.
+    /// [`per_query`](Self::per_query) for an output.
     pub fn per_query_mut(
         &self,
         name: &str,
@@ -161,7 +161,18 @@ impl<'a> Call<'a> {
 
     /// Checks that no output shares memory with itself, another or an input.
     pub fn check_apart(&self, outputs: &[Named<'_>]) -> Result<()> {
-        check_apart(outputs, &self.views)
+        let Options { mask, block_mask, bias, page_table, .. } = *self.options;
+        let [k, v] = self.given_kv.arrays();
+        let inputs = [
+            ("q", Some(self.given_q)),
+            ("k", k),
+            ("v", v),
+            ("mask", mask),
+            ("block_mask", block_mask),
+            ("bias", bias),
+            ("page_table", page_table),
+        ];
+        check_apart(outputs, &inputs.map(|(name, view)| Some((name, view?))))
     }
 }
 

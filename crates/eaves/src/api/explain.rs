@@ -91,7 +91,7 @@ pub fn explain(
         tasks: count,
         threads,
         scratch_bytes: with_isa!(call.isa, |isa| scratch_bytes(isa, mask, &schedule, threads))
-            + summaries.iter().flatten().map(Summary::bytes).sum::<usize>()
+            + summaries.present().map(Summary::bytes).sum::<usize>()
             + count * size_of::<Task>(),
         skipped: skipped(mask, call.isa.geometry().lanes, &mut tasks()),
         flush_denormals: !options.variant.keep_denormals,
@@ -113,7 +113,7 @@ fn skipped(mask: Mask<'_>, lanes: usize, tasks: &mut dyn Iterator<Item = &Task>)
         let item = mask.item(task.item);
         let keys = if mask.spec.variant.varlen.is_some() { item.band.keys } else { mask.spec.keys };
         let tile = if task.method.decodes() { DECODE_TILE } else { KEY_TILE };
-        let alike = (task.turns * task.queries.abreast) as f64;
+        let alike = (task.repeats * task.queries.kv_heads) as f64;
         for strip in task.queries.strips(task.method.strip, lanes) {
             computed += alike
                 * if mask.is_dense() {

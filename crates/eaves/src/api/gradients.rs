@@ -39,36 +39,47 @@ impl<'a> Saved<'a> {
 #[derive(Debug, Default)]
 #[must_use]
 pub struct Gradients<'a> {
-    /// Of q, k, v and the bias.
+    /// In the order of [`NAMES`](Self::NAMES).
     pub(super) arrays: [Option<ViewMut<'a>>; 4],
     pub(super) sinks: Option<&'a mut [f64]>,
     pub(super) parameters: Option<&'a mut [f64]>,
 }
 
 impl<'a> Gradients<'a> {
+    pub(super) const NAMES: [&'static str; 4] =
+        ["the gradient of q", "the gradient of k", "the gradient of v", "the gradient of bias"];
+
     /// None yet.
     pub fn new() -> Self {
         Self::default()
     }
 
     /// The gradient of q.
-    pub fn q(self, gradient: ViewMut<'a>) -> Self {
-        self.with(0, gradient)
+    pub fn q(mut self, gradient: ViewMut<'a>) -> Self {
+        let [q, ..] = &mut self.arrays;
+        *q = Some(gradient);
+        self
     }
 
     /// The gradient of k.
-    pub fn k(self, gradient: ViewMut<'a>) -> Self {
-        self.with(1, gradient)
+    pub fn k(mut self, gradient: ViewMut<'a>) -> Self {
+        let [_, k, ..] = &mut self.arrays;
+        *k = Some(gradient);
+        self
     }
 
     /// The gradient of v.
-    pub fn v(self, gradient: ViewMut<'a>) -> Self {
-        self.with(2, gradient)
+    pub fn v(mut self, gradient: ViewMut<'a>) -> Self {
+        let [.., v, _] = &mut self.arrays;
+        *v = Some(gradient);
+        self
     }
 
     /// The gradient of the bias.
-    pub fn bias(self, gradient: ViewMut<'a>) -> Self {
-        self.with(3, gradient)
+    pub fn bias(mut self, gradient: ViewMut<'a>) -> Self {
+        let [.., bias] = &mut self.arrays;
+        *bias = Some(gradient);
+        self
     }
 
     /// The gradient of each head's sink.
@@ -80,10 +91,5 @@ impl<'a> Gradients<'a> {
     /// on the threads.
     pub fn parameters(self, gradient: &'a mut [f64]) -> Self {
         Self { parameters: Some(gradient), ..self }
-    }
-
-    fn with(mut self, index: usize, gradient: ViewMut<'a>) -> Self {
-        self.arrays[index] = Some(gradient);
-        self
     }
 }

@@ -10,7 +10,7 @@ type Term = (usize, f64);
 
 /// Takes terms for the gradient of a [`ScoreFunction`](crate::ScoreFunction)'s parameters.
 pub struct SparseSum {
-    /// Of the array, if its gradient is wanted.
+    /// The length of the array, if its gradient is wanted.
     len: Option<usize>,
     slots: Vec<Term>,
     evicted: Vec<Term>,

@@ -38,7 +38,7 @@ impl Scratch {
         Ok(self.carve_with_room(lengths, 0)?.0)
     }
 
-    /// The same, and a room of this many bytes.
+    /// [`carve`](Self::carve), with a room of this many bytes.
     pub fn carve_with_room<T: Real, const N: usize>(
         &mut self,
         lengths: [usize; N],

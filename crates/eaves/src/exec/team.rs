@@ -80,8 +80,8 @@ impl<'a> Team<'a> {
         self.interrupt.is_some()
     }
 
-    /// Runs steps in turn, and polls between them as [`for_each`](Self::for_each) does between tasks.
-    pub fn in_turn(&self, steps: usize, step: &dyn Fn(usize) -> Result<()>) -> Result<()> {
+    /// Runs steps one after another, and polls between them as [`for_each`](Self::for_each) does between tasks.
+    pub fn sequentially(&self, steps: usize, step: &dyn Fn(usize) -> Result<()>) -> Result<()> {
         let mut pause = self.next_pause();
         for index in 0..steps {
             step(index)?;

@@ -29,7 +29,7 @@ macro_rules! with_routines {
             pairs::weight_scales(weights: &[T], width: usize, value_steps: &[T], factors: &mut [Lanes<T>; 2]);
             probe::read_through(a: &Rows<'_>, b: &Rows<'_>, passes: u64) -> T;
             probe::scalar_burst(rounds: u64) -> f64;
-            scan::summarise(rows: &Rows<'_>, granule: usize, hides_faint: bool, summaries: &mut [RowSummary]) -> bool;
+            scan::summarise(rows: &Rows<'_>, granule: usize, hides_low_bias: bool, summaries: &mut [RowSummary]) -> bool;
             score::hide_outside(scores: &mut [T], width: usize, first: &Lanes<i32>, end: &Lanes<i32>);
             score::add_bias(scores: &mut [T], bias: &[T]);
             score::hide_unless(scores: &mut [T], visible: &[bool]);

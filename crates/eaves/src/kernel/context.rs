@@ -42,11 +42,11 @@ pub(super) struct Prefetch<'a> {
     pub out: Plane<'a>,
     /// The task's.
     pub keys: Range<usize>,
-    /// The unit of its next turn, which has the same rows and keys.
+    /// Its next group of heads, which has the same rows and keys.
     pub next: Option<Operands<'a>>,
 }
 
-/// Where one unit's queries, keys and values are.
+/// Where one group's queries, keys and values are.
 #[derive(Clone, Copy)]
 pub(super) struct Operands<'a> {
     pub first_head: usize,
@@ -57,7 +57,7 @@ pub(super) struct Operands<'a> {
 
 impl<'a> Inputs<'a> {
     #[inline(always)]
-    pub(super) fn unit(&self, item: usize, first_head: usize) -> Operands<'a> {
+    pub(super) fn operands(&self, item: usize, first_head: usize) -> Operands<'a> {
         let spec = self.mask.spec;
         Operands {
             first_head,
@@ -105,10 +105,10 @@ impl<'a, T: Real> Context<'a, T> {
         (isa, kernel): (&'static Isa<T>, &'static Kernel),
         inputs: &Inputs<'a>,
         item: usize,
-        unit: Operands<'a>,
+        operands: Operands<'a>,
         watch: &'a Stopwatch<'a>,
     ) -> Self {
-        let (spec, Operands { q, k, v, .. }) = (inputs.mask.spec, unit);
+        let (spec, Operands { q, k, v, .. }) = (inputs.mask.spec, operands);
         Self {
             kernel,
             micro: isa.microkernels(kernel),

@@ -1,7 +1,7 @@
 //! Attention for a few rows, at the speed of memory.
 //!
 //! All heads that share keys (GQA) are rows of one tile, so each key and value is read once, in its stored type. In a
-//! token-major cache, several key heads go through each tile abreast, so that memory is read in long runs.
+//! token-major cache, several key heads go through each tile together, so that memory is read in long runs.
 
 use std::ops::Range;
 
@@ -40,8 +40,8 @@ pub(super) fn attend<T: Real>(
     let (factor, factors) =
         (T::of(context.spec.score_factor(queries.first_head)), &mut buffers.q_scales[..rows]);
     let mut room = room.lend();
-    let [beside] = room.lists();
-    qk.pack(context, queries.list(&context.q, beside), factor, buffers.q, factors);
+    let [other_rows] = room.lists();
+    qk.pack(context, queries.list(&context.q, other_rows), factor, buffers.q, factors);
     context.packed(rows, context.spec.k.width, context.spec.k.width * context.spec.q_dtype.size());
     result.weighted[..rows * result.stride].fill(T::ZERO);
     let (mut softmax, mut rescale) = (OnlineSoftmax::EMPTY, [T::ZERO; MAX_STRIP]);
@@ -63,19 +63,20 @@ pub(super) fn attend<T: Real>(
         list_both(sequences, later, next);
         let (count, [k, v]) = (tile.keys.len(), &*now);
         let is_latent = values_lie_in_keys(k, v);
-        // Long runs come fastest with the next keys and values on their way at once. Small pages and heads abreast do
+        // Long runs come fastest with the next keys and values on their way at once. Small pages and several key heads do
         // better if each product prefetches only for the next, which keeps less waiting in L2.
         let (qk_work, pv_work) = (rows * count * context.spec.k.width, rows * count * context.spec.v.width);
         let by_product = !is_latent && !is_one_run(k);
         let mut ahead = match by_product {
-            true => Lookahead::abreast(&now[1..], queries.abreast, qk_work),
+            true => Lookahead::for_heads(&now[1..], queries.kv_heads, qk_work),
             false => {
-                Lookahead::abreast(&next[..2 - usize::from(is_latent)], queries.abreast, qk_work + pv_work)
+                Lookahead::for_heads(&next[..2 - usize::from(is_latent)], queries.kv_heads, qk_work + pv_work)
             }
         };
 
         for (index, scores) in scores.chunks_mut(each * DECODE_TILE).enumerate() {
-            let list = if index == 0 { k } else { context.k.beside(index).list(tile.keys.clone(), beside) };
+            let list =
+                if index == 0 { k } else { context.k.skip_heads(index).list(tile.keys.clone(), other_rows) };
             let q = PackedQueries {
                 data: &buffers.q[index * each * q_stride..],
                 factors: &factors[index * each..][..each],
@@ -97,10 +98,11 @@ pub(super) fn attend<T: Real>(
         context.exponentiated(rows * count, &tile);
 
         if by_product {
-            ahead = Lookahead::abreast(&next[..1], queries.abreast, pv_work);
+            ahead = Lookahead::for_heads(&next[..1], queries.kv_heads, pv_work);
         }
         for (index, weights) in scores.chunks_mut(each * DECODE_TILE).enumerate() {
-            let list = if index == 0 { v } else { context.v.beside(index).list(tile.keys.clone(), beside) };
+            let list =
+                if index == 0 { v } else { context.v.skip_heads(index).list(tile.keys.clone(), other_rows) };
             let out = &mut result.weighted[index * each * result.stride..];
             let mut weighing = Weighing { weights, rescale: &rescale[index * each..][..each], out };
             let fetched =

@@ -46,7 +46,7 @@ workspace! {
 fn state_shape(mask: Mask<'_>, geometry: &Geometry, task: &Task) -> StateShape {
     let rows = match task.method.phase {
         Phase::Decode => task.queries.len(),
-        Phase::Prefill => geometry.padded(task.queries.rows.len()) * task.queries.abreast,
+        Phase::Prefill => geometry.padded(task.queries.rows.len()) * task.queries.kv_heads,
     };
     StateShape { rows, stride: geometry.padded(mask.spec.v.width) }
 }
@@ -58,7 +58,7 @@ fn has_chunks(task: &Task) -> bool {
 
 /// The chunks that a task attends to.
 fn chunks<'t>(mask: &'t ItemMask<'_>, task: &'t Task) -> impl Iterator<Item = Range<usize>> + 't {
-    // Its turns all have the same mask.
+    // All of its groups have the same mask.
     mask.chunks(&task.queries, task.keys.clone(), task.method.chunk).map(|(keys, _)| keys)
 }
 
@@ -152,27 +152,28 @@ impl<'a, T: Real> Forward<'a, T> {
         let (mut buffers, mut room) =
             lengths::<T>(self.inputs.mask, geometry, task).carve::<T>(scratch, room_bytes::<T>(task))?;
         let (total, part) = (std::mem::take(&mut buffers.total), std::mem::take(&mut buffers.part));
-        let mut turns = task.each_turn(self.inputs.mask.spec.heads).peekable();
+        let mut groups = task.each_repeat(self.inputs.mask.spec.heads).peekable();
         let (mut next, _configured) = (None, self.isa.microkernels(task.method.kernel).configure());
-        while let Some((item, queries)) = turns.next() {
-            let unit = next.unwrap_or_else(|| self.inputs.unit(item, queries.first_head));
-            next = turns.peek().map(|(item, queries)| self.inputs.unit(*item, queries.first_head));
-            let mut context = Context::new((self.isa, task.method.kernel), &self.inputs, item, unit, &watch);
+        while let Some((item, queries)) = groups.next() {
+            let operands = next.unwrap_or_else(|| self.inputs.operands(item, queries.first_head));
+            next = groups.peek().map(|(item, queries)| self.inputs.operands(*item, queries.first_head));
+            let mut context =
+                Context::new((self.isa, task.method.kernel), &self.inputs, item, operands, &watch);
             // A model's other layers push even a small cache out before its next step.
             if self.prefetches || task.method.decodes() {
                 let out = self.targets.out.layout().item(item);
                 context.prefetch = Some(Prefetch { out, keys: task.keys.clone(), next });
             }
             // SAFETY: the caller's promise.
-            unsafe { self.run_turn(&context, (task, &queries), &mut buffers, &mut room, [total, part]) }?;
+            unsafe { self.run_group(&context, (task, &queries), &mut buffers, &mut room, [total, part]) }?;
         }
         Ok(())
     }
 
     /// # Safety
-    /// As for [`run`](Self::run), for one of the task's turns.
+    /// As for [`run`](Self::run), for one of the task's groups.
     #[inline]
-    unsafe fn run_turn(
+    unsafe fn run_group(
         &self,
         context: &Context<'_, T>,
         (task, queries): (&Task, &Queries),

@@ -6,7 +6,7 @@ use super::Context;
 use super::tile::{ScoreLayout, TileIndex};
 use crate::base::{Real, Rows, overlap};
 use crate::isa::KEY_TILE;
-use crate::mask::{Queries, Tile};
+use crate::mask::{Queries, Terms, Tile};
 use crate::micro::{DECODE_TILE, MAX_STRIP};
 use crate::spec::TileIndices;
 
@@ -80,7 +80,7 @@ pub(super) fn seen_among<T: Real>(
     }
     let mut seen =
         candidates & KeyBits::MAX >> (KeyBits::BITS as usize - span.len()) << (span.start - keys.start);
-    let tile = &Tile { keys: keys.clone(), ragged: true, dense: [seen != 0; 2] };
+    let tile = &Tile { keys: keys.clone(), ragged: true, dense: Terms { mask: seen != 0, bias: seen != 0 } };
     let (queries, mut room) = (&Queries::new(head, 1, query..query + 1), None::<[bool; KEY_TILE]>);
     if let Some(visible) =
         context.read_blocks(queries, &mut tile.clone(), ScoreLayout::KeysInLanes, &mut room)

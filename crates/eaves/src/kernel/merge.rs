@@ -10,7 +10,7 @@ use crate::micro::MAX_STRIP;
 
 /// A merge that is ready to run.
 pub(crate) struct Merge<'a> {
-    /// Each one's output and lse.
+    /// The output and the lse of each part.
     pub parts: Vec<(Tensor<'a>, Tensor<'a>)>,
     pub sinks: Option<&'a [f64]>,
     pub targets: Targets<'a>,

@@ -13,7 +13,7 @@
 //! transpose the sums
 //! ```
 //!
-//! Small heads go abreast, a strip for each, and so share their mask, their prefetching and the fixed costs.
+//! Several small key heads go through a tile together, a strip for each, and so share their mask, their prefetching and the fixed costs.
 
 use std::ops::Range;
 
@@ -32,12 +32,12 @@ use crate::plan::Method;
 
 struct Strip<'a> {
     queries: Queries,
-    /// How many key heads it is beside the first.
-    beside: usize,
+    /// Its key head, counted from the first of the task.
+    kv_head: usize,
     /// Its first row in the result, and in the buffers, where strips are whole vectors.
     first: usize,
     lane: usize,
-    /// Its rows in whole vectors.
+    /// The count of its rows, rounded up to whole vectors.
     width: usize,
     mask: StripMask<'a>,
     /// Whether its sums lie as the result does.
@@ -47,8 +47,8 @@ struct Strip<'a> {
 }
 
 fn strip_count(queries: &Queries, method: Method) -> usize {
-    assert!(queries.abreast == 1 || queries.rows.len() <= method.strip);
-    queries.rows.len().div_ceil(method.strip) * queries.abreast
+    assert!(queries.kv_heads == 1 || queries.rows.len() <= method.strip);
+    queries.rows.len().div_ceil(method.strip) * queries.kv_heads
 }
 
 /// What [`attend`] places in its room.
@@ -78,25 +78,25 @@ pub(super) fn attend<T: Real>(
     let (mut k, mut v) = (Panel::new(k, k_scales, queries.len()), Panel::new(v, v_scales, queries.len()));
 
     let (mut room, mut seen) = (room.lend(), 0..0);
-    // Groups that go abreast have one strip each, and the same mask.
-    let first_group = Queries { abreast: 1, ..queries.clone() };
-    let (mut own, mut beside, mut shared) =
+    // Where there are several key heads, they have one strip each, and the same mask.
+    let first_group = Queries { kv_heads: 1, ..queries.clone() };
+    let (mut own, mut kv_head, mut shared) =
         (first_group.strips(method.strip, context.geometry.lanes), 0, None);
     let strips = room.place(strip_count(queries, method), || {
         if let Some(strip) = own.next() {
             shared = Some((context.mask.strip(&strip, keys.start), strip.rows));
         } else {
-            beside += 1;
+            kv_head += 1;
         }
         let (mask, rows) = shared.clone().expect("a first strip");
         let (first, width) = (rows.start - queries.rows.start, context.padded(rows.len()));
         seen = hull(&seen, &mask.keys);
         Strip {
-            beside,
-            first: first + beside * rows.len(),
-            lane: first + beside * width,
+            kv_head,
+            first: first + kv_head * rows.len(),
+            lane: first + kv_head * width,
             width,
-            queries: Queries::new(queries.first_head + beside * queries.group, queries.group, rows),
+            queries: Queries::new(queries.first_head + kv_head * queries.group, queries.group, rows),
             sums_by_query: spec.v.width == v_stride
                 && product.sums_by_query(context, queries.rows.len(), overlap(&keys, &mask.keys).len()),
             mask,
@@ -121,7 +121,7 @@ pub(super) fn attend<T: Real>(
                 sequences
                     .iter()
                     .zip(&mut *next_tile)
-                    .for_each(|(from, list)| from.list_abreast(queries.abreast, keys.clone(), list));
+                    .for_each(|(from, list)| from.list_heads(queries.kv_heads, keys.clone(), list));
                 &next_tile[..]
             }
             None => &[],
@@ -138,9 +138,15 @@ pub(super) fn attend<T: Real>(
             if tile.keys.is_empty() {
                 continue;
             }
-            if packed.replace(strip.beside) != Some(strip.beside) {
-                product.pack_keys(packer, &context.k.beside(strip.beside), keys.clone(), &mut k);
-                product.pack_values(packer, &context.v.beside(strip.beside), keys.clone(), filter, &mut v);
+            if packed.replace(strip.kv_head) != Some(strip.kv_head) {
+                product.pack_keys(packer, &context.k.skip_heads(strip.kv_head), keys.clone(), &mut k);
+                product.pack_values(
+                    packer,
+                    &context.v.skip_heads(strip.kv_head),
+                    keys.clone(),
+                    filter,
+                    &mut v,
+                );
             }
             let (lane, width, count) = (strip.lane, strip.width, tile.keys.len());
             let (data, scales) = (&mut q[lane * k_stride..][..width * k_stride], &mut q_scales[lane..]);
@@ -150,11 +156,11 @@ pub(super) fn attend<T: Real>(
                 context.packed(q.rows, spec.k.width, spec.k.width * spec.q_dtype.size());
             }
 
-            if strip.beside == 0 {
+            if strip.kv_head == 0 {
                 let (rows, next) =
-                    if queries.abreast > 1 { (queries, None) } else { (&strip.queries, later.first()) };
+                    if queries.kv_heads > 1 { (queries, None) } else { (&strip.queries, later.first()) };
                 let lists = list_first_uses(context, (rows, &strip.mask.keys), next, &tile, first_uses);
-                for_rows = Lookahead::new(lists, queries.abreast * count * width * per_score);
+                for_rows = Lookahead::new(lists, queries.kv_heads * count * width * per_score);
             }
             let sums = match strip.sums_by_query {
                 true => Sums::ByQuery(&mut result.weighted[strip.first * v_stride..], strip.queries.len()),
@@ -192,7 +198,7 @@ pub(super) fn attend<T: Real>(
 }
 
 /// Lists rows that are about to be used for the first time, if there are any: this tile's mask and bias, the
-/// next strip's queries, and after the last tile the output and the next unit's queries.
+/// next strip's queries, and after the last tile the output and the next group's queries.
 #[inline]
 fn list_first_uses<'a, 'l, T: Real>(
     context: &Context<'a, T>,
@@ -215,9 +221,9 @@ fn list_first_uses<'a, 'l, T: Real>(
     }
     if tile.keys.end == seen.end {
         add(&prefetch.out, queries);
-        if let Some(unit) = prefetch.next.as_ref().filter(|_| next.is_none()) {
+        if let Some(group) = prefetch.next.as_ref().filter(|_| next.is_none()) {
             let rows = 0..queries.rows.end.min(MAX_STRIP);
-            add(&unit.q, &Queries { first_head: unit.first_head, rows, ..*queries });
+            add(&group.q, &Queries { first_head: group.first_head, rows, ..*queries });
         }
     }
     &lists[..used]

@@ -50,7 +50,7 @@ pub(super) fn attend<T: Real>(
                 let sums = &mut result.weighted[index * group.len() * result.stride..];
                 add_left_out(
                     context,
-                    (&group, context.v.beside(index)),
+                    (&group, context.v.skip_heads(index)),
                     keys.clone(),
                     filter,
                     buffers.v,

@@ -32,7 +32,10 @@ impl<T: Real> TileIndex<'_, T> {
     /// Whether the products are the final scores.
     #[inline]
     pub fn is_plain(&self) -> bool {
-        !self.tile.ragged && self.tile.dense == [false; 2] && self.context.spec.variant.score_ops.is_empty()
+        !self.tile.ragged
+            && !self.tile.dense.mask
+            && !self.tile.dense.bias
+            && self.context.spec.variant.score_ops.is_empty()
     }
 
     /// Keys from one line of a part to the next.

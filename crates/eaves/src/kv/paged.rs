@@ -39,7 +39,7 @@ pub(crate) struct PagedRows {
     pub name: char,
     pub format: Format,
     pub heads: usize,
-    /// In numbers.
+    /// The numbers in a row, of which a block has 32.
     pub width: usize,
     /// Rows are stored divided by these: one, or one for each head.
     pub scales: Option<Vec<f64>>,
@@ -49,7 +49,7 @@ pub(crate) struct PagedRows {
     pub centered: bool,
     /// `[item][head][width]`, taken from rows after any rotation. It may be empty while all are zero.
     pub centers: Vec<f32>,
-    /// For each item.
+    /// The pages of each item, in order.
     pages: Vec<Vec<Page>>,
 }
 
@@ -83,7 +83,7 @@ impl PagedRows {
         [self.pages.len(), self.heads, tokens, self.width]
     }
 
-    /// The same, with the width in elements.
+    /// [`dense_shape`](Self::dense_shape), with the width in elements.
     pub fn stored_shape(&self, tokens: usize) -> [usize; 4] {
         [self.pages.len(), self.heads, tokens, self.format.elements(self.width)]
     }
@@ -253,7 +253,7 @@ impl PagedRows {
         }
     }
 
-    /// The same for a row that is held.
+    /// A row that is held, with its centre and any rotation.
     pub(super) fn load_held(&self, isa: &Isa<f32>, [item, head, token]: [usize; 3], row: &mut [f32]) {
         let ((page, index), stride) = (self.locate(item, token), row.len());
         isa.routines.widen(

@@ -16,7 +16,7 @@ enum Place<'a> {
 pub(crate) struct Source<'a> {
     place: Place<'a>,
     pub format: Format,
-    /// In numbers.
+    /// The numbers in a row, of which a block has 32.
     pub width: usize,
 }
 
@@ -60,9 +60,9 @@ pub(crate) struct Sequence<'a> {
 }
 
 impl<'a> Sequence<'a> {
-    /// Those of the head this many further on.
+    /// The sequence of the head that is this many further on.
     #[inline]
-    pub fn beside(&self, heads: usize) -> Self {
+    pub fn skip_heads(&self, heads: usize) -> Self {
         Self { head: self.head + heads, ..*self }
     }
 
@@ -97,11 +97,11 @@ impl<'a> Sequence<'a> {
         list
     }
 
-    /// The same for this many heads, one after another, to prefetch them. Of pages, only the first head is listed.
-    pub fn list_abreast(&self, heads: usize, keys: Range<usize>, list: &mut Rows<'a>) {
+    /// Lists these keys of this many heads, one after another, to prefetch them. Of pages, only the first head is listed.
+    pub fn list_heads(&self, heads: usize, keys: Range<usize>, list: &mut Rows<'a>) {
         self.list(keys.clone(), list);
         if let Some(whole) = &self.whole {
-            (1..heads).for_each(|beside| _ = list.run(whole, self.head + beside, keys.clone()));
+            (1..heads).for_each(|later| _ = list.run(whole, self.head + later, keys.clone()));
         }
     }
 

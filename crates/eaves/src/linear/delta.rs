@@ -4,7 +4,7 @@
 //! for each token:  S = exp(g) S;  S += outer(k, beta (v - k S));  out = scale q S
 //! ```
 //!
-//! GPUs rewrite this as products over chunks of tokens, to feed their matrix units. A CPU gains little from that: the
+//! GPUs rewrite this as products over chunks of tokens, to feed their matrix states. A CPU gains little from that: the
 //! columns of S are independent, so a few of them stay in L1 through many tokens, at four operations for each element
 //! against the chunks' three and a half. Token by token, no decay can overflow, and a prompt has the bits of its single
 //! steps.
@@ -30,7 +30,7 @@ workspace! {
     struct Workspace {
         /// `[group of columns][channel][column]`
         state,
-        /// For a chunk of tokens.
+        /// These hold the inputs of one chunk of tokens.
         q,
         k,
         decayed_k,
@@ -65,20 +65,21 @@ struct Task {
 impl Delta<'_> {
     pub fn run(&self, team: Team<'_>) -> Result<()> {
         let &DeltaSpec { sequences, heads, width, value_width, .. } = self.spec;
-        let (units, step) = (sequences.count() * heads, state_columns(self.isa.geometry.lanes));
+        let (states, step) = (sequences.count() * heads, state_columns(self.isa.geometry.lanes));
         let tokens = (sequences.batch * heads) as f64 * sequences.tokens as f64;
         // Reading and writing a state costs several tokens' work.
-        let team = team.sized_for((tokens + (4 * units) as f64) * (4 * width) as f64 * value_width as f64);
+        let team = team.sized_for((tokens + (4 * states) as f64) * (4 * width) as f64 * value_width as f64);
         // Few heads are shared out by columns, which each convert q and k for themselves.
-        let shares = if units.is_multiple_of(team.threads) { 1 } else { (4 * team.threads).div_ceil(units) };
+        let shares =
+            if states.is_multiple_of(team.threads) { 1 } else { (4 * team.threads).div_ceil(states) };
         let columns = value_width.div_ceil(shares).min(STATE_ELEMENTS / width).max(1).next_multiple_of(step);
         let (parts, length) = (value_width.div_ceil(columns), (TASK_STEPS / width / columns).max(1));
-        team.in_turn(sequences.longest().div_ceil(length).max(1), &|round| {
-            team.for_each(units * parts, &|index, scratch| {
-                let (unit, first) = (index / parts, index % parts * columns);
+        team.sequentially(sequences.longest().div_ceil(length).max(1), &|round| {
+            team.for_each(states * parts, &|index, scratch| {
+                let (state_index, first) = (index / parts, index % parts * columns);
                 let task = Task {
-                    sequence: unit / heads,
-                    head: unit % heads,
+                    sequence: state_index / heads,
+                    head: state_index % heads,
                     columns: first..value_width.min(first + columns),
                     tokens: round * length..(round + 1).saturating_mul(length),
                 };

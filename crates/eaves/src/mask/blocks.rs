@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::summary::Grid;
+use super::summary::SummaryShape;
 use crate::base::{DType, Plane, Result, cut, ensure, error, hull};
 use crate::micro::RowSummary;
 use crate::spec::{MaskFunction, TileIndices};
@@ -86,7 +86,7 @@ impl Blocks<'_> {
         &self,
         (head, row): (usize, usize),
         (keys, has_function): (usize, bool),
-        grid: &Grid,
+        shape: &SummaryShape,
         segments: &mut [RowSummary],
     ) -> Result<()> {
         let blocks = cut(0..keys, self.size[1].min(keys).max(1)).enumerate();
@@ -108,8 +108,9 @@ impl Blocks<'_> {
         segments.fill(RowSummary { first: span.start, end: span.end, ..RowSummary::default() });
         for (column, keys) in blocks.filter(|(_, keys)| span.contains(&keys.start)) {
             let state = self.state(head, row, column);
-            for keys in cut(keys, grid.segment_keys()) {
-                let (segment, bits) = (&mut segments[keys.start / grid.segment_keys()], grid.granules(keys));
+            for keys in cut(keys, shape.segment_keys()) {
+                let (segment, bits) =
+                    (&mut segments[keys.start / shape.segment_keys()], shape.granules(keys));
                 segment.visible |= if state == Some(BlockState::Hidden) { 0 } else { bits };
                 segment.mixed |= if state == Some(BlockState::Full) { 0 } else { bits };
             }

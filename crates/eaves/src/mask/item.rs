@@ -5,13 +5,12 @@ use std::ops::Range;
 use super::blocks::Blocks;
 use super::strip::Granules;
 use super::summary::ItemSummary;
-use super::{Band, Queries, StripMask, Tile};
+use super::{Band, Queries, StripMask, Terms, Tile};
 use crate::base::{Plane, cut, hull, overlap};
 
 pub(crate) struct ItemMask<'a> {
     pub band: Band,
-    /// The dense mask or block mask, and the bias.
-    pub(super) dense: [Option<(Plane<'a>, ItemSummary<'a>)>; 2],
+    pub(super) dense: Terms<Option<(Plane<'a>, ItemSummary<'a>)>>,
 }
 
 impl<'a> ItemMask<'a> {
@@ -19,24 +18,27 @@ impl<'a> ItemMask<'a> {
     #[inline]
     pub fn span(&self, head: usize, query: usize) -> Range<usize> {
         self.summaries().fold(self.band.span(query), |span, summary| {
-            let row = summary.at(head, summary.grid.row_of(query), 0);
+            let row = summary.at(head, summary.shape.row_of(query), 0);
             overlap(&span, &(row.first..row.end))
         })
     }
 
     /// The mask and the bias, where this tile needs them.
     pub fn terms(&self, tile: &Tile) -> impl Iterator<Item = Plane<'a>> {
-        let needed =
-            self.dense.iter().zip(tile.dense).filter_map(|(dense, needed)| dense.as_ref().filter(|_| needed));
-        let dense = needed.filter(|(_, summary)| summary.grid.block_size.is_none());
+        let needed = self
+            .dense
+            .iter()
+            .zip(tile.dense.iter())
+            .filter_map(|(dense, &needed)| dense.as_ref().filter(|_| needed));
+        let dense = needed.filter(|(_, summary)| summary.shape.block_size.is_none());
         dense.map(|(plane, _)| plane.slice_columns(tile.keys.clone()))
     }
 
     /// The block mask, where this tile needs it.
     #[inline]
     pub fn blocks(&self, tile: &Tile) -> Option<Blocks<'a>> {
-        let (states, summary) = self.dense[0].as_ref().filter(|_| tile.dense[0])?;
-        summary.grid.blocks(*states)
+        let (states, summary) = self.dense.mask.as_ref().filter(|_| tile.dense.mask)?;
+        summary.shape.blocks(*states)
     }
 
     /// The mask of these queries, over the segment that has `key`. Segments are whole chunks and blocks of keys.
@@ -50,8 +52,8 @@ impl<'a> ItemMask<'a> {
         let indices = queries.indices();
         let (first, last) = (self.band.span(indices.start), self.band.span(indices.end - 1));
         let mut strip =
-            StripMask { keys: first.start..last.end, common: last.start..first.end, dense: [None, None] };
-        for (dense, granules) in self.dense.iter().zip(&mut strip.dense) {
+            StripMask { keys: first.start..last.end, common: last.start..first.end, dense: Terms::NONE };
+        for (dense, granules) in self.dense.iter().zip(strip.dense.iter_mut()) {
             let Some((_, summary)) = dense else { continue };
             let [heads, rows] = summary.distinct(queries.heads(), indices.clone());
             let (mut keys, mut visible, mut mixed) = (0..0, 0, 0);
@@ -63,7 +65,7 @@ impl<'a> ItemMask<'a> {
                 }
             }
             strip.keys = overlap(&strip.keys, &keys);
-            *granules = Some(Granules { grid: summary.grid, visible, mixed });
+            *granules = Some(Granules { shape: summary.shape, visible, mixed });
         }
         strip
     }
@@ -114,8 +116,8 @@ impl<'a> ItemMask<'a> {
                 let [mut heads, rows] = summary.distinct(heads.clone(), queries.clone());
                 let shows = |head, row| {
                     let span = summary.at(head, row, 0);
-                    cut(overlap(&keys, &(span.first..span.end)), summary.grid.segment_keys()).any(|keys| {
-                        summary.at(head, row, keys.start).visible & summary.grid.granules(keys) != 0
+                    cut(overlap(&keys, &(span.first..span.end)), summary.shape.segment_keys()).any(|keys| {
+                        summary.at(head, row, keys.start).visible & summary.shape.granules(keys) != 0
                     })
                 };
                 heads.any(|head| rows.clone().any(|row| shows(head, row)))
@@ -123,11 +125,11 @@ impl<'a> ItemMask<'a> {
     }
 
     fn summaries(&self) -> impl Iterator<Item = &ItemSummary<'a>> {
-        self.dense.iter().flatten().map(|(_, summary)| summary)
+        self.dense.present().map(|(_, summary)| summary)
     }
 
     /// The keys over which one [`StripMask`] holds: a power of two.
     fn segment_keys(&self) -> usize {
-        self.summaries().map(|summary| summary.grid.segment_keys()).fold(1 << (usize::BITS - 2), usize::min)
+        self.summaries().map(|summary| summary.shape.segment_keys()).fold(1 << (usize::BITS - 2), usize::min)
     }
 }

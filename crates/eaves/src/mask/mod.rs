@@ -5,19 +5,23 @@
 //! mask that merely spells out padding or a window costs what the band would. A block mask takes the place of the dense
 //! mask, with a summary for each row of blocks.
 
+#![forbid(unsafe_code)]
+
 mod band;
 mod blocks;
 mod item;
 mod queries;
 mod strip;
 mod summary;
+mod terms;
 
 pub(crate) use band::Band;
 pub use blocks::BlockState;
 pub(crate) use item::ItemMask;
 pub(crate) use queries::Queries;
 pub(crate) use strip::{StripMask, Tile};
-pub(crate) use summary::{Grid, Summary};
+pub(crate) use summary::{Summary, SummaryShape};
+pub(crate) use terms::Terms;
 
 use crate::base::Tensor;
 use crate::spec::Spec;
@@ -26,9 +30,8 @@ use crate::spec::Spec;
 #[derive(Clone, Copy)]
 pub(crate) struct Mask<'a> {
     pub spec: &'a Spec<'a>,
-    /// The dense mask or block mask, and the bias, and a summary of each.
-    pub arrays: &'a [Option<Tensor<'a>>; 2],
-    pub summaries: &'a [Option<Summary>; 2],
+    pub arrays: &'a Terms<Option<Tensor<'a>>>,
+    pub summaries: &'a Terms<Option<Summary>>,
 }
 
 impl<'a> Mask<'a> {
@@ -36,29 +39,31 @@ impl<'a> Mask<'a> {
     pub fn item(&self, index: usize) -> ItemMask<'a> {
         let band = Band::new(self.spec, index);
         if !self.is_dense() {
-            return ItemMask { band, dense: [None, None] };
+            return ItemMask { band, dense: Terms::NONE };
         }
-        let dense = |which: usize| {
-            let (array, summary) = (self.arrays[which].as_ref()?, self.summaries[which].as_ref()?);
+        let dense = |array: &'a Option<Tensor<'a>>, summary: &'a Option<Summary>| {
+            let (array, summary) = (array.as_ref()?, summary.as_ref()?);
             Some((array.item(index), summary.item(array.distinct_item(index))))
         };
-        ItemMask { band, dense: [dense(0), dense(1)] }
+        let (mask, bias) =
+            (dense(&self.arrays.mask, &self.summaries.mask), dense(&self.arrays.bias, &self.summaries.bias));
+        ItemMask { band, dense: Terms { mask, bias } }
     }
 
-    /// Without the dense mask and the bias.
+    /// The same call without its dense mask and bias.
     pub fn band_only(self) -> Self {
-        Self { arrays: &[None, None], summaries: &[None, None], ..self }
+        Self { arrays: &Terms::NONE, summaries: &Terms::NONE, ..self }
     }
 
     pub fn is_dense(&self) -> bool {
-        self.arrays.iter().any(Option::is_some)
+        self.arrays.mask.is_some() || self.arrays.bias.is_some()
     }
 
     pub fn differs_by_item(&self) -> bool {
-        Band::differs_by_item(self.spec) || self.summaries.iter().flatten().any(Summary::differs_by_item)
+        Band::differs_by_item(self.spec) || self.summaries.present().any(Summary::differs_by_item)
     }
 
     pub fn differs_by_head(&self) -> bool {
-        self.summaries.iter().flatten().any(Summary::differs_by_head)
+        self.summaries.present().any(Summary::differs_by_head)
     }
 }

@@ -11,28 +11,28 @@ pub(crate) struct Queries {
     pub first_head: usize,
     pub group: usize,
     pub rows: Range<usize>,
-    /// How many neighbouring groups have these rows, each after the one before.
-    pub abreast: usize,
+    /// How many neighbouring key heads it covers. Each has a group with these rows, after that of the one before.
+    pub kv_heads: usize,
 }
 
 impl Queries {
     pub fn new(first_head: usize, group: usize, rows: Range<usize>) -> Self {
-        Self { first_head, group, rows, abreast: 1 }
+        Self { first_head, group, rows, kv_heads: 1 }
     }
 
     pub fn len(&self) -> usize {
-        self.rows.len() * self.abreast
+        self.rows.len() * self.kv_heads
     }
 
-    /// Each group's own.
+    /// The rows of each key head's group, apart.
     #[inline]
     pub fn groups(&self) -> impl Iterator<Item = Self> {
-        (0..self.abreast)
+        (0..self.kv_heads)
             .map(|index| Self::new(self.first_head + index * self.group, self.group, self.rows.clone()))
     }
 
     pub fn heads(&self) -> Range<usize> {
-        self.first_head..self.first_head + self.group * self.abreast
+        self.first_head..self.first_head + self.group * self.kv_heads
     }
 
     /// The queries that any row has.

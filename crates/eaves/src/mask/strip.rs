@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::summary::Grid;
+use super::Terms;
+use super::summary::SummaryShape;
 use crate::base::overlap;
 use crate::micro::GRANULES;
 
@@ -13,14 +14,13 @@ pub(crate) struct StripMask<'a> {
     pub keys: Range<usize>,
     /// These are within every query's span.
     pub(super) common: Range<usize>,
-    /// Of the mask and of the bias.
-    pub(super) dense: [Option<Granules<'a>>; 2],
+    pub(super) dense: Terms<Option<Granules<'a>>>,
 }
 
 /// The bits of a strip's rows together.
 #[derive(Clone)]
 pub(super) struct Granules<'a> {
-    pub grid: &'a Grid,
+    pub shape: &'a SummaryShape,
     pub visible: u128,
     pub mixed: u128,
 }
@@ -32,7 +32,7 @@ pub(crate) struct Tile {
     /// Whether some query's span ends within the keys.
     pub ragged: bool,
     /// Whether the mask, and the bias, must be read.
-    pub dense: [bool; 2],
+    pub dense: Terms<bool>,
 }
 
 impl StripMask<'_> {
@@ -40,16 +40,16 @@ impl StripMask<'_> {
     #[inline]
     pub fn narrow(&self, keys: &Range<usize>) -> Option<Range<usize>> {
         let keys = overlap(keys, &self.keys);
-        let shows = |dense: &Granules<'_>| dense.visible & dense.grid.granules(keys.clone()) != 0;
-        (!keys.is_empty() && self.dense.iter().flatten().all(shows)).then_some(keys)
+        let shows = |dense: &Granules<'_>| dense.visible & dense.shape.granules(keys.clone()) != 0;
+        (!keys.is_empty() && self.dense.present().all(shows)).then_some(keys)
     }
 
     /// How many of `keys` lie in tiles that are computed, or a little more.
     #[inline]
     pub fn count(&self, keys: &Range<usize>) -> usize {
         let keys = overlap(keys, &self.keys);
-        let shown = self.dense.iter().flatten().map(|dense| {
-            ((dense.visible & dense.grid.granules(keys.clone())).count_ones() as usize) << dense.grid.shift
+        let shown = self.dense.present().map(|dense| {
+            ((dense.visible & dense.shape.granules(keys.clone())).count_ones() as usize) << dense.shape.shift
         });
         shown.fold(keys.len(), usize::min)
     }
@@ -59,10 +59,10 @@ impl StripMask<'_> {
     pub fn tile(&self, keys: &Range<usize>) -> Option<Tile> {
         let keys = overlap(keys, &self.keys);
         let ragged = keys.start < self.common.start || keys.end > self.common.end;
-        let mut dense = [false; 2];
-        for (granules, is_read) in self.dense.iter().zip(&mut dense) {
-            let Some(Granules { grid, visible, mixed }) = granules else { continue };
-            let bit = 1 << ((keys.start >> grid.shift) % GRANULES);
+        let mut dense = Terms::default();
+        for (granules, is_read) in self.dense.iter().zip(dense.iter_mut()) {
+            let Some(Granules { shape, visible, mixed }) = granules else { continue };
+            let bit = 1 << ((keys.start >> shape.shift) % GRANULES);
             if visible & bit == 0 {
                 return None;
             }

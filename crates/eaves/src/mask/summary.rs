@@ -16,14 +16,14 @@ use crate::spec::Spec;
 pub(crate) struct Summary {
     /// `[item][head][row][segment]`. Each segment has its whole row's first and last visible key.
     segments: Vec<RowSummary>,
-    grid: Grid,
-    /// Whether a granule starts with a [faint bias](crate::micro::faint_bias).
-    pub has_faint: bool,
+    shape: SummaryShape,
+    /// Whether a granule starts with a [low bias](crate::micro::low_bias_limit).
+    pub has_low_bias: bool,
 }
 
 /// How a [`Summary`] covers its array.
 #[derive(Clone, Copy)]
-pub(crate) struct Grid {
+pub(crate) struct SummaryShape {
     /// The distinct heads and rows of an item.
     heads: usize,
     rows: usize,
@@ -38,11 +38,11 @@ pub(crate) struct Grid {
 #[derive(Clone, Copy)]
 pub(super) struct ItemSummary<'a> {
     segments: &'a [RowSummary],
-    pub grid: &'a Grid,
+    pub shape: &'a SummaryShape,
 }
 
 impl Summary {
-    /// One that has yet to be [read](Grid::read). `distinct` is the array without its broadcast items, heads and rows.
+    /// One that has yet to be [read](SummaryShape::read). `distinct` is the array without its broadcast items, heads and rows.
     pub fn blank(distinct: &Tensor<'_>) -> Result<Self> {
         let (rows, keys) = (distinct.rows(), distinct.width());
         let most = if distinct.repeats_along_rows() { 1 } else { (keys / KEY_TILE / rows.max(1)).max(1) };
@@ -50,7 +50,7 @@ impl Summary {
         Self::sized(distinct, keys, granule, None)
     }
 
-    /// The same for the call's block mask, which has yet to be [read](Grid::read_blocks).
+    /// The same for the call's block mask, which has yet to be [read](SummaryShape::read_blocks).
     pub fn blank_for_blocks(distinct: &Tensor<'_>, spec: &Spec<'_>) -> Result<Self> {
         Self::sized(distinct, spec.keys, KEY_TILE, spec.variant.block_size)
     }
@@ -64,39 +64,40 @@ impl Summary {
         let (heads, rows) = (distinct.heads(), distinct.rows());
         let segments_per_row = keys.div_ceil(granule * GRANULES).max(1);
         let count = (distinct.items() * heads * rows).saturating_mul(segments_per_row);
-        let grid = Grid { heads, rows, segments_per_row, shift: granule.trailing_zeros(), block_size };
-        Ok(Self { segments: filled(count, RowSummary::default())?, grid, has_faint: false })
+        let shape =
+            SummaryShape { heads, rows, segments_per_row, shift: granule.trailing_zeros(), block_size };
+        Ok(Self { segments: filled(count, RowSummary::default())?, shape, has_low_bias: false })
     }
 
-    /// For reading, which threads may share by rows.
-    pub fn parts_mut(&mut self) -> (Grid, &mut [RowSummary]) {
-        (self.grid, &mut self.segments)
+    /// What is to be filled in, which threads may share by rows.
+    pub fn parts_mut(&mut self) -> (SummaryShape, &mut [RowSummary]) {
+        (self.shape, &mut self.segments)
     }
 
     /// Keeps one row for each head if all of its rows say the same, as in a padding mask that was written out.
     pub fn drop_repeated_rows(&mut self) {
-        let Grid { rows, segments_per_row: row, .. } = self.grid;
+        let SummaryShape { rows, segments_per_row: row, .. } = self.shape;
         if rows > 1 && self.segments.chunks(rows * row).all(|head| head[row..] == head[..head.len() - row]) {
             let heads = self.segments.len() / (rows * row);
             (0..heads * row)
                 .for_each(|at| self.segments[at] = self.segments[at / row * rows * row + at % row]);
             self.segments.truncate(heads * row);
-            self.grid.rows = 1;
+            self.shape.rows = 1;
         }
     }
 
     /// `item` counts the distinct ones.
     pub(super) fn item(&self, item: usize) -> ItemSummary<'_> {
-        let Grid { heads, rows, segments_per_row, .. } = self.grid;
-        ItemSummary { segments: &self.segments[item * heads * rows * segments_per_row..], grid: &self.grid }
+        let SummaryShape { heads, rows, segments_per_row, .. } = self.shape;
+        ItemSummary { segments: &self.segments[item * heads * rows * segments_per_row..], shape: &self.shape }
     }
 
     pub(super) fn differs_by_head(&self) -> bool {
-        self.grid.heads > 1
+        self.shape.heads > 1
     }
 
     pub(super) fn differs_by_item(&self) -> bool {
-        self.segments.len() > self.grid.heads * self.grid.rows * self.grid.segments_per_row
+        self.segments.len() > self.shape.heads * self.shape.rows * self.shape.segments_per_row
     }
 
     pub fn bytes(&self) -> usize {
@@ -104,24 +105,25 @@ impl Summary {
     }
 }
 
-impl Grid {
+impl SummaryShape {
     pub(super) fn segment_keys(&self) -> usize {
         GRANULES << self.shift
     }
 
     /// Fills `part` with the summaries of the distinct rows from `first` on, counted over items and heads.
-    /// Returns [`Summary::has_faint`] for them.
+    /// Returns [`Summary::has_low_bias`] for them.
     pub fn read(
         &self,
         isa: AnyIsa,
-        (distinct, hides_faint): (&Tensor<'_>, bool),
+        (distinct, hides_low_bias): (&Tensor<'_>, bool),
         mut first: usize,
         mut part: &mut [RowSummary],
     ) -> bool {
-        let (keys, mut list, mut has_faint) = (distinct.width(), Rows::new(), false);
+        let (keys, mut list, mut has_low_bias) = (distinct.width(), Rows::new(), false);
         // An f64 bias may hold values that are zero or infinite only once narrowed, so the type computed in matters.
         let mut summarise = |rows: &Rows<'_>, to: &mut [RowSummary]| {
-            has_faint |= with_isa!(isa, |isa| isa.routines.summarise(rows, 1 << self.shift, hides_faint, to));
+            has_low_bias |=
+                with_isa!(isa, |isa| isa.routines.summarise(rows, 1 << self.shift, hides_low_bias, to));
         };
         while !part.is_empty() {
             let (plane, row) = (first / self.rows, first % self.rows);
@@ -148,7 +150,7 @@ impl Grid {
             }
             (first, part) = (first + count, later);
         }
-        has_faint
+        has_low_bias
     }
 
     /// [`read`](Self::read) for a block mask, whose entries it checks.
@@ -160,7 +162,7 @@ impl Grid {
     ) -> Result<()> {
         for (index, segments) in (first..).zip(part.chunks_mut(self.segments_per_row)) {
             let (plane, row) = (index / self.rows, index % self.rows);
-            let blocks = self.blocks(distinct.item(plane / self.heads)).expect("a block mask's grid");
+            let blocks = self.blocks(distinct.item(plane / self.heads)).expect("a block mask's shape");
             let has_function = spec.variant.mask_function.is_some();
             blocks.summarise_row((plane % self.heads, row), (spec.keys, has_function), self, segments)?;
         }
@@ -218,7 +220,7 @@ impl<'a> ItemSummary<'a> {
     /// The segment that has `key`, of one head's row.
     #[inline]
     pub fn at(&self, head: usize, row: usize, key: usize) -> &'a RowSummary {
-        let Grid { heads, rows, segments_per_row, shift, .. } = *self.grid;
+        let SummaryShape { heads, rows, segments_per_row, shift, .. } = *self.shape;
         let row = head.min(heads - 1) * rows + row.min(rows - 1);
         &self.segments[row * segments_per_row + ((key >> shift) / GRANULES).min(segments_per_row - 1)]
     }
@@ -226,7 +228,7 @@ impl<'a> ItemSummary<'a> {
     /// The distinct heads and rows of these heads and queries, of which there must be one.
     #[inline]
     pub fn distinct(&self, heads: Range<usize>, queries: Range<usize>) -> [Range<usize>; 2] {
-        let rows = self.grid.row_of(queries.start)..self.grid.row_of(queries.end - 1) + 1;
-        [if self.grid.heads > 1 { heads } else { 0..1 }, if self.grid.rows > 1 { rows } else { 0..1 }]
+        let rows = self.shape.row_of(queries.start)..self.shape.row_of(queries.end - 1) + 1;
+        [if self.shape.heads > 1 { heads } else { 0..1 }, if self.shape.rows > 1 { rows } else { 0..1 }]
     }
 }

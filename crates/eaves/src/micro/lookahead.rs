@@ -59,11 +59,11 @@ impl<'a> Lookahead<'a> {
     /// Reaches the end of the lists after `work` multiply-adds. It takes up to two.
     #[inline]
     pub fn new(lists: &'a [Rows<'_>], work: usize) -> Self {
-        Self::abreast(lists, 1, work)
+        Self::for_heads(lists, 1, work)
     }
 
-    /// The same where each row is followed by those of more heads: `heads` in all.
-    pub fn abreast(lists: &'a [Rows<'_>], heads: usize, work: usize) -> Self {
+    /// [`new`](Self::new), where each row is followed by those of more heads: `heads` in all.
+    pub fn for_heads(lists: &'a [Rows<'_>], heads: usize, work: usize) -> Self {
         let halves =
             |starts: &'a [*const u8]| (&starts[..starts.len().div_ceil(2)], &starts[starts.len() / 2..]);
         let ((a, c), (b, d)) = match lists {
@@ -147,7 +147,7 @@ fn bytes_to_fetch(rows: &Rows<'_>) -> usize {
 /// A [`Lookahead`] within a loop.
 pub(super) struct Pace<'p, 'a> {
     wait: isize,
-    /// While it trickles: the lookahead's offset, and what each turn adds to that.
+    /// In a loop that prefetches in each iteration: the lookahead's offset, and what an iteration adds to that.
     offset: isize,
     stride: isize,
     ahead: &'p mut Lookahead<'a>,
@@ -172,32 +172,32 @@ impl Pace<'_, '_> {
         }
     }
 
-    /// Before a loop whose turns each do this much work, and [`trickle`](Self::trickle).
+    /// Comes before a loop whose iterations each do this much work, and call [`prefetch_steadily`](Self::prefetch_steadily).
     #[inline(always)]
-    pub fn start_trickle(&mut self, work: usize) {
+    pub fn begin_steady_loop(&mut self, work: usize) {
         self.offset = self.ahead.offset;
         self.stride = ((work * self.ahead.rate) >> RATE_BITS).min(LINE - 1) as isize + 1;
-        self.turn_over();
+        self.skip_to_next_run();
     }
 
-    /// For turns that read about a line of each stream, where counting down would cost a tenth of the time. Every turn
+    /// Suits iterations that read about a line of each stream, where counting down would cost a tenth of the time. Each one
     /// prefetches, and the rate lies in how far it moves on.
     #[inline(always)]
-    pub fn trickle<S: Simd>(&mut self, simd: S) {
+    pub fn prefetch_steadily<S: Simd>(&mut self, simd: S) {
         for end in self.ahead.ends {
             simd.prefetch(end.wrapping_offset(self.offset));
         }
         self.offset += self.stride;
-        self.turn_over();
+        self.skip_to_next_run();
     }
 
     #[inline(always)]
-    pub fn end_trickle(&mut self) {
+    pub fn end_steady_loop(&mut self) {
         self.ahead.offset = self.offset;
     }
 
     #[inline(always)]
-    fn turn_over(&mut self) {
+    fn skip_to_next_run(&mut self) {
         if self.offset >= 0 {
             rarely();
             if self.ahead.next_run() {

@@ -14,7 +14,7 @@ pub(crate) enum MapOp {
     Sub,
     Mul,
     Div,
-    /// Of integers, with the sign of `b`.
+    /// The remainder of integers, with the sign of `b`.
     Remainder,
     /// NaN where either is.
     Min,

@@ -24,7 +24,7 @@ pub(crate) use gemm::Gemm;
 pub(crate) use lookahead::Lookahead;
 pub(crate) use map::{Column, MapOp};
 pub(crate) use pairs::Pairing;
-pub(crate) use scan::{GRANULES, RowSummary, faint_bias};
+pub(crate) use scan::{GRANULES, RowSummary, low_bias_limit};
 pub(crate) use score::{DropoutPattern, Ramp};
 pub(crate) use softmax::{OnlineSoftmax, RowStats};
 

@@ -28,13 +28,13 @@ pub(crate) struct RowSummary {
     pub mixed: u128,
 }
 
-/// A bias of this or less is faint. Each is exact in every type that it is for.
+/// A bias of this or less counts as low. Each is exact in every type that it is for.
 #[inline(always)]
-pub(crate) const fn faint_bias(dtype: DType) -> f64 {
+pub(crate) const fn low_bias_limit(dtype: DType) -> f64 {
     if matches!(dtype, DType::F16) { -57344.0 } else { -1_073_741_824.0 }
 }
 
-/// Summarises each row, and returns whether a granule starts with a [faint bias](faint_bias). With `hides_faint`, such
+/// Summarises each row, and returns whether a granule starts with a [low bias](low_bias_limit). With `hides_low_bias`, such
 /// a bias counts as hidden in each row that has a key without bias. `granule` is a multiple of 64, and no row has more
 /// than [`GRANULES`] of them.
 #[inline(always)]
@@ -42,30 +42,30 @@ pub(crate) fn summarise<S: Simd>(
     simd: S,
     rows: &Rows<'_>,
     granule: usize,
-    hides_faint: bool,
+    hides_low_bias: bool,
     summaries: &mut [RowSummary],
 ) -> bool {
     let mut found = Found::default();
     for (&row, summary) in rows.starts().iter().zip(summaries) {
-        let mut hides_faint = hides_faint;
+        let mut hides_low_bias = hides_low_bias;
         loop {
             // Without an opaque step, the loop over empty rows becomes a call to `memset`.
             let row = std::hint::black_box(row);
             found.zero = false;
             // SAFETY: the row comes from `rows`.
-            *summary = unsafe { summarise_row(simd, (rows, row), granule, hides_faint, &mut found) };
-            if found.zero || !std::mem::take(&mut hides_faint) {
+            *summary = unsafe { summarise_row(simd, (rows, row), granule, hides_low_bias, &mut found) };
+            if found.zero || !std::mem::take(&mut hides_low_bias) {
                 break;
             }
         }
     }
-    found.faint
+    found.low_bias
 }
 
 #[derive(Default)]
 struct Found {
     zero: bool,
-    faint: bool,
+    low_bias: bool,
 }
 
 /// # Safety
@@ -75,11 +75,11 @@ unsafe fn summarise_row<S: Simd>(
     simd: S,
     (rows, row): (&Rows<'_>, *const u8),
     granule: usize,
-    hides_faint: bool,
+    hides_low_bias: bool,
     found: &mut Found,
 ) -> RowSummary {
-    let faint = S::Real::of(faint_bias(rows.dtype()));
-    let floor = if hides_faint { faint } else { S::Real::HIDDEN };
+    let low = S::Real::of(low_bias_limit(rows.dtype()));
+    let floor = if hides_low_bias { low } else { S::Real::HIDDEN };
     let mut summary = RowSummary { first: usize::MAX, ..RowSummary::default() };
     // Granules with keys hidden since the last visible one: mixed only if another visible one follows.
     let mut gap = 0;
@@ -91,7 +91,7 @@ unsafe fn summarise_row<S: Simd>(
         if start >= run_end {
             // SAFETY: `start` is within the row.
             leading = unsafe { term(rows, row, start) };
-            found.faint |= leading <= faint && leading != S::Real::HIDDEN;
+            found.low_bias |= leading <= low && leading != S::Real::HIDDEN;
             if leading == S::Real::ZERO || leading <= floor {
                 // SAFETY: likewise.
                 run_end = unsafe { end_of_run(simd, rows, row, start) };
@@ -167,7 +167,7 @@ unsafe fn term<T: Real>(rows: &Rows<'_>, row: *const u8, key: usize) -> T {
     with_type!(rows.dtype(), [Bool, F32, BF16, F16, F64], |dtype| unsafe { scalar::read(dtype, from) }, [F8E4M3, F8E5M2, I32, I64] => fault())
 }
 
-/// For up to 64 keys from `key`: which have a bias above the floor, which is -inf or faint, and which have none.
+/// For up to 64 keys from `key`: which have a bias above the floor, which is -inf or the low limit, and which have none.
 ///
 /// # Safety
 /// As for [`term`].
@@ -176,9 +176,10 @@ unsafe fn flags<S: Simd>(simd: S, rows: &Rows<'_>, row: *const u8, key: usize, f
     let (mut visible, mut zero) = (0, 0);
     macro_rules! hidden_bits {
         ($float:ty, $dtype:ident, $convert:expr) => {{
-            let (faint, infinite) =
-                const { ($convert(faint_bias(DType::$dtype)).to_bits(), <$float>::NEG_INFINITY.to_bits()) };
-            [if floor == S::Real::HIDDEN { infinite } else { faint }, infinite]
+            let (low, infinite) = const {
+                ($convert(low_bias_limit(DType::$dtype)).to_bits(), <$float>::NEG_INFINITY.to_bits())
+            };
+            [if floor == S::Real::HIDDEN { infinite } else { low }, infinite]
         }};
     }
     // SAFETY: every index read is below the row's width.

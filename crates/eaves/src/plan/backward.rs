@@ -1,6 +1,6 @@
 //! Cutting a backward call into rounds of blocks, of which no two in a round add to the same gradients.
 //!
-//! Where heads alone keep the threads busy, a block sweeps many cells of the [`Grid`]. Else it is one cell. Both ways
+//! Where heads alone keep the threads busy, a block is large, and covers many cells of the [`Grid`]. Else it is one cell. Both ways
 //! sum in the same order, so the choice may follow the thread count. Blocks that the mask hides get no task.
 
 use std::cmp::Reverse;
@@ -16,13 +16,13 @@ use crate::spec::{Spec, Variant};
 /// The most tiles of keys in a block.
 const BLOCK_TILES: usize = 8;
 /// The most elements of its keys and values, but for one cell's. Packed and with their gradients, they fill L2.
-const SWEEP_ELEMENTS: usize = 1 << 17;
-/// Sweeps may leave one thread in this many idle, which is about what they save.
+const LARGE_BLOCK_ELEMENTS: usize = 1 << 17;
+/// Large blocks may leave one thread in this many idle, which is about what they save.
 const IDLE_ONE_IN: usize = 8;
-/// Sweeps may have this many rounds that a window hides for each that it shows.
+/// Large blocks may have this many rounds that a window hides for each that it shows.
 const HIDDEN_ROUNDS: usize = 256;
 
-/// Over what a wanted gradient is summed, because its input is broadcast. One task then takes those in turn.
+/// Over what a wanted gradient is summed, because its input is broadcast. One task then takes those one after another.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Sharing {
     pub items: bool,
@@ -48,7 +48,7 @@ pub(crate) struct Block {
     /// Whether it is one cell, whose gradients no block has added to before.
     pub is_first: bool,
     grid: Grid,
-    /// Which of the grid's two.
+    /// Which of the grid's two passes over the rows it makes.
     passes: Range<usize>,
 }
 
@@ -76,17 +76,17 @@ pub(crate) struct Rounds<'a> {
     pub mask: Mask<'a>,
     pub geometry: &'a Geometry,
     pub sharing: Sharing,
-    /// Without them, every block is a cell.
+    /// If the blocks may not depend on the threads, this is `None` and every block is a cell.
     pub threads: Option<usize>,
 }
 
-/// How sweeps cover a grid: the cells in a block and the blocks, along the rows and along the keys.
-struct Sweeps {
+/// How large blocks cover a grid: the cells in a block and the blocks, along the rows and along the keys.
+struct LargeBlocks {
     cells: [usize; 2],
     blocks: [usize; 2],
 }
 
-impl Sweeps {
+impl LargeBlocks {
     /// A block that is the whole grid makes both passes at once.
     fn rounds(&self) -> usize {
         if self.blocks == [1, 1] { 1 } else { self.blocks[0].saturating_mul(2 * self.blocks[1]) }
@@ -115,7 +115,7 @@ impl<'a> Rounds<'a> {
         ((task_limit(self.mask.spec, self.geometry) / 4.0 / (scores * self.work_per_pair())) as usize).max(1)
     }
 
-    /// The items of one task. Those that share a gradient take turns.
+    /// The items of one task. Those that share a gradient run one after another.
     fn items_per_task(&self) -> usize {
         if !self.sharing.items {
             return 1;
@@ -125,35 +125,39 @@ impl<'a> Rounds<'a> {
         self.per_task((rows.step * keys.step) as f64 * groups.max(1) as f64)
     }
 
-    fn turns(&self) -> usize {
+    /// How often each round is repeated, for further items that share a gradient.
+    fn repeats(&self) -> usize {
         if self.sharing.items { self.mask.spec.items.div_ceil(self.items_per_task()) } else { 1 }
     }
 
-    /// Whether units that cost the same go round the threads evenly.
-    fn can_sweep(&self) -> bool {
+    /// Whether groups that cost the same go round the threads evenly.
+    fn allows_large_blocks(&self) -> bool {
         let Some(threads) = self.threads else { return false };
         let alike = |count: usize, differ: bool| if differ { 1 } else { count };
-        let units = alike(self.mask.spec.items, self.mask.differs_by_item())
+        let groups = alike(self.mask.spec.items, self.mask.differs_by_item())
             .saturating_mul(alike(self.mask.spec.groups(), self.mask.differs_by_head()));
-        let idle = (threads - units % threads) % threads;
-        !self.sharing.items && !self.sharing.groups && idle * (IDLE_ONE_IN - 1) <= units
+        let idle = (threads - groups % threads) % threads;
+        !self.sharing.items && !self.sharing.groups && idle * (IDLE_ONE_IN - 1) <= groups
     }
 
-    /// Sweeps have a round for each block, even a hidden one, and cells only for each diagonal.
-    fn hides_most_sweeps(&self, grid: &Grid) -> bool {
+    /// Large blocks have a round each, even the hidden ones, and cells only have one for each diagonal.
+    fn hides_most_large_blocks(&self, grid: &Grid) -> bool {
         let Variant { window: (left, right), causal, .. } = *self.mask.spec.variant;
         let width =
             left.zip(if causal { Some(0) } else { right }).map(|(left, right)| left.saturating_add(right));
         width.is_some_and(|width| grid.keys.length / HIDDEN_ROUNDS > width.max(BLOCK_TILES * KEY_TILE))
     }
 
-    fn sweeps(&self, grid: &Grid) -> Sweeps {
+    fn large_blocks(&self, grid: &Grid) -> LargeBlocks {
         let (spec, step) = (self.mask.spec, grid.keys.step);
-        let fitting = SWEEP_ELEMENTS / (spec.k.width + spec.v.width).max(1);
+        let fitting = LARGE_BLOCK_ELEMENTS / (spec.k.width + spec.v.width).max(1);
         // A power of two, to stay within a segment of the mask.
         let keys = 1 << fitting.clamp(step, BLOCK_TILES * step.min(KEY_TILE)).ilog2();
         let cells = [self.per_task((grid.rows.step * grid.keys.length.clamp(1, keys)) as f64), keys / step];
-        Sweeps { cells, blocks: [grid.rows.cells().div_ceil(cells[0]), grid.keys.cells().div_ceil(cells[1])] }
+        LargeBlocks {
+            cells,
+            blocks: [grid.rows.cells().div_ceil(cells[0]), grid.keys.cells().div_ceil(cells[1])],
+        }
     }
 
     /// The multiply-adds of all rounds, at most.
@@ -167,24 +171,24 @@ impl<'a> Rounds<'a> {
 
     /// Counts each item's rounds.
     pub fn plan(self) -> Result<RoundPlan<'a>> {
-        let (mut count, mut lasting, can_sweep) = (0, Vec::new(), self.can_sweep());
+        let (mut count, mut lasting, allows_large_blocks) = (0, Vec::new(), self.allows_large_blocks());
         for (item, (grid, _)) in self.grids().enumerate() {
-            let sweeps = can_sweep && !self.hides_most_sweeps(&grid);
-            let rounds = if sweeps { self.sweeps(&grid).rounds() } else { grid.rounds() };
+            let is_large = allows_large_blocks && !self.hides_most_large_blocks(&grid);
+            let rounds = if is_large { self.large_blocks(&grid).rounds() } else { grid.rounds() };
             count = count.max(rounds);
             if rounds > 1 && self.grids_differ() {
                 push(&mut lasting, (Reverse(rounds), item))?;
             }
         }
         lasting.sort_unstable();
-        Ok(RoundPlan { count: count.saturating_mul(self.turns()), lasting, rounds: self })
+        Ok(RoundPlan { count: count.saturating_mul(self.repeats()), lasting, rounds: self })
     }
 }
 
 /// The rounds of a call, whose blocks are made one round at a time.
 pub(crate) struct RoundPlan<'a> {
     rounds: Rounds<'a>,
-    /// Each turn of a round counts as a round.
+    /// Each repeat of a round counts as a round.
     pub count: usize,
     /// Where grids differ: the rounds and the index of each item that has more than one, the longest first. So the many
     /// rounds of a long item do not each visit all the short ones.
@@ -197,7 +201,7 @@ impl RoundPlan<'_> {
         let (rounds, all) = (&self.rounds, self.rounds.mask.spec.items);
         let (per_task, mut lasting) = (rounds.items_per_task(), &self.lasting[..0]);
         let items = if rounds.sharing.items {
-            let first = round % rounds.turns() * per_task;
+            let first = round % rounds.repeats() * per_task;
             first..all.min(first + per_task)
         } else if round > 0 && rounds.grids_differ() {
             lasting = &self.lasting[..self.lasting.partition_point(|(Reverse(own), _)| *own > round)];
@@ -210,19 +214,19 @@ impl RoundPlan<'_> {
 
     pub fn blocks(&self, round: usize) -> Result<Vec<Block>> {
         let (rounds, mut blocks) = (&self.rounds, Vec::new());
-        let (own, can_sweep) = (round / rounds.turns(), rounds.can_sweep());
+        let (own, allows_large_blocks) = (round / rounds.repeats(), rounds.allows_large_blocks());
         for items in self.items(round) {
             let (grid, first) = (Grid::new(rounds.mask, items.start), rounds.mask.item(items.start));
-            let turn = Turn { rounds, items, round: own, grid, first };
-            let sweeps = can_sweep && !rounds.hides_most_sweeps(&grid);
-            if sweeps { turn.add_sweep(&mut blocks) } else { turn.add_cells(&mut blocks) }?;
+            let task = TaskItems { rounds, items, round: own, grid, first };
+            let is_large = allows_large_blocks && !rounds.hides_most_large_blocks(&grid);
+            if is_large { task.add_large_block(&mut blocks) } else { task.add_cells(&mut blocks) }?;
         }
         Ok(blocks)
     }
 }
 
-/// The items that a task takes in turn, which is mostly one.
-struct Turn<'t> {
+/// The items of one task in one round, which is mostly one item.
+struct TaskItems<'t> {
     rounds: &'t Rounds<'t>,
     items: Range<usize>,
     round: usize,
@@ -231,7 +235,7 @@ struct Turn<'t> {
     first: ItemMask<'t>,
 }
 
-impl Turn<'_> {
+impl TaskItems<'_> {
     fn may_see(&self, groups: &Range<usize>, [rows, keys]: &[Range<usize>; 2]) -> bool {
         let (mask, group) = (self.rounds.mask, self.rounds.mask.spec.group);
         let queries = Queries::new(0, group, rows.clone()).indices();
@@ -261,19 +265,19 @@ impl Turn<'_> {
         Ok(())
     }
 
-    fn add_sweep(&self, blocks: &mut Vec<Block>) -> Result<()> {
-        let (round, grid, sweeps) = (self.round, &self.grid, self.rounds.sweeps(&self.grid));
-        if round >= sweeps.rounds() {
+    fn add_large_block(&self, blocks: &mut Vec<Block>) -> Result<()> {
+        let (round, grid, large) = (self.round, &self.grid, self.rounds.large_blocks(&self.grid));
+        if round >= large.rounds() {
             return Ok(());
         }
-        let Sweeps { cells: [height, width], blocks: [down, across] } = sweeps;
+        let LargeBlocks { cells: [height, width], blocks: [down, across] } = large;
         let (pass, row, column) =
             (round / down / across, grid.nth_row(&(0..down), round % down), round / down % across);
         let scores = [grid.rows.span(row * height, height), grid.keys.span(column * width, width)];
         if !self.may_see(&self.all_groups(), &scores) {
             return Ok(());
         }
-        self.add(&scores, if sweeps.rounds() == 1 { 0..2 } else { pass..pass + 1 }, blocks)
+        self.add(&scores, if large.rounds() == 1 { 0..2 } else { pass..pass + 1 }, blocks)
     }
 
     fn add_cells(&self, blocks: &mut Vec<Block>) -> Result<()> {

@@ -13,11 +13,11 @@ use crate::spec::Spec;
 pub(super) const FETCH_ROWS: usize = 8;
 /// However narrow the heads, a score costs about this much.
 const SOFTMAX_WORK: usize = 64;
-/// What a unit costs however small it is.
-const UNIT_WORK: f64 = 15_000.0;
+/// What a group of heads costs however small it is.
+const GROUP_WORK: f64 = 15_000.0;
 /// Below this, a finer cut costs more than its better balance gains.
 const SMALL_TASK_WORK: f64 = (1 << 18) as f64;
-/// The most points at which a unit's cost is sampled.
+/// The most points at which a group's cost is sampled.
 const SAMPLES: usize = 4096;
 
 /// What a pair of a query and a key costs, where its products have this depth in all.
@@ -63,11 +63,11 @@ impl Budget {
 
     /// What rows cost if each meets each of these keys.
     pub fn full_cost(&self, queries: &Queries, keys: usize) -> f64 {
-        (queries.len() + queries.abreast * FETCH_ROWS) as f64 * keys as f64 * self.pair
+        (queries.len() + queries.kv_heads * FETCH_ROWS) as f64 * keys as f64 * self.pair
     }
 }
 
-/// The cost of any range of a unit's rows.
+/// The cost of any range of a group's rows.
 #[derive(Default)]
 pub(super) struct RowCosts {
     /// Rows from one sample to the next.
@@ -81,19 +81,19 @@ impl RowCosts {
     pub fn measure(
         &mut self,
         mask: &ItemMask<'_>,
-        unit: &Queries,
+        queries: &Queries,
         [strip, block]: [usize; 2],
         pair: f64,
     ) -> Result<()> {
-        let rows = unit.len();
+        let rows = queries.len();
         self.step = strip * rows.div_ceil(strip * SAMPLES);
         self.samples.clear();
         let count = rows.div_ceil(self.step);
         self.samples.try_reserve(count).map_err(|_| out_of_memory(count * size_of::<(f64, f64)>()))?;
         let per_key = pair * (1.0 + FETCH_ROWS as f64 / rows.min(block) as f64);
-        let (fixed, mut before) = (UNIT_WORK / rows as f64, 0.0);
+        let (fixed, mut before) = (GROUP_WORK / rows as f64, 0.0);
         for first in (0..count).map(|index| index * self.step) {
-            let keys = mask.estimate(&Queries { rows: first..rows.min(first + strip), ..*unit });
+            let keys = mask.estimate(&Queries { rows: first..rows.min(first + strip), ..*queries });
             let each = (keys as f64 + 1.0) * per_key + fixed;
             self.samples.push((before, each));
             before += each * self.step as f64;
@@ -101,7 +101,7 @@ impl RowCosts {
         Ok(())
     }
 
-    /// Of the dearest row.
+    /// The cost of the dearest row.
     pub fn heaviest(&self) -> f64 {
         self.samples.iter().fold(0.0, |most, &(_, each)| each.max(most))
     }

@@ -1,6 +1,6 @@
 //! Cutting a forward call into tasks.
 //!
-//! A unit is one item's group of heads that share keys and values. A task is a block of a unit's rows against
+//! A [`KvGroup`] is one item's query heads that share keys and values. A task is a block of its rows against
 //! the keys that they reach, as in FlashAttention-2 (Dao, 2023). Where a block would cost more than a thread's
 //! fair share, its keys are split too, as in Flash-Decoding (Dao et al., 2023), into runs of chunks. Neither cut
 //! changes a bit of the result, so both may follow the thread count.
@@ -23,14 +23,14 @@ use crate::micro::MAX_STRIP;
 const L2_BYTES: usize = 1 << 19;
 /// For each thread, a bound on the elements of the softmax states that wait to be merged.
 const SPLIT_ELEMENTS: usize = 1 << 20;
-/// Bounds on the turns of one task, and on their multiply-adds: enough that the first, which nothing prefetched,
+/// Bounds on the groups that one task takes one after another, and on their multiply-adds: enough that the first, which nothing prefetched,
 /// hardly matters.
-const MOST_TURNS: usize = 256;
-const TURNS_WORK: f64 = (1 << 25) as f64;
+const MOST_REPEATS: usize = 256;
+const REPEATS_WORK: f64 = (1 << 25) as f64;
 /// In a token-major cache, decode takes up to this much of each token at once. Memory is slow to give less.
-const ABREAST_BYTES: usize = 4096;
-/// The most elements of queries and sums in heads that prefill takes abreast: a part of L1.
-const ABREAST_ELEMENTS: usize = 1 << 14;
+const TOKEN_RUN_BYTES: usize = 4096;
+/// The most elements of queries and sums in the key heads that prefill takes together: a part of L1.
+const SMALL_HEADS_ELEMENTS: usize = 1 << 14;
 /// Half strips are slower by about one part in this many.
 const HALF_STRIP_COST: usize = 16;
 /// With more strips than this for each thread, one strip more or less hardly matters.
@@ -45,24 +45,24 @@ pub(crate) struct Task {
     pub keys: Range<usize>,
     pub method: Method,
     pub split: Option<Split>,
-    /// It does the same for this many units in turn, so that small ones share its fixed cost and prefetch each other.
-    pub turns: usize,
+    /// It does the same for this many groups, one after another, so that small ones share its fixed cost and prefetch each other.
+    pub repeats: usize,
     /// An estimate of its multiply-adds.
     work: f64,
 }
 
 impl Task {
-    /// The item and the queries of each turn. Heads follow each other, and then items.
+    /// The item and the queries of each repeat. Heads follow each other, and then items.
     #[inline]
-    pub fn each_turn(&self, heads: usize) -> impl Iterator<Item = (usize, Queries)> {
+    pub fn each_repeat(&self, heads: usize) -> impl Iterator<Item = (usize, Queries)> {
         let (mut item, mut queries) = (self.item, self.queries.clone());
-        (0..self.turns).map(move |_| {
-            let turn = (item, queries.clone());
+        (0..self.repeats).map(move |_| {
+            let current = (item, queries.clone());
             queries.first_head = queries.heads().end;
             if queries.first_head == heads {
                 (item, queries.first_head) = (item + 1, 0);
             }
-            turn
+            current
         })
     }
 }
@@ -99,19 +99,19 @@ pub(crate) struct Schedule {
 }
 
 impl Schedule {
-    /// For at most this many threads.
+    /// Plans for at most this many threads.
     pub fn new(mask: Mask<'_>, storage: Storage, geometry: &Geometry, threads: usize) -> Result<Self> {
         let (spec, [k, v]) = (mask.spec, storage.formats);
-        let (width, bias) = ((spec.k.width + spec.v.width).max(geometry.lanes), &mask.arrays[1]);
+        let (width, bias) = ((spec.k.width + spec.v.width).max(geometry.lanes), &mask.arrays.bias);
         let pair = pair_work(spec, width);
         // Room for the fewest tasks there can be, so that a batch too large to plan is refused before it is counted.
         let mut schedule = Self::default();
         let alike = if spec.variant.varlen.is_some() { 1 } else { spec.busy_items() };
         let largest = Method::choose(spec, geometry, spec.queries).block_rows(width) + geometry.lanes;
         let blocks = alike * spec.groups() * (spec.queries * spec.group).div_ceil(largest);
-        reserve(&mut schedule.tasks, blocks.div_ceil(MOST_TURNS))?;
+        reserve(&mut schedule.tasks, blocks.div_ceil(MOST_REPEATS))?;
 
-        let units = Units {
+        let kv_groups = KvGroups {
             // Over a single tile of keys, a dense mask has too little to hide to repay a look at it.
             mask: if spec.keys > KEY_TILE { mask } else { mask.band_only() },
             geometry,
@@ -122,11 +122,11 @@ impl Schedule {
             threads,
         };
         let (mut work, mut bytes) = (0.0, 0.0);
-        units.visit(&mut |unit, items, groups| {
+        kv_groups.visit(&mut |kv_group, items, groups| {
             let (count, rows, keys) =
-                ((items.len() * groups.len()) as f64, unit.rows as f64, unit.keys.len() as f64);
+                ((items.len() * groups.len()) as f64, kv_group.rows as f64, kv_group.keys.len() as f64);
             let terms = bias.as_ref().map_or(0.0, |bias| rows * keys * bias.dtype().size() as f64);
-            work += count * unit.work / unit.abreast as f64;
+            work += count * kv_group.work / kv_group.kv_heads as f64;
             bytes += count
                 * ((rows + keys) * (k.row_bytes(spec.k.width) + v.row_bytes(spec.v.width)) as f64 + terms);
             Ok(())
@@ -141,26 +141,26 @@ impl Schedule {
             state_elements: spec.v.width + 2,
             split_room: SPLIT_ELEMENTS * threads,
         };
-        units.visit(&mut |unit, items, groups| {
-            let per_item = groups.len() / unit.abreast;
+        kv_groups.visit(&mut |kv_group, items, groups| {
+            let per_item = groups.len() / kv_group.kv_heads;
             let (mut done, all) = (0, items.len() * per_item);
             while done < all {
-                let first_head = (groups.start + done % per_item * unit.abreast) * spec.group;
+                let first_head = (groups.start + done % per_item * kv_group.kv_heads) * spec.group;
                 let whole = Task {
                     item: items.start + done / per_item,
                     queries: Queries {
                         first_head,
                         group: spec.group,
-                        rows: 0..unit.rows,
-                        abreast: unit.abreast,
+                        rows: 0..kv_group.rows,
+                        kv_heads: kv_group.kv_heads,
                     },
-                    keys: unit.keys.clone(),
-                    method: unit.method,
+                    keys: kv_group.keys.clone(),
+                    method: kv_group.method,
                     split: None,
-                    turns: 1,
-                    work: unit.work,
+                    repeats: 1,
+                    work: kv_group.work,
                 };
-                done += cutter.cut(unit, whole, all - done)?;
+                done += cutter.cut(kv_group, whole, all - done)?;
             }
             Ok(())
         })?;
@@ -212,13 +212,13 @@ impl Schedule {
     }
 }
 
-/// One unit, which stands for all that have its shape and mask.
-struct Unit<'u> {
+/// One item's query heads that share a key head. It stands for all groups that have its shape and mask.
+struct KvGroup<'u> {
     mask: &'u ItemMask<'u>,
     method: Method,
     rows: usize,
     /// As in [`Queries`]. The costs are of that many.
-    abreast: usize,
+    kv_heads: usize,
     /// What its band reaches.
     keys: Range<usize>,
     /// The most rows in a block.
@@ -227,24 +227,24 @@ struct Unit<'u> {
     work: f64,
 }
 
-/// The units of a call.
-struct Units<'a> {
+/// The groups of a call.
+struct KvGroups<'a> {
     mask: Mask<'a>,
     geometry: &'a Geometry,
-    /// Of a key and a value together.
+    /// The width of a key and a value together.
     width: usize,
     pair: f64,
     /// Whether groups of heads differ only in their queries, keys and values.
     heads_are_alike: bool,
-    /// Of one key, in a token-major cache.
+    /// The size of one key, if the cache is token-major.
     key_bytes: Option<usize>,
     threads: usize,
 }
 
-/// Takes a unit, and the items and groups of heads that it stands for.
-type Visitor<'v> = dyn FnMut(&Unit<'_>, Range<usize>, Range<usize>) -> Result<()> + 'v;
+/// Takes a group, and the items and groups of heads that it stands for.
+type Visitor<'v> = dyn FnMut(&KvGroup<'_>, Range<usize>, Range<usize>) -> Result<()> + 'v;
 
-impl Units<'_> {
+impl KvGroups<'_> {
     fn visit(&self, visitor: &mut Visitor<'_>) -> Result<()> {
         let (spec, by_head) = (self.mask.spec, self.mask.differs_by_head());
         let alike = |count: usize, differ: bool| cut(0..count, if differ { 1 } else { count.max(1) });
@@ -257,13 +257,13 @@ impl Units<'_> {
             }
             let method = self.with_fitting_strip(Method::choose(spec, self.geometry, queries), mask, rows);
             let (keys, largest) = (mask.band.reach(0..queries), method.block_rows(self.width));
-            let abreast = self.abreast(&method, rows, keys.len());
+            let kv_heads = self.kv_heads_together(&method, rows, keys.len());
             for groups in alike(spec.groups(), by_head) {
                 let all = Queries::new(groups.start * spec.group, spec.group, 0..rows);
-                costs.measure(mask, &all, [method.strip, largest], self.pair * abreast as f64)?;
+                costs.measure(mask, &all, [method.strip, largest], self.pair * kv_heads as f64)?;
                 let (keys, work) = (keys.clone(), costs.of(0..rows));
                 visitor(
-                    &Unit { mask, method, rows, abreast, keys, largest, costs: &costs, work },
+                    &KvGroup { mask, method, rows, kv_heads, keys, largest, costs: &costs, work },
                     items.clone(),
                     groups,
                 )?;
@@ -287,13 +287,15 @@ impl Units<'_> {
         }
     }
 
-    /// As many groups as fit, divide an item's evenly and leave each thread a few chunks of keys.
-    fn abreast(&self, method: &Method, rows: usize, keys: usize) -> usize {
+    /// The key heads that go through a tile together: as many as fit, divide an item's evenly and leave each thread a few chunks of keys.
+    fn kv_heads_together(&self, method: &Method, rows: usize, keys: usize) -> usize {
         let fitting = match method.phase {
             _ if !self.heads_are_alike => 1,
-            Phase::Decode => self.key_bytes.map_or(1, |bytes| (ABREAST_BYTES / bytes).min(MAX_STRIP / rows)),
+            Phase::Decode => {
+                self.key_bytes.map_or(1, |bytes| (TOKEN_RUN_BYTES / bytes).min(MAX_STRIP / rows))
+            }
             Phase::Prefill if rows > method.strip || keys > KEY_TILE => 1,
-            Phase::Prefill => (ABREAST_ELEMENTS / self.width / self.geometry.padded(rows))
+            Phase::Prefill => (SMALL_HEADS_ELEMENTS / self.width / self.geometry.padded(rows))
                 .min(MOST_ROWS / rows.max(keys))
                 .min(BLOCK_STRIPS),
         };
@@ -305,68 +307,69 @@ impl Units<'_> {
     }
 }
 
-/// Adds each unit's tasks to a schedule.
+/// Adds each group's tasks to a schedule.
 struct Cutter {
     schedule: Schedule,
     budget: Budget,
     lanes: usize,
-    /// Of one row's softmax state.
+    /// The size of one row's softmax state.
     state_elements: usize,
     split_room: usize,
 }
 
 impl Cutter {
-    /// Adds the tasks of one or more of the `alike` units that start with `whole`, and returns how many.
+    /// Adds the tasks of one or more of the `alike` groups that start with `whole`, and returns how many.
     #[inline]
-    fn cut(&mut self, unit: &Unit<'_>, whole: Task, alike: usize) -> Result<usize> {
-        let (cost, fair) = (self.budget.full_cost(&whole.queries, unit.keys.len()), self.budget.fair());
-        if cost <= self.budget.limit && unit.rows <= unit.largest && unit.work <= fair {
-            let turns = ((fair / unit.work).min(TURNS_WORK / cost) as usize).clamp(1, alike.min(MOST_TURNS));
-            let work = unit.work * turns as f64;
+    fn cut(&mut self, kv_group: &KvGroup<'_>, whole: Task, alike: usize) -> Result<usize> {
+        let (cost, fair) = (self.budget.full_cost(&whole.queries, kv_group.keys.len()), self.budget.fair());
+        if cost <= self.budget.limit && kv_group.rows <= kv_group.largest && kv_group.work <= fair {
+            let repeats =
+                ((fair / kv_group.work).min(REPEATS_WORK / cost) as usize).clamp(1, alike.min(MOST_REPEATS));
+            let work = kv_group.work * repeats as f64;
             self.budget.left -= work;
-            push(&mut self.schedule.tasks, Task { turns, work, ..whole })?;
-            return Ok(turns);
+            push(&mut self.schedule.tasks, Task { repeats, work, ..whole })?;
+            return Ok(repeats);
         }
         // From the last rows to the first, which under a causal mask leaves the light ones for the end.
-        let (mut end, least) = (unit.rows, self.least_rows(unit));
+        let (mut end, least) = (kv_group.rows, self.least_rows(kv_group));
         while end > 0 {
-            end = self.cut_block(unit, &whole, end, least)?;
+            end = self.cut_block(kv_group, &whole, end, least)?;
         }
         Ok(1)
     }
 
     /// Adds the tasks of one block of the rows before `end`, and returns where it starts.
     #[inline(never)]
-    fn cut_block(&mut self, unit: &Unit<'_>, whole: &Task, end: usize, least: usize) -> Result<usize> {
-        let (strip, chunk, fair) = (unit.method.strip, unit.method.chunk, self.budget.fair());
+    fn cut_block(&mut self, kv_group: &KvGroup<'_>, whole: &Task, end: usize, least: usize) -> Result<usize> {
+        let (strip, chunk, fair) = (kv_group.method.strip, kv_group.method.chunk, self.budget.fair());
         let block = |rows: usize| {
             let (step, spare) =
                 if rows > 2 * strip || least == strip { (strip, self.lanes) } else { (least, 0) };
-            let start = match unit.method.phase {
+            let start = match kv_group.method.phase {
                 Phase::Decode => 0,
                 Phase::Prefill => block_start(end, rows.max(step), step, spare),
             };
             let queries = Queries { rows: start..end, ..whole.queries };
             Task {
-                keys: unit.mask.band.reach(queries.indices()),
-                work: unit.costs.of(start..end),
+                keys: kv_group.mask.band.reach(queries.indices()),
+                work: kv_group.costs.of(start..end),
                 queries,
                 ..whole.clone()
             }
         };
-        let widest = block(unit.largest);
+        let widest = block(kv_group.largest);
 
         // Few rows do not repay fetching their keys, so there the keys are split before the rows are.
-        if unit.costs.of(end.saturating_sub(MAX_STRIP.min(unit.largest))..end) > fair {
+        if kv_group.costs.of(end.saturating_sub(MAX_STRIP.min(kv_group.largest))..end) > fair {
             let count_chunks = |task: &Task| {
                 let spanned = cut(task.keys.clone(), chunk).size_hint().0;
-                spanned.min(unit.mask.count(&task.queries).div_ceil(KEY_TILE))
+                spanned.min(kv_group.mask.count(&task.queries).div_ceil(KEY_TILE))
             };
             let for_each_chunk = fair.min(self.budget.limit);
-            let task = block(unit.costs.rows_within(
+            let task = block(kv_group.costs.rows_within(
                 end,
                 for_each_chunk * count_chunks(&widest) as f64,
-                unit.largest,
+                kv_group.largest,
             ));
             let chunks = count_chunks(&task);
             let states = chunks.saturating_mul(task.queries.len() * self.state_elements);
@@ -374,7 +377,7 @@ impl Cutter {
             if chunks > 1 && states as f64 * (self.budget.left / task.work).max(1.0) <= self.split_room as f64
             {
                 self.split_room -= states;
-                self.split(unit, &task)?;
+                self.split(kv_group, &task)?;
                 return Ok(task.queries.rows.start);
             }
         }
@@ -382,11 +385,11 @@ impl Cutter {
         // An estimate will do for balance, but the wait for an interrupt needs a bound.
         let visible = |task: &Task| match self.budget.full_cost(&task.queries, task.keys.len()) {
             cost if cost <= self.budget.limit => task.keys.len(),
-            _ => unit.mask.count(&task.queries),
+            _ => kv_group.mask.count(&task.queries),
         };
         let prompt_rows = (self.budget.limit / self.budget.pair / visible(&widest).max(1) as f64) as usize;
-        let fair_rows = unit.costs.rows_within(end, fair, unit.largest) + least / 2;
-        let task = block(fair_rows.min(unit.largest).min(prompt_rows.max(strip)));
+        let fair_rows = kv_group.costs.rows_within(end, fair, kv_group.largest) + least / 2;
+        let task = block(fair_rows.min(kv_group.largest).min(prompt_rows.max(strip)));
         let (rows, is_long) = (
             task.queries.rows.clone(),
             self.budget.full_cost(&task.queries, visible(&task)) > 2.0 * self.budget.limit,
@@ -397,8 +400,9 @@ impl Cutter {
     }
 
     /// The smallest block: a strip, or less where whole strips would not go round the threads evenly.
-    fn least_rows(&self, unit: &Unit<'_>) -> usize {
-        let (strip, share) = (unit.method.strip, nearest(self.budget.share() / unit.costs.heaviest()).max(1));
+    fn least_rows(&self, kv_group: &KvGroup<'_>) -> usize {
+        let (strip, share) =
+            (kv_group.method.strip, nearest(self.budget.share() / kv_group.costs.heaviest()).max(1));
         match share.div_ceil(strip) {
             strips @ ..=FEW_STRIPS if self.budget.threads > 1 => {
                 share.div_ceil(strips).next_multiple_of(self.lanes)
@@ -408,10 +412,10 @@ impl Cutter {
     }
 
     /// Adds a block as runs of chunks, each of a fair cost.
-    fn split(&mut self, unit: &Unit<'_>, block: &Task) -> Result<()> {
+    fn split(&mut self, kv_group: &KvGroup<'_>, block: &Task) -> Result<()> {
         let (mut budget, mut room) = (self.budget, 0.0);
         self.budget.left -= block.work;
-        self.schedule.push_runs(unit.mask, block, &mut |keys| {
+        self.schedule.push_runs(kv_group.mask, block, &mut |keys| {
             let cost = budget.full_cost(&block.queries, keys);
             let fits = cost <= room;
             room = if fits { room } else { budget.fair().min(budget.limit) } - cost;

@@ -67,7 +67,7 @@ impl Grid {
         self.rows.cells().max(self.keys.cells())
     }
 
-    /// Of a round.
+    /// The cells in one round.
     pub fn cells(&self) -> usize {
         self.rows.cells().min(self.keys.cells())
     }

@@ -3,6 +3,8 @@
 //! A plan reads the spec, the mask and a back end's geometry, and never q, k or v. So it can be made once and
 //! run on many inputs, as in FlashInfer's `plan` and `run` (Ye et al., 2025).
 
+#![forbid(unsafe_code)]
+
 mod backward;
 mod cost;
 mod forward;

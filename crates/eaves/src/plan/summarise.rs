@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 use crate::base::{Result, Tensor, collected};
 use crate::exec::Team;
 use crate::isa::AnyIsa;
-use crate::mask::{Grid, Summary};
+use crate::mask::{Summary, SummaryShape};
 use crate::micro::RowSummary;
 use crate::spec::Spec;
 
@@ -17,22 +17,25 @@ const ROW_WORK: f64 = 1000.0;
 /// A block's state takes as long to read as this many keys of a dense mask.
 const BLOCK_WORK: usize = 128;
 
-/// With `hides_faint`, see [`faint_bias`](crate::micro::faint_bias).
+/// With `hides_low_bias`, see [`low_bias_limit`](crate::micro::low_bias_limit).
 pub(crate) fn summarise(
     array: &Tensor<'_>,
-    hides_faint: bool,
+    hides_low_bias: bool,
     isa: AnyIsa,
     team: Team<'_>,
 ) -> Result<Summary> {
     let distinct = array.distinct();
-    let read = |grid: Grid, first, part: &mut _| Ok(grid.read(isa, (&distinct, hides_faint), first, part));
+    let read = |shape: SummaryShape, first, part: &mut _| {
+        Ok(shape.read(isa, (&distinct, hides_low_bias), first, part))
+    };
     fill(Summary::blank(&distinct)?, distinct.width(), team, &read)
 }
 
 pub(crate) fn summarise_blocks(states: &Tensor<'_>, spec: &Spec<'_>, team: Team<'_>) -> Result<Summary> {
     let distinct = states.distinct();
-    let read =
-        |grid: Grid, first, part: &mut _| grid.read_blocks((&distinct, spec), first, part).map(|()| false);
+    let read = |shape: SummaryShape, first, part: &mut _| {
+        shape.read_blocks((&distinct, spec), first, part).map(|()| false)
+    };
     fill(
         Summary::blank_for_blocks(&distinct, spec)?,
         distinct.width().saturating_mul(BLOCK_WORK),
@@ -41,26 +44,26 @@ pub(crate) fn summarise_blocks(states: &Tensor<'_>, spec: &Spec<'_>, team: Team<
     )
 }
 
-/// Reads the rows from some one on, and returns [`Summary::has_faint`] for them.
-type Reader<'r> = dyn Fn(Grid, usize, &mut [RowSummary]) -> Result<bool> + Sync + 'r;
+/// Reads the rows from some one on, and returns [`Summary::has_low_bias`] for them.
+type Reader<'r> = dyn Fn(SummaryShape, usize, &mut [RowSummary]) -> Result<bool> + Sync + 'r;
 
 /// A row costs as much as this many keys.
 fn fill(mut summary: Summary, keys: usize, team: Team<'_>, read: &Reader<'_>) -> Result<Summary> {
-    let (grid, segments) = summary.parts_mut();
+    let (shape, segments) = summary.parts_mut();
     let (rows, per_task) =
-        (segments.len() / grid.segments_per_row, (TASK_ELEMENTS / keys.max(1)).clamp(1, 1024));
+        (segments.len() / shape.segments_per_row, (TASK_ELEMENTS / keys.max(1)).clamp(1, 1024));
     let parts =
-        collected(segments.chunks_mut(per_task * grid.segments_per_row).map(|part| Ok(Mutex::new(part))))?;
-    let has_faint = AtomicBool::new(false);
+        collected(segments.chunks_mut(per_task * shape.segments_per_row).map(|part| Ok(Mutex::new(part))))?;
+    let has_low_bias = AtomicBool::new(false);
     team.sized_for(rows as f64 * (keys as f64 + ROW_WORK)).for_each(parts.len(), &|task, _| {
         let mut part = parts[task].lock().unwrap_or_else(PoisonError::into_inner);
-        if read(grid, task * per_task, &mut part)? {
-            has_faint.store(true, Relaxed);
+        if read(shape, task * per_task, &mut part)? {
+            has_low_bias.store(true, Relaxed);
         }
         Ok(())
     })?;
     drop(parts);
     summary.drop_repeated_rows();
-    summary.has_faint = has_faint.into_inner();
+    summary.has_low_bias = has_low_bias.into_inner();
     Ok(summary)
 }

@@ -103,7 +103,7 @@ pub(super) fn parse(code: &[Source], tables: usize) -> Result<Vec<Instruction>> 
     Ok(parsed)
 }
 
-/// With how many operands it takes.
+/// The operation of this name, and how many operands it takes.
 fn operation(name: &str, number: f64) -> Option<(Op, usize)> {
     Some(match name {
         "score" => (Op::Input(Input::Score), 0),

@@ -24,7 +24,7 @@ use crate::spec::{MaskFunction, ScoreFunction, TileIndices};
 
 /// A function, with its derivative if it is on scores, bound to the tables that it reads.
 pub struct Program<'a> {
-    /// Without them, it computes in f64.
+    /// The loops for f32. Without them, it computes in f64.
     single: Option<&'static Maps<f32>>,
     keeps_denormals: bool,
     function: Code,
@@ -60,7 +60,7 @@ struct Table<'a> {
 /// Empty for a function that changes nothing.
 struct Code {
     instructions: Vec<Instruction>,
-    /// For each of [`Heads`].
+    /// One set for each kind of [`Heads`].
     registers: [Registers; 3],
 }
 

@@ -174,10 +174,10 @@ impl<'r, T: Real> Run<'r, T> {
             to.iter().enumerate().for_each(|(index, to)| to.set(T::of(value(index) as f64)));
         };
         // The heads and queries of the rows, and of as many as would follow them.
-        let mut turn = (head % group, query);
+        let mut place = (head % group, query);
         let mut next_row = || {
-            let (member, query) = turn;
-            turn = if member + 1 == group { (0, query + 1) } else { (member + 1, query) };
+            let (member, query) = place;
+            place = if member + 1 == group { (0, query + 1) } else { (member + 1, query) };
             (member, query)
         };
         let (first_head, lanes) = (head - head % group, self.lanes());

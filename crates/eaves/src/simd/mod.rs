@@ -54,7 +54,7 @@ pub(crate) trait Simd: Copy {
     const ACCUMULATORS: usize;
     /// Whether `load_as` is quick enough to earn a copy of decode's loops for each stored type.
     const CONVERTS_ON_LOAD: bool = true;
-    /// The most steps that decode writes out in one turn of a loop. Wide vectors hide the loop's own cost without.
+    /// The most steps that decode writes out in one iteration of a loop. Wide vectors hide the loop's own cost without.
     const UNROLL: usize = 1;
     /// Whether the CPU has a fused multiply-add.
     const FUSED: bool = true;

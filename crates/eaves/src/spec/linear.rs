@@ -59,7 +59,7 @@ fn floats<'f>(name: &str, Form { shape, dtype }: Form<'f>, rank: usize, axes: &s
     Ok(shape)
 }
 
-/// The same where the shape is known.
+/// Checks an array whose whole shape is known.
 #[inline(never)]
 fn check(name: &str, form: Form<'_>, shape: &[usize]) -> Result<()> {
     let own = floats(name, form, form.shape.len(), "")?;
@@ -104,7 +104,7 @@ impl<'a> DeltaSpec<'a> {
         Ok(Self { sequences, heads, key_heads, width, value_width, per_channel, scale })
     }
 
-    /// Of the output and of the state.
+    /// The shapes of the output and of the state.
     pub fn shapes(&self) -> [[usize; 4]; 2] {
         let Sequences { batch, tokens, .. } = self.sequences;
         [
@@ -157,7 +157,7 @@ impl<'a> ConvSpec<'a> {
         Ok(Self { sequences: Sequences::new(batch, tokens, boundaries)?, channels, taps, kept })
     }
 
-    /// Of the output and of the state.
+    /// The shapes of the output and of the state.
     pub fn shapes(&self) -> [[usize; 3]; 2] {
         [
             [self.sequences.batch, self.sequences.tokens, self.channels],

@@ -3,6 +3,8 @@
 //! Nothing here knows of pointers, instruction sets or threads, and nothing is generic, so each check is in
 //! the binary once. Dense, varlen, paged and cached calls all become one [`Spec`].
 
+#![forbid(unsafe_code)]
+
 mod arrays;
 mod compute;
 mod function;

@@ -31,7 +31,7 @@ pub(crate) enum ScoreOp<'a> {
 }
 
 impl<'a> ScoreOps<'a> {
-    /// In the order that they apply.
+    /// The operations, in the order that they apply.
     #[inline]
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = ScoreOp<'a>> + use<'a> {
         let Self { restore, softcap, alibi_slopes, function } = *self;

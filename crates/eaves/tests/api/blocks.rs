@@ -64,7 +64,7 @@ pub fn check_blocks(mut case: Case) {
     case.types.q = if case.types.q == DType::F64 { DType::F32 } else { case.types.q };
     let (mut inputs, layout) = (case.inputs(), case.layouts[1]);
     let seen = reference::attention(&inputs, None).seen;
-    let makers = for_each_format!(|B| Blocks::<B>::boxed as fn(&mut _, _, &_, &mut _) -> _);
+    let makers = for_each_format!(|B| Blocks::<B>::boxed as fn(&mut _, _, &_, &mut _) -> Box<dyn Viewed>);
     // At least one of the two is in blocks.
     let k_format = random.below(makers.len() + 2);
     let v_format = random.below(makers.len() + if k_format < makers.len() { 2 } else { 0 });

@@ -1,6 +1,6 @@
 //! A described call, its random data, and the running of it.
 
-use eaves::{Compute, DType, Options, Outputs, Plan, View};
+use eaves::{DType, Options, Outputs, Plan, View};
 
 use crate::reference::{self, Expected};
 use crate::tensor::{Layout, Random, Tensor};

@@ -1,6 +1,6 @@
 //! The forward pass through each of its entry points.
 
-use eaves::{DType, Options};
+use eaves::{Compute, DType, Options};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -240,7 +240,8 @@ fn merging_parts_gives_the_whole() {
     for_all(80, (cases(strategy::small()), 1..4_usize), |(mut case, parts)| {
         case.variant.mask = None;
         let whole = case.inputs();
-        let (keys, path) = (case.sizes.keys, &Options::new().compute(eaves::Compute::F32));
+        let compute = if case.types.q == DType::F64 { Compute::Auto } else { Compute::F32 };
+        let (keys, path) = (case.sizes.keys, &Options::new().compute(compute));
         let part = |part| {
             let mask =
                 Tensor::from_fn(DType::Bool, &[keys], Layout::RowMajor, |key| f64::from(key % parts == part));

@@ -16,13 +16,13 @@ mod blocks;
 mod cache;
 mod emulated;
 mod errors;
-mod faint;
 mod forward;
 mod kernels;
 mod known_answers;
 #[cfg(target_pointer_width = "64")]
 mod limits;
 mod linear;
+mod low_bias;
 mod prepared;
 mod stack;
 mod threads;

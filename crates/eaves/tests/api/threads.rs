@@ -75,7 +75,7 @@ fn backward_bits_do_not_depend_on_the_threads() {
     });
 }
 
-/// One thread sweeps these in several blocks, and many take them cell by cell.
+/// One thread takes these in several large blocks, and many take them cell by cell.
 #[test]
 fn nor_do_they_over_many_tiles_of_keys() {
     for (sizes, causal) in [([1, 2, 1, 600, 1300, 16, 24], false), ([1, 3, 1, 1100, 1100, 8, 8], true)] {

@@ -259,7 +259,7 @@ impl<'a> Plane<'a> {
         self
     }
 
-    /// With its rows as columns.
+    /// The same elements, with the rows as columns.
     pub fn transposed(self) -> Self {
         Self { rows: self.columns, columns: self.rows, ..self }
     }
@@ -305,14 +305,17 @@ impl<'a> TensorMut<'a> {
         &self.0
     }
 
+    /// One item, to write. Several claims of an item may live at once, since tasks share it by heads, rows or columns.
+    ///
     /// # Safety
-    /// While the result lives, nothing else may use the rows that are reached through it.
+    /// While the result lives, nothing else may use the elements that are read or written through it. Those are the
+    /// rows that its methods are asked for, within the columns that [`PlaneMut::slice_columns`] has left.
     pub unsafe fn claim(&self, item: usize) -> PlaneMut<'a> {
         PlaneMut(self.0.item(item))
     }
 }
 
-/// A [`Plane`] whose holder may write the rows that it uses.
+/// A [`Plane`] whose holder may write the elements that it uses.
 pub(crate) struct PlaneMut<'a>(Plane<'a>);
 
 impl<'a> PlaneMut<'a> {

@@ -41,14 +41,14 @@ workspace! {
         /// One tile of a dense mask or bias, or of its gradient, as it lies and transposed.
         by_query,
         by_key,
-        /// For each [`KeyTile`].
+        /// The buffers of every [`KeyTile`].
         keys,
         /// A strip's queries as rows and packed, and their gradient, `[element][query]`.
         q_rows,
         q,
         q_scales,
         d_q,
-        /// Its dO as rows and packed.
+        /// The strip's dO, as rows and packed.
         d_out_rows,
         d_out,
         d_out_scales,
@@ -74,7 +74,7 @@ struct KeyTile<'s, T> {
 }
 
 impl<'s, T: Real> KeyTile<'s, T> {
-    /// Of its buffers, for at most this many keys.
+    /// The lengths of its buffers, for at most this many keys.
     fn lengths(keys: usize, [k_stride, v_stride]: [usize; 2]) -> [usize; 8] {
         let [k, v] = [k_stride, v_stride].map(|stride| product::panel_len(keys, stride));
         let scales = (keys + 2).next_multiple_of(MAX_STRIP);
@@ -98,7 +98,7 @@ impl<'s, T: Real> KeyTile<'s, T> {
 }
 
 /// The work on one group of heads.
-struct Unit<'s, T: 'static> {
+struct GroupBackward<'s, T: 'static> {
     backward: &'s Backward<'s, T>,
     context: &'s Context<'s, T>,
     first_head: usize,
@@ -108,7 +108,7 @@ struct Unit<'s, T: 'static> {
     scoring: &'static dyn Qk<T>,
     product: &'static dyn ToKeys<T>,
     per_lane: usize,
-    /// Of a key and of a value, in whole vectors.
+    /// The widths of a key and of a value, in whole vectors.
     strides: [usize; 2],
 }
 
@@ -121,10 +121,10 @@ impl<T: Real> Backward<'_, T> {
         for item in block.items.clone() {
             let method = Method::choose(spec, self.geometry, Band::new(spec, item).queries);
             for first_head in block.groups.clone().map(|index| index * spec.group) {
-                let operands = self.inputs.unit(item, first_head);
+                let operands = self.inputs.operands(item, first_head);
                 let context = &Context::new((self.isa, method.kernel), &self.inputs, item, operands, &watch);
                 let _configured = context.micro.configure();
-                let unit = Unit {
+                let group = GroupBackward {
                     backward: self,
                     context,
                     first_head,
@@ -135,14 +135,14 @@ impl<T: Real> Backward<'_, T> {
                     strides: [spec.k.width, spec.v.width].map(|width| context.padded(width)),
                 };
                 // SAFETY: the caller's promise.
-                unsafe { unit.run(block, parameters, scratch) }?;
+                unsafe { group.run(block, parameters, scratch) }?;
             }
         }
         Ok(())
     }
 }
 
-impl<'s, T: Real> Unit<'s, T> {
+impl<'s, T: Real> GroupBackward<'s, T> {
     fn queries(&self, rows: Range<usize>) -> Queries {
         Queries::new(self.first_head, self.context.spec.group, rows)
     }

@@ -45,7 +45,7 @@ pub(crate) struct Panel<'s, T> {
 }
 
 impl<'s, T: Real> Panel<'s, T> {
-    /// For use by this many rows of queries.
+    /// An empty panel, which this many rows of queries will use.
     #[inline]
     pub fn new(data: &'s mut [T], scales: &'s mut [T], rows: usize) -> Self {
         Self {

@@ -159,15 +159,15 @@ impl<S: Simd, E: Element> Values<S> for Widened<E> {
             }
             if S::UNROLL > 1 && QUERIES * VECTORS >= 8 {
                 let unroll = (4 * LINE / (VECTORS * S::LANES * size_of::<E>())).clamp(1, S::UNROLL);
-                ahead.start_trickle(unroll * QUERIES * VECTORS * S::LANES);
+                ahead.begin_steady_loop(unroll * QUERIES * VECTORS * S::LANES);
                 let end = starts.len() - (starts.len() - key) % unroll;
                 while key != end {
                     for _ in 0..unroll {
                         step!();
                     }
-                    ahead.trickle(simd);
+                    ahead.prefetch_steadily(simd);
                 }
-                ahead.end_trickle();
+                ahead.end_steady_loop();
             }
             while key < starts.len() {
                 ahead.advance(simd, PACE_KEYS * QUERIES * VECTORS * S::LANES);

@@ -35,7 +35,7 @@ pub(super) trait Keys<S: Simd> {
         fresh: Option<S::Mask>,
     );
 
-    /// Of transposed keys, whose elements are `step` apart: what one lane holds, for two vectors of keys.
+    /// Loads one lane of two vectors of transposed keys, whose elements are `step` apart.
     ///
     /// # Safety
     /// Those must be readable.
@@ -97,12 +97,14 @@ unsafe fn qk_group<S: Simd, O: Keys<S>, const QUERIES: usize>(
     let mut waiting = MaybeUninit::<[[S::Vector; WAITING]; QUERIES]>::uninit();
     let waiting = waiting.as_mut_ptr().cast::<S::Vector>();
     let whole_steps = q.wrapping_add((width - width % O::STEP) / O::PER_LANE);
-    // A turn of the loop takes up to a line of each key.
+    // An iteration of the loop takes up to a line of each key.
     let unroll = (LINE / (O::STEP * O::DTYPE.size())).clamp(1, S::UNROLL);
-    let whole_turns = q.wrapping_add((width - width % (unroll * O::STEP)) / O::PER_LANE);
-    let trickles = S::UNROLL > 1;
-    if trickles {
-        ahead.start_trickle((QUERIES * together * width).div_ceil(width.div_ceil(unroll * O::STEP).max(1)));
+    let whole_iterations = q.wrapping_add((width - width % (unroll * O::STEP)) / O::PER_LANE);
+    let always_prefetches = S::UNROLL > 1;
+    if always_prefetches {
+        ahead.begin_steady_loop(
+            (QUERIES * together * width).div_ceil(width.div_ceil(unroll * O::STEP).max(1)),
+        );
     }
     let [once, thrice] = [1, 3].map(|rows| opaque(rows * stride * size_of::<S::Real>()));
     let advance = keys.offset(O::DTYPE, O::STEP);
@@ -145,13 +147,13 @@ unsafe fn qk_group<S: Simd, O: Keys<S>, const QUERIES: usize>(
                     }};
                 }
                 if key <= last {
-                    while trickles && query != whole_turns {
+                    while always_prefetches && query != whole_iterations {
                         steps!(unroll);
-                        ahead.trickle(simd);
+                        ahead.prefetch_steadily(simd);
                     }
                     while query != whole_steps {
                         steps!(1);
-                        if !trickles && QUERIES > 1 {
+                        if !always_prefetches && QUERIES > 1 {
                             ahead.advance(simd, QUERIES * together * O::STEP);
                         }
                     }
@@ -175,12 +177,12 @@ unsafe fn qk_group<S: Simd, O: Keys<S>, const QUERIES: usize>(
                     }
                 }
                 key += together;
-                if !trickles {
+                if !always_prefetches {
                     // A single query has so little to do that it prefetches only here.
                     let left = if QUERIES > 1 { width % O::STEP } else { width };
                     ahead.advance(simd, QUERIES * together * left);
-                } else if query != whole_turns || !width.is_multiple_of(O::STEP) {
-                    ahead.trickle(simd);
+                } else if query != whole_iterations || !width.is_multiple_of(O::STEP) {
+                    ahead.prefetch_steadily(simd);
                 }
             }
             if by_query {
@@ -206,8 +208,8 @@ unsafe fn qk_group<S: Simd, O: Keys<S>, const QUERIES: usize>(
             first = end;
         }
     }
-    if trickles {
-        ahead.end_trickle();
+    if always_prefetches {
+        ahead.end_steady_loop();
     }
     QUERIES
 }

@@ -39,7 +39,7 @@ use crate::simd::{MAX_LANES, Simd};
 pub(crate) const DECODE_TILE: usize = 128;
 /// The most queries, and keys, in a register tile.
 const TOGETHER: usize = 4;
-/// The keys of `V' P` from one turn of prefetching to the next.
+/// The keys of `V' P` from one prefetch to the next.
 const PACE_KEYS: usize = 8;
 
 /// A tile's keys or values, which stand for `factor` times what they hold.

@@ -15,7 +15,7 @@ pub(crate) const TRANSPOSED_VECTORS: usize = 4;
 /// Each element is a stream of its own, and they are too many for the CPU's prefetcher.
 const KEYS_AHEAD: usize = 128;
 
-/// Of each query.
+/// The sums of a register tile, for each query.
 type Tile<S> = [[<S as Simd>::Vector; TRANSPOSED_VECTORS]; TOGETHER];
 
 /// The tiles that wait to be added: one for each four lanes that are done, and those of the four at hand.

@@ -37,7 +37,7 @@ impl<'a, T: Copy> Gemm<'a, T> {
         Self::strided(a, Matrix::new(b, a.shape()[1], width, width), c)
     }
 
-    /// Of the first `rows` rows of `a`.
+    /// The product of only the first `rows` rows of `a`.
     #[inline]
     pub fn of_rows(a: Matrix<'a, T>, rows: usize, b: Matrix<'a, T>, c: &'a mut [T]) -> Self {
         Self { readable_rows: a.shape()[0], ..Self::strided(a.slice_rows(0..rows), b, c) }

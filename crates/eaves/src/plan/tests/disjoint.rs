@@ -12,7 +12,7 @@ fn check_rows(setup: &Setup<'_>, threads: usize) -> Vec<Task> {
         (setup.mask.spec, HashMap::<_, Vec<&Task>>::new(), setup.tasks(threads));
     tasks.sort_by_key(|task| task.keys.start);
     for task in &tasks {
-        for (item, queries) in task.each_turn(spec.heads) {
+        for (item, queries) in task.each_repeat(spec.heads) {
             queries.iter().for_each(|row| rows.entry((item, row)).or_default().push(task));
         }
     }
@@ -50,14 +50,14 @@ fn each_row_is_written_once() {
 }
 
 #[test]
-fn each_row_is_written_once_where_heads_go_abreast_or_take_turns() {
+fn each_row_is_written_once_where_a_task_has_several_heads() {
     for sizes in [[50, 6, 6, 1, 40], [21, 12, 4, 2, 300], [100, 8, 2, 1, 1500]] {
         on_each_geometry(sizes, &causal(true), None, |setup| {
             for threads in [1, 2] {
                 let tasks =
                     check_rows(&Setup { token_major: true, name: setup.name.clone(), ..*setup }, threads);
                 assert!(
-                    tasks.iter().any(|task| task.queries.abreast > 1 && task.turns > 1),
+                    tasks.iter().any(|task| task.queries.kv_heads > 1 && task.repeats > 1),
                     "{}",
                     setup.name
                 );
@@ -69,11 +69,11 @@ fn each_row_is_written_once_where_heads_go_abreast_or_take_turns() {
 /// The address of each run of elements that a block adds to. Runs that meet start at the same address.
 fn written(spec: &Spec<'_>, gradients: &GradientBuffers<'_>, block: &Block) -> Vec<*const u8> {
     let mut addresses = Vec::new();
-    let units = block.items.clone().flat_map(|item| block.groups.clone().map(move |group| (item, group)));
+    let groups = block.items.clone().flat_map(|item| block.groups.clone().map(move |group| (item, group)));
     let tiles = || {
         block.parts().flat_map(|[rows, keys]| cut(keys, block.tile()).map(move |keys| [rows.clone(), keys]))
     };
-    for ((item, group), [rows, keys]) in units.flat_map(|unit| tiles().map(move |tile| (unit, tile))) {
+    for ((item, group), [rows, keys]) in groups.flat_map(|group| tiles().map(move |tile| (group, tile))) {
         let queries = Queries::new(group * spec.group, spec.group, rows);
         let mut list = crate::base::Rows::new();
         for (gradient, first) in [(&gradients.q, 0), (&gradients.bias, keys.start)] {
@@ -119,7 +119,7 @@ fn the_blocks_of_a_round_add_to_different_elements_however_the_inputs_are_broadc
                 .collect();
             let (gradients, _) = GradientBuffers::new(spec, std::array::from_fn(|index| Some(&views[index])));
 
-            let mask = Mask { spec, arrays: &[None, None], summaries: &[None, None] };
+            let mask = Mask { spec, arrays: &Terms::NONE, summaries: &Terms::NONE };
             let setup = Setup {
                 name: format!("{shapes:?}"),
                 mask,

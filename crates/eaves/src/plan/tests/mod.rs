@@ -15,7 +15,7 @@ use crate::base::{DType, Form, Layout, Tensor, View, cut, overlap};
 use crate::exec::{Team, Threading};
 use crate::isa::{AnyIsa, Backend, Geometry, KEY_TILE, every_geometry};
 use crate::kv::Format;
-use crate::mask::{Mask, Queries};
+use crate::mask::{Mask, Queries, Terms};
 use crate::spec::{Forms, Spec, Variant};
 
 const THREADS: usize = 64;
@@ -47,8 +47,9 @@ fn on_each_geometry(
     let (isa, team) =
         (AnyIsa::new(Backend::Portable, false).unwrap(), Team::new(Threading::default(), true).unwrap());
     let array = dense.map(|view| Tensor::new(view, &[batch], [heads, queries, keys], Layout::Batched, true));
-    let summaries = &[array.as_ref().map(|array| summarise(array, false, isa, team).unwrap()), None];
-    let mask = Mask { spec, arrays: &[array, None], summaries };
+    let summaries =
+        &Terms { mask: array.as_ref().map(|array| summarise(array, false, isa, team).unwrap()), bias: None };
+    let mask = Mask { spec, arrays: &Terms { mask: array, bias: None }, summaries };
     for (name, geometry) in every_geometry() {
         let name = format!("{sizes:?} on {name}, causal: {}", variant.causal);
         test(&Setup { name, mask, geometry, token_major: false });
@@ -65,7 +66,7 @@ impl Setup<'_> {
         Schedule::new(self.mask, storage, &self.geometry, threads).unwrap()
     }
 
-    /// In the order that threads take them.
+    /// The tasks, in the order that threads take them.
     fn tasks(&self, threads: usize) -> Vec<Task> {
         let Schedule { long_tasks, tasks, .. } = self.schedule(threads);
         [long_tasks, tasks].concat()
@@ -105,7 +106,7 @@ impl Setup<'_> {
                 .map(|group| self.cost(item, &group, &task.keys, task.method.strip))
                 .sum::<usize>()
         };
-        task.each_turn(self.mask.spec.heads).map(each).sum()
+        task.each_repeat(self.mask.spec.heads).map(each).sum()
     }
 
     fn block_cost(&self, block: &Block) -> usize {

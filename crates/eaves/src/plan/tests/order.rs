@@ -1,10 +1,10 @@
-//! Backward sums in one order, whether its blocks are cells or sweeps.
+//! Backward sums in one order, whether its blocks are cells or large.
 
 use std::collections::HashMap;
 
 use super::*;
 
-/// For each row of cells and each tile of keys, by where it starts: the other side's visible ones in turn.
+/// For each row of cells and each tile of keys, by where it starts: the other side's visible ones, in order.
 fn order(setup: &Setup<'_>, rounds: &[Vec<Block>]) -> [HashMap<usize, Vec<usize>>; 2] {
     let (mask, group) = (setup.mask.item(0), setup.mask.spec.group);
     let [mut by_row, mut by_key] = [HashMap::<_, Vec<_>>::new(), HashMap::new()];
@@ -21,7 +21,7 @@ fn order(setup: &Setup<'_>, rounds: &[Vec<Block>]) -> [HashMap<usize, Vec<usize>
 }
 
 #[test]
-fn sweeps_meet_rows_and_keys_in_the_order_of_the_cells() {
+fn large_blocks_meet_rows_and_keys_in_the_order_of_the_cells() {
     let window = Variant { window: (Some(700), Some(100)), ..Variant::default() };
     let shifted = Variant { q_offset: Some(&[0]), ..causal(true) };
     for [heads, queries, keys] in [
@@ -34,10 +34,9 @@ fn sweeps_meet_rows_and_keys_in_the_order_of_the_cells() {
     ] {
         for variant in [&causal(false), &causal(true), &shifted, &window] {
             on_each_geometry([1, heads, 1, queries, keys], variant, None, |setup| {
-                let [sweeps, cells] =
-                    [1, THREADS].map(|threads| setup.rounds_on(threads, Sharing::default()));
-                assert!(sweeps.iter().flatten().count() < cells.iter().flatten().count(), "{}", setup.name);
-                assert!(order(setup, &sweeps) == order(setup, &cells), "{}", setup.name);
+                let [large, cells] = [1, THREADS].map(|threads| setup.rounds_on(threads, Sharing::default()));
+                assert!(large.iter().flatten().count() < cells.iter().flatten().count(), "{}", setup.name);
+                assert!(order(setup, &large) == order(setup, &cells), "{}", setup.name);
             });
         }
     }

@@ -20,7 +20,7 @@ fn counts(runs: &[Run], variant: &Variant<'_>, threads: usize) -> [usize; 4] {
     let forms = Forms { q, k, v: k, mask: None, block_mask: None, bias: None, page_table: None };
     let variant = Variant { varlen: Some((&cu_q, &cu_k)), ..variant.clone() };
     let spec = &Spec::new(&forms, &variant).unwrap();
-    let mask = Mask { spec, arrays: &[None, None], summaries: &[None, None] };
+    let mask = Mask { spec, arrays: &Terms::NONE, summaries: &Terms::NONE };
     let setup = Setup { name: String::new(), mask, geometry: every_geometry()[0].1, token_major: false };
     let plan = setup.round_plan(threads, Sharing::default());
     let visits = (0..plan.count).map(|round| plan.items(round).count()).sum();

@@ -41,11 +41,11 @@ fn assert_same_as_unskipped(inputs: &Inputs) {
 #[test]
 fn its_tiles_are_skipped_with_the_same_bits() {
     for (dtype, lowest) in LOWEST {
-        let (faint, hidden) = (causal(dtype, lowest, 0), causal(dtype, f64::NEG_INFINITY, 0));
-        for path in faint.case.paths() {
-            assert_eq!(operations(&faint, &path), operations(&hidden, &path), "{dtype}");
+        let (low, hidden) = (causal(dtype, lowest, 0), causal(dtype, f64::NEG_INFINITY, 0));
+        for path in low.case.paths() {
+            assert_eq!(operations(&low, &path), operations(&hidden, &path), "{dtype}");
         }
-        assert_same_as_unskipped(&faint);
+        assert_same_as_unskipped(&low);
         assert_same_as_unskipped(&causal(dtype, lowest, PADDING));
     }
 }

@@ -9,31 +9,31 @@ use super::call::{Call, Summaries};
 use crate::base::{Real, Result, Rows, Tensor, View};
 use crate::isa::{Isa, with_isa};
 use crate::mask::Band;
-use crate::micro::{MAX_STRIP, faint_bias};
+use crate::micro::{MAX_STRIP, low_bias_limit};
 use crate::plan::summarise;
 use crate::spec::ScoreOp;
 
 /// `exp` of minus this is zero, in f64 too.
 const UNDERFLOW: f64 = 1000.0;
 /// Values and their gradients below this overflow no product or sum.
-const TAME: f64 = 1e12;
+const SAFE_MAGNITUDE: f64 = 1e12;
 
 impl Call<'_> {
     /// [`summarise`](Self::summarise), for these very inputs. `others` are what else meets the weights.
     pub fn summarise_for_data(&self, others: &[Option<&View<'_>>]) -> Result<Summaries> {
         let mut summaries = self.summarise()?;
-        if let (None, Some(bias), Some(summary)) = (&self.dense[0], &self.dense[1], &summaries[1])
-            && summary.has_faint
-            && self.may_hide_faint(bias, others)?
+        if let (None, Some(bias), Some(summary)) = (&self.dense.mask, &self.dense.bias, &summaries.bias)
+            && summary.has_low_bias
+            && self.may_hide_low_bias(bias, others)?
         {
-            summaries[1] = Some(summarise(bias, true, self.isa, self.team)?);
+            summaries.bias = Some(summarise(bias, true, self.isa, self.team)?);
         }
         Ok(summaries)
     }
 
     #[cold]
-    fn may_hide_faint(&self, bias: &Tensor<'_>, others: &[Option<&View<'_>>]) -> Result<bool> {
-        let (spec, [q, k, v, ..]) = (&self.spec, self.views.map(|named| Some(named?.1)));
+    fn may_hide_low_bias(&self, bias: &Tensor<'_>, others: &[Option<&View<'_>>]) -> Result<bool> {
+        let (spec, q, [k, v]) = (&self.spec, Some(self.given_q), self.given_kv.arrays());
         let keeps_bounds = |op| match op {
             ScoreOp::Softcap(_) => true,
             ScoreOp::Alibi(_) | ScoreOp::Function(_) => false,
@@ -44,17 +44,17 @@ impl Call<'_> {
             return Ok(false);
         }
         let factor = (0..spec.heads).map(|head| spec.score_factor(head).abs()).fold(0.0, f64::max);
-        let largest_score = -faint_bias(bias.dtype()) / 2.0 - UNDERFLOW;
-        let largest = (largest_score / (factor * spec.k.width as f64)).sqrt().min(TAME);
-        let arrays = [(q, largest), (k, largest), (v, TAME)]
+        let largest_score = -low_bias_limit(bias.dtype()) / 2.0 - UNDERFLOW;
+        let largest = (largest_score / (factor * spec.k.width as f64)).sqrt().min(SAFE_MAGNITUDE);
+        let arrays = [(q, largest), (k, largest), (v, SAFE_MAGNITUDE)]
             .into_iter()
-            .chain(others.iter().map(|&view| (view, TAME)));
+            .chain(others.iter().map(|&view| (view, SAFE_MAGNITUDE)));
         for (view, limit) in arrays.filter_map(|(view, limit)| Some((view?, limit))) {
             if !with_isa!(self.isa, |isa| self.is_below(isa, view, limit))? {
                 return Ok(false);
             }
         }
-        Ok((0..spec.heads).all(|head| spec.value_factor(head) <= TAME.sqrt()))
+        Ok((0..spec.heads).all(|head| spec.value_factor(head) <= SAFE_MAGNITUDE.sqrt()))
     }
 
     /// Whether every magnitude is below the limit, and none is NaN.
