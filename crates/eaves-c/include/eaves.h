@@ -198,6 +198,8 @@ typedef struct eaves_options {
   eaves_mask_function mask_function;
   // Passed to `mask_function`.
   void *mask_function_context;
+  // Forces a kernel by its name, such as "avx2-int16", to test or time it. Null means `EAVES_KERNEL`, else eaves's choice.
+  const char *kernel;
 } eaves_options;
 
 // Where a forward call writes. No array may overlap itself, another or an input.
@@ -286,6 +288,18 @@ typedef struct eaves_convolution {
 
 // ggml's `q4_0`, likewise, in 18 bytes.
 #define EAVES_Q4_0 10
+
+// ggml's `q4_1`, likewise, in 20 bytes.
+#define EAVES_Q4_1 11
+
+// ggml's `q5_0`, likewise, in 22 bytes.
+#define EAVES_Q5_0 12
+
+// ggml's `q5_1`, likewise, in 24 bytes.
+#define EAVES_Q5_1 13
+
+// ggml's `iq4_nl`, likewise, in 18 bytes.
+#define EAVES_IQ4_NL 14
 
 // The call succeeded.
 #define EAVES_OK 0
