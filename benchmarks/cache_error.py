@@ -1,4 +1,4 @@
-"""Prints how far each cache format moves a model's predictions from an f32 cache's, as Markdown tables.
+"""Prints how far each cache format moves a model's predictions from an f32 cache's, as a Markdown table.
 
 The text is from the language reference, which comes with Python: its sections on objects and on classes.
 """
@@ -16,14 +16,7 @@ from eaves._core.arrays import BLOCK_BYTES
 
 FORMATS = ("f16", "bf16", "fp8-e4m3fn", "fp8-e5m2", *BLOCK_BYTES)
 MODELS = ("EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
-# center_k, rotate_k and rotate_v
-WAYS = {
-    "as they are": (False, False, False),
-    "keys rotated": (False, True, False),
-    "keys centred": (True, False, False),
-    "centred and rotated": (True, True, False),
-    "values rotated too": (True, True, True),
-}
+SWITCHES = ("center_k", "rotate_k", "rotate_v")
 
 
 def predictions(model: Any, tokens: torch.Tensor, cache: eaves.transformers.Cache) -> torch.Tensor:
@@ -39,46 +32,47 @@ def predictions(model: Any, tokens: torch.Tensor, cache: eaves.transformers.Cach
 
 
 def divergence(exact: torch.Tensor, other: torch.Tensor) -> float:
-    """The mean over the tokens, in nats. Small ones need f64, and rows that sum to one in it."""
+    """The mean KL divergence, in nats."""
     total = 0.0
-    for first in range(0, len(exact), 64):
-        p, q = (rows[first : first + 64].double().log_softmax(-1) for rows in (exact, other))
+    for p, q in zip(exact.split(64), other.split(64), strict=True):
+        p, q = p.double().log_softmax(-1), q.double().log_softmax(-1)
         total += float((p.exp() * (p - q)).sum())
     return total / len(exact)
 
 
-def print_table(name: str, most_tokens: int) -> None:
+def measure(name: str, args: argparse.Namespace) -> tuple[list[str], list[str]]:
+    """For each format, its size beside f32's, and its divergence with the share of top tokens kept."""
     model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="eaves", dtype=torch.float32)
     text = " ".join(" ".join(pydoc_data.topics.topics[topic] for topic in ("objects", "class")).split())
-    tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[:, :most_tokens]
-    full = eaves.transformers.Cache()
-    exact = predictions(model, tokens, full)
-
-    print(f"\n{name}, {tokens.shape[1]} tokens\n")
-    print("| format | size |", " | ".join(WAYS), "|\n|---|---:|" + "---:|" * len(WAYS))
-    for dtype in FORMATS:
-        cells, default = [], eaves.transformers.Cache(dtype=dtype, center_k=True)._storage
-        for center_k, rotate_k, rotate_v in WAYS.values():
-            cache = eaves.transformers.Cache(
-                dtype=dtype, center_k=center_k, rotate_k=rotate_k, rotate_v=rotate_v
-            )
-            stored = predictions(model, tokens, cache)
-            agreement = (stored.argmax(-1) == exact.argmax(-1)).float().mean()
-            bold = "**" * (cache._storage == default)
-            cells.append(f"{bold}{divergence(exact, stored):.1e}{bold} ({agreement:.1%})")
-        print(f"| {dtype} | {cache.nbytes / full.nbytes:.0%} |", " | ".join(cells), "|", flush=True)
+    tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[:, : args.tokens]
+    exact = predictions(model, tokens, full := eaves.transformers.Cache())
+    sizes, errors = [], []
+    for dtype in args.format:
+        cache = eaves.transformers.Cache(
+            dtype=dtype, **{switch: getattr(args, switch) for switch in SWITCHES}
+        )
+        stored = predictions(model, tokens, cache)
+        agreement = (stored.argmax(-1) == exact.argmax(-1)).float().mean()
+        sizes.append(f"{cache.nbytes / full.nbytes:.0%}")
+        errors.append(f"{divergence(exact, stored):.1e} ({agreement:.1%})")
+    return sizes, errors
 
 
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", nargs="+", default=MODELS)
-    parser.add_argument("--tokens", type=int, default=1024)
+    parser.add_argument("--format", nargs="+", default=FORMATS)
+    parser.add_argument("--tokens", type=int, default=512)
+    for switch in SWITCHES:
+        parser.add_argument(f"--{switch.replace('_', '-')}", action=argparse.BooleanOptionalAction)
     args = parser.parse_args()
 
     eaves.transformers.register()
-    for name in args.model:
-        print_table(name, args.tokens)
+    sizes, errors = zip(*(measure(name, args) for name in args.model), strict=True)
+    print("| format | size |", " | ".join(args.model), "|\n|---|---:|" + "---:|" * len(args.model))
+    for row in zip(args.format, sizes[0], *errors, strict=True):
+        print("|", " | ".join(row), "|")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import eaves
 
 MODULES = {
     "": "KVCache Plan Quantized Step attention attention_varlen backends causal_conv1d compute_types "
-    "explain gated_delta_rule merge quantize scaled_dot_product_attention",
+    "explain gated_delta_rule kernels merge quantize scaled_dot_product_attention",
     "distributed": "attention",
     "flash_attn": "flash_attn_func flash_attn_kvpacked_func flash_attn_qkvpacked_func flash_attn_varlen_func "
     "flash_attn_varlen_kvpacked_func flash_attn_varlen_qkvpacked_func flash_attn_with_kvcache install",

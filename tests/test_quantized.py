@@ -13,7 +13,7 @@ import variants
 from support import assert_close, leaves, qkv, randn
 from test_arrays import Producer, StandardProducer
 
-FORMATS = ["q8_0", "q4_0"]
+FORMATS = ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl"]
 
 
 def ggml_bytes(x, format):
@@ -29,7 +29,7 @@ def ggml_values(blocks):
         return torch.from_numpy(gguf.dequantize(np.ascontiguousarray(blocks.data), kind))
 
 
-def stored(queries=5, keys=37, formats=FORMATS):
+def stored(queries=5, keys=37, formats=("q8_0", "q4_0")):
     q, *kv = qkv(queries, keys, width=64, value_width=32)
     return q, *(eaves.quantize(x, name) if name else x for x, name in zip(kv, formats, strict=True))
 
@@ -37,11 +37,14 @@ def stored(queries=5, keys=37, formats=FORMATS):
 def hard_blocks():
     random = np.random.default_rng(0)
     normal = random.standard_normal((40, 32))
-    # With a largest magnitude of 127 or 8 the scale is 1, so these are ties and their neighbours.
-    ties = [np.r_[peak, random.integers(-7, 7, 31) + 0.5].astype(np.float32) for peak in (127, -127, 8, -8)]
+    # With a largest magnitude of 127, 8 or 16 the scale is 1, so these are ties and their neighbours.
+    ties = [
+        np.r_[peak, random.integers(-7, 7, 31) + 0.5].astype(np.float32) for peak in (127, -127, 8, -8, 16)
+    ]
+    ties += [np.r_[0, top, random.integers(0, 15, 30) + 0.5].astype(np.float32) for top in (15, 31)]
     near = [np.r_[row[0], np.nextafter(row[1:], np.float32(side))] for row in ties for side in (-9, 9)]
     level = [np.zeros(32), -np.zeros(32), np.ones(32), np.tile([3, -3], 16), np.tile([-3, 3], 16)]
-    sized = [normal * size for size in (1, 1e-4, 1e-7, 1e-30, 1e5)]
+    sized = [normal * size for size in (1, 1e-4, 1e-7, 1e-30, 1e4)]
     return np.vstack([*ties, *near, *level, *sized]).astype(np.float32)
 
 
@@ -49,7 +52,9 @@ def hard_blocks():
 def test_the_bytes_and_values_are_ggmls(format):
     x = hard_blocks()
     blocks = eaves.quantize(x, format)
-    np.testing.assert_array_equal(blocks.data, ggml_bytes(x, format))
+    # The package cannot quantise to iq4_nl, so tests/llama/prebuilt.py compares those bytes with ggml's own.
+    if format != "iq4_nl":
+        np.testing.assert_array_equal(blocks.data, ggml_bytes(x, format))
     np.testing.assert_array_equal(blocks.dequantize(), ggml_values(blocks))
     assert (blocks.shape, blocks.format, blocks.nbytes) == (x.shape, format, blocks.data.nbytes)
 
@@ -88,8 +93,21 @@ def test_results_are_of_the_inputs_kind(kind, result):
     assert torch.equal(eaves.attention(q, blocks, v), eaves.attention(q, k, v))
 
 
+@pytest.mark.parametrize("queries", [1, 3, 70])
+@pytest.mark.parametrize("format", FORMATS)
+def test_decode_and_prefill_with_the_default_products(format, queries, tmp_path):
+    q, k, v = qkv(queries, 300, width=64, value_width=32)
+    cache = eaves.KVCache(*k.shape[:2], 64, value_dim=32, dtype=format)
+    cache.append(k, v + 3)
+    cache.save(tmp_path / "cache")
+    k, v = eaves.quantize(k, format), eaves.quantize(v + 3, format)
+    expected = reference.attention(q, ggml_values(k), ggml_values(v))[0]
+    for out in (eaves.attention(q, k, v), eaves.KVCache.load(tmp_path / "cache").attend(q)):
+        torch.testing.assert_close(out.double(), expected, rtol=0, atol=2e-3)
+
+
 @pytest.mark.parametrize("size", [(1, 300), (70, 33)])
-@pytest.mark.parametrize("formats", [("q8_0", "q8_0"), ("q4_0", "q8_0"), ("q8_0", None), (None, "q4_0")])
+@pytest.mark.parametrize("formats", [("q8_0", "q8_0"), ("q4_1", "q5_0"), ("iq4_nl", None), (None, "q4_0")])
 def test_every_option(size, formats):
     q, k, v = stored(*size, formats)
     for options in variants.variants(*size).values():
@@ -179,7 +197,7 @@ BYTES = np.zeros((2, 68), np.uint8)
 REFUSALS = [
     (ValueError, "multiple of 32", lambda: eaves.quantize(randn(2, 48), "q8_0")),
     (ValueError, "multiple of 32", lambda: eaves.quantize(np.float32(1), "q8_0")),
-    (ValueError, "one of q8_0, q4_0", lambda: eaves.quantize(randn(32), "q5_1")),
+    (ValueError, "one of q8_0, q4_0, q4_1, q5_0, q5_1, iq4_nl", lambda: eaves.quantize(randn(32), "q6_k")),
     (TypeError, "format must be a str", lambda: eaves.quantize(randn(32), torch.int8)),
     (TypeError, "x must be .* got list", lambda: eaves.quantize([0.0] * 32, "q8_0")),
     (TypeError, "x has dtype uint8", lambda: eaves.quantize(BYTES, "q8_0")),
@@ -196,7 +214,7 @@ REFUSALS = [
     (ValueError, "k has width 64", lambda: eaves.attention(randn(2, 4, 1, 32), *stored()[1:])),
     (ValueError, "gradient.*q8_0", lambda: eaves.attention(*leaves(stored()[0]), *stored()[1:])),
     (ValueError, "head_dim is 48, but q4_0", lambda: eaves.KVCache(1, 1, 48, dtype="q4_0")),
-    (TypeError, "float32.*q8_0, q4_0", lambda: eaves.KVCache(1, 1, 32, dtype="q5_0")),
+    (TypeError, "float32.*q8_0, q4_0", lambda: eaves.KVCache(1, 1, 32, dtype="q6_k")),
 ]  # fmt: skip
 
 

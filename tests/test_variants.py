@@ -35,6 +35,36 @@ def test_other_back_ends(backend):
     assert run_python(code, EAVES_BACKEND=backend) == backend
 
 
+@pytest.mark.parametrize("kernel", eaves.kernels())
+def test_the_environment_forces_any_kernel(kernel):
+    code = """
+        import numpy as np, eaves
+        q, k, v = np.random.default_rng(0).standard_normal((3, 2, 5, 32), np.float32)
+        weights = np.exp(q @ k.swapaxes(1, 2) / 32**0.5)
+        expected = weights / weights.sum(-1, keepdims=True) @ v
+        np.testing.assert_allclose(eaves.attention(q, k, v), expected, atol=0.05)
+        print(eaves.explain(q, k, v).kernel_name)
+    """
+    assert run_python(code, EAVES_KERNEL=kernel, EAVES_BACKEND="") == kernel
+
+
+@pytest.mark.parametrize(
+    ("kernel", "cause"), [("abacus", "this CPU runs only"), (eaves.kernels()[-1], "belongs to portable")]
+)
+def test_a_kernel_that_cannot_be_forced_is_named(kernel, cause):
+    if kernel != "abacus" and len(eaves.backends()) == 1:
+        pytest.skip("this CPU has only one back end")
+    code = """
+        import numpy as np, eaves
+        try:
+            eaves.attention(*np.ones((3, 2, 2), np.float32))
+        except ValueError as error:
+            print(error)
+    """
+    message = run_python(code, EAVES_KERNEL=kernel, EAVES_BACKEND=eaves.backends()[0])
+    assert all(words in message for words in ("EAVES_KERNEL", kernel, cause))
+
+
 @settings(max_examples=80, deadline=None, derandomize=True, database=None)
 @given(
     queries=st.integers(1, 210),

@@ -15,7 +15,7 @@ from eaves._core.cache import KVCache
 from eaves._core.drop_in import scaled_dot_product_attention
 from eaves._core.linear import causal_conv1d, gated_delta_rule
 from eaves._core.pickles import publish as _publish
-from eaves._core.plan import Plan, Step, backends, compute_types, explain
+from eaves._core.plan import Plan, Step, backends, compute_types, explain, kernels
 
 __all__ = [
     "KVCache",
@@ -29,6 +29,7 @@ __all__ = [
     "compute_types",
     "explain",
     "gated_delta_rule",
+    "kernels",
     "merge",
     "quantize",
     "scaled_dot_product_attention",

@@ -1,12 +1,16 @@
 """SmolLM2 in conda-forge's llama.cpp. Stock's own results are the reference."""
 
+import ctypes
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from programs import EAVES, HOME, LAYERS, MODEL, TEXT, run, served
 from servers import ask, free_port, serving
+
+import eaves
 
 BIN = HOME / "conda" / "bin"
 # Over 256 tokens, so that generation is served too. The model is sure of what follows.
@@ -109,3 +113,14 @@ def test_the_server_answers_parallel_requests_as_stock_does(tmp_path, options):
     assert texts == expected_texts
     assert odds == pytest.approx(expected_odds, abs=0.02)
     assert served(log.read_text()) >= 2 * LAYERS
+
+
+@pytest.mark.parametrize("format", ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl"])
+def test_blocks_have_the_bytes_that_ggml_writes(format):
+    normal = np.random.default_rng(0).standard_normal((2000, 32))
+    x = np.vstack([normal, normal + 3, normal * 1e-6, normal * 1e4, normal**3]).astype(np.float32)
+    ours = eaves.quantize(x, format).data
+    theirs = np.zeros_like(ours)
+    quantise = getattr(ctypes.CDLL(BIN.parent / "lib" / "libggml-base.so"), f"quantize_row_{format}_ref")
+    quantise(x.ctypes, theirs.ctypes, ctypes.c_int64(x.size))
+    np.testing.assert_array_equal(ours, theirs)

@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::array::{Array, STORAGE};
+use crate::array::{self, Array};
 use crate::error::to_python;
 use crate::forward::Inputs;
 use crate::settings::Settings;
@@ -16,6 +16,11 @@ pub fn backends() -> Vec<&'static str> {
 }
 
 #[pyfunction]
+pub fn kernels() -> Vec<&'static str> {
+    eaves::available_kernels().into_iter().map(|kernel| kernel.name()).collect()
+}
+
+#[pyfunction]
 pub fn compute_types() -> PyResult<Vec<&'static str>> {
     let backend = eaves::default_backend().map_err(to_python)?;
     Ok(backend.compute_types().into_iter().map(|compute| compute.name()).collect())
@@ -24,7 +29,7 @@ pub fn compute_types() -> PyResult<Vec<&'static str>> {
 /// Each type of keys and values: its name, the numbers in an element, and an element's bytes.
 #[pyfunction]
 pub fn storage_types() -> Vec<(&'static str, usize, usize)> {
-    STORAGE.iter().map(|dtype| (dtype.name(), dtype.numbers(), dtype.size())).collect()
+    array::storage_types().map(|dtype| (dtype.name(), dtype.numbers(), dtype.size())).collect()
 }
 
 /// The cores that a large call keeps busy when it names no thread count.
@@ -65,7 +70,8 @@ pub fn explain<'py>(
     macro_rules! copy {
         ($($field:ident),*) => { $(fields.set_item(stringify!($field), plan.$field)?;)* };
     }
-    copy!(kernel, compute, tile_queries, tile_keys, tasks, threads, scratch_bytes, skipped, flush_denormals);
+    copy!(kernel, kernel_name, compute, tile_queries, tile_keys);
+    copy!(tasks, threads, scratch_bytes, skipped, flush_denormals);
     let steps: Vec<_> =
         plan.steps.iter().map(|step| (step.name, step.operands.as_str(), step.result)).collect();
     fields.set_item("steps", steps)?;

@@ -42,7 +42,9 @@ mod _native {
     #[pymodule_export]
     use crate::host::rehearse_panic;
     #[pymodule_export]
-    use crate::inspect::{backends, compute_types, default_threads, describe, explain, storage_types};
+    use crate::inspect::{
+        backends, compute_types, default_threads, describe, explain, kernels, storage_types,
+    };
     #[pymodule_export]
     use crate::linear::{causal_conv1d, gated_delta_rule};
     #[pymodule_export]

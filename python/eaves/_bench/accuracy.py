@@ -35,6 +35,7 @@ CASES = (
     replace(_DECODE, name="q4_0", kv_dtype="q4_0", compute="f32", page_size=16),
     replace(_ODD, name="q4_0-prefill", width=96, kv_dtype="q4_0", compute="f32", pattern="causal"),
     replace(_DECODE, name="q4_0-auto", kv_dtype="q4_0"),
+    *(replace(_DECODE, name=f"{name}-auto", kv_dtype=name) for name in ("q4_1", "q5_0", "q5_1", "iq4_nl")),
     replace(_ODD, name="q8_0-auto", width=96, kv_dtype="q8_0"),
     replace(_ODD, name="int16", compute="int16"),
     replace(_ODD, name="gradients", train=True),

@@ -70,10 +70,20 @@ def _nibbles(codes: Bytes) -> NDArray[np.int64]:
     return np.hstack([codes & 15, codes >> 4]).astype(np.int64)
 
 
+def _five_bits(codes: Bytes) -> NDArray[np.int64]:
+    """The highest bits of all codes come first."""
+    return _nibbles(codes[:, 4:]) + 16 * np.unpackbits(codes[:, :4], axis=1, bitorder="little")
+
+
+_IQ4_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
 # From the bytes of one block a row, to its numbers.
 _DECODERS: dict[str, Callable[[Bytes], Exact]] = {
     "q8_0": lambda rows: _half(rows, 0) * rows[:, 2:].view(np.int8),
     "q4_0": lambda rows: _half(rows, 0) * (_nibbles(rows[:, 2:]) - 8),
+    "q4_1": lambda rows: _half(rows, 0) * _nibbles(rows[:, 4:]) + _half(rows, 2),
+    "q5_0": lambda rows: _half(rows, 0) * (_five_bits(rows[:, 2:]) - 16),
+    "q5_1": lambda rows: _half(rows, 0) * _five_bits(rows[:, 4:]) + _half(rows, 2),
+    "iq4_nl": lambda rows: _half(rows, 0) * _IQ4_LEVELS[_nibbles(rows[:, 2:])],
 }
 
 

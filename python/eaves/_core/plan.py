@@ -28,6 +28,7 @@ class Plan(Versioned):
     Attributes:
         backend: The instruction set, one of `backends()`.
         kernel: `prefill`, `decode`, `mixed` (items differ) or `none` (nothing to compute).
+        kernel_name: The kernel that multiplies, one of `kernels()`, or `portable-f64`.
         compute: The type of the multiplications: `f32`, `f64`, `bf16` or `int16`.
         tile_queries: Queries per tile.
         tile_keys: Keys per tile.
@@ -41,6 +42,7 @@ class Plan(Versioned):
 
     backend: str
     kernel: str
+    kernel_name: str = "unknown"  # in the pickle of an earlier release
     compute: str
     tile_queries: int
     tile_keys: int
@@ -80,6 +82,11 @@ def explain(q: Array, k: Array | Quantized, v: Array | Quantized, **options: Any
 def backends() -> list[str]:
     """The back ends that this CPU runs, best first. `EAVES_BACKEND` forces one."""
     return _native.backends()
+
+
+def kernels() -> list[str]:
+    """The kernels that this CPU runs, such as `avx2-int16`. `EAVES_KERNEL` forces one."""
+    return _native.kernels()
 
 
 def compute_types() -> list[str]:

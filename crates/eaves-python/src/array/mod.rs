@@ -26,13 +26,15 @@ pub fn helpers(py: Python<'_>) -> PyResult<&Object<'_>> {
 }
 
 /// The types that keys and values may have. Python takes its list of block formats from here.
-pub const STORAGE: [DType; 8] =
-    [DType::F32, DType::F64, DType::BF16, DType::F16, DType::F8E4M3, DType::F8E5M2, DType::Q8_0, DType::Q4_0];
+pub fn storage_types() -> impl Iterator<Item = DType> {
+    let floats = [DType::F32, DType::F64, DType::BF16, DType::F16, DType::F8E4M3, DType::F8E5M2];
+    floats.into_iter().chain(DType::BLOCKS.iter().copied())
+}
 
 /// The type of keys and values that has this short name.
 pub fn storage_named(name: &str, short: &Bound<'_, PyString>) -> PyResult<DType> {
     let text = short.to_str()?;
-    let known = STORAGE.into_iter().find(|known| known.name() == text);
+    let known = storage_types().find(|known| known.name() == text);
     known.ok_or_else(|| wrong_value(name, short, "a float type or a block format"))
 }
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from eaves._bench.errors import UsageError
 
-TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}  # fixed by the GGUF file format
+# The GGUF file format fixes these.
+TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "iq4_nl": 20, "bf16": 30}
 _CPU_LIBRARIES = ("libggml-cpu.so", "libggml-cpu.dylib")
 _FOLDERS = (".", "lib", "bin", "build/bin")
 _VECTOR_UNITS = ("avx512", "avx2", "neon")
