@@ -4,6 +4,8 @@
 //! for `K Q`, the codes are transposed first, which puts keys in the lanes and leaves nothing to add across. For
 //! `V' P`, the scales go into the weights before those are quantised. A block's minimum adds one term to each product,
 //! since it is the same for all of its numbers.
+//!
+//! Only the loops that unpack are compiled for each format, which keeps the library small.
 
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
@@ -42,46 +44,9 @@ pub(crate) unsafe fn qk<S: Simd, O: Integers<S>>(
     scores: &mut [S::Real],
     ahead: &mut Lookahead<'_>,
 ) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        with_block_format!(keys.rows.dtype(), |B| qk_of::<S, O, B>(simd, keys, q, scores, ahead), _ => fault())
-    }
-}
-
-/// See [`Weighing`].
-///
-/// # Safety
-/// The CPU must have `P`'s instructions.
-#[inline(always)]
-pub(crate) unsafe fn pv<S: Simd, P: Integers<S>>(
-    simd: S,
-    values: &Stream<'_, S::Real>,
-    weighing: &mut Weighing<'_, S::Real>,
-    ahead: &mut Lookahead<'_>,
-) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        with_block_format!(values.rows.dtype(),
-            |B| super::pv::<S, Codes<P, B>>(simd, values, weighing, DECODE_TILE, ahead),
-            _ => fault(),
-        )
-    }
-}
-
-/// [`qk`] for one format.
-///
-/// # Safety
-/// The CPU must have `O`'s instructions.
-#[inline(always)]
-unsafe fn qk_of<S: Simd, O: Integers<S>, B: BlockFormat>(
-    simd: S,
-    keys: &Stream<'_, S::Real>,
-    q: &PackedQueries<'_, S::Real>,
-    scores: &mut [S::Real],
-    ahead: &mut Lookahead<'_>,
-) {
+    let dtype = keys.rows.dtype();
     let (queries, ahead, span) = (q.factors.len(), &mut ahead.pace(), O::TILE_VECTORS * S::LANES);
-    let stride = keys.check::<S>((B::DTYPE, BLOCK), queries, q.data.len(), scores.len()) / 2;
+    let stride = keys.check::<S>((checked(dtype), BLOCK), queries, q.data.len(), scores.len()) / 2;
     let (starts, scores) = (keys.rows.starts(), scores.as_mut_ptr());
     let mut block = MaybeUninit::<Transposed<S>>::uninit();
     let mut last_rows = MaybeUninit::<[*const u8; 4 * MAX_LANES]>::uninit();
@@ -99,10 +64,10 @@ unsafe fn qk_of<S: Simd, O: Integers<S>, B: BlockFormat>(
             if S::UNROLL > 1 && (1..=2).contains(&queries) {
                 for v in (0..opaque(O::TILE_VECTORS)).map(|vector| vector * S::LANES) {
                     let (rows, to) = (rows.add(v), scores.add(key + v));
-                    match queries {
+                    with_block_format!(dtype, |B| match queries {
                         1 => qk_in_registers::<S, O, B, 1>(simd, (keys, rows), (q, stride), to, ahead),
                         _ => qk_in_registers::<S, O, B, 2>(simd, (keys, rows), (q, stride), to, ahead),
-                    }
+                    }, _ => fault());
                 }
                 key += span;
                 continue;
@@ -120,8 +85,8 @@ unsafe fn qk_of<S: Simd, O: Integers<S>, B: BlockFormat>(
             update!(|r, score| simd.zero());
             for index in 0..keys.rows.width() {
                 for v in 0..opaque(O::TILE_VECTORS) {
-                    let at = index as isize * keys.rows.step();
-                    transpose::<S, O, B>(simd, (rows.add(v * S::LANES), at), block, v);
+                    let from = (rows.add(v * S::LANES), index as isize * keys.rows.step());
+                    with_block_format!(dtype, |B| transpose::<S, O, B>(simd, from, block, v), _ => fault());
                     ahead.advance(simd, queries * S::LANES * BLOCK);
                 }
                 let q = q.data.as_ptr().add(index * BLOCK_PAIRS);
@@ -132,11 +97,37 @@ unsafe fn qk_of<S: Simd, O: Integers<S>, B: BlockFormat>(
             );
             key += span;
         }
-        if let Some(field) = B::LAYOUT.minimum {
+        if let Some(field) = minimum_of(dtype) {
             add_minimums::<S, O>(simd, (keys, field), (q, stride), scores);
         }
     }
     ahead.finish();
+}
+
+/// See [`Weighing`].
+///
+/// # Safety
+/// The CPU must have `P`'s instructions.
+#[inline(always)]
+pub(crate) unsafe fn pv<S: Simd, P: Integers<S>>(
+    simd: S,
+    values: &Stream<'_, S::Real>,
+    weighing: &mut Weighing<'_, S::Real>,
+    ahead: &mut Lookahead<'_>,
+) {
+    // SAFETY: the caller's promise.
+    unsafe { super::pv::<S, Codes<P>>(simd, values, weighing, DECODE_TILE, ahead) }
+}
+
+#[inline(always)]
+fn checked(dtype: DType) -> DType {
+    if dtype.is_block() { dtype } else { fault() }
+}
+
+/// Where a block of this format has its minimum, if it has one.
+#[inline(always)]
+fn minimum_of(dtype: DType) -> Option<usize> {
+    with_block_format!(dtype, |B| B::LAYOUT.minimum, _ => fault())
 }
 
 /// Adds each block's minimum, which lies `field` bytes into it, times the sum of the query's numbers that meet it.
@@ -343,11 +334,15 @@ unsafe fn add_products<S: Simd, P: Pairs<S>, const QUERIES: usize>(
 }
 
 /// Blocks as values.
-struct Codes<P, B>(PhantomData<(P, B)>);
+struct Codes<P>(PhantomData<P>);
 
-impl<S: Simd, P: Integers<S>, B: BlockFormat> Values<S> for Codes<P, B> {
-    const DTYPE: DType = B::DTYPE;
+impl<S: Simd, P: Integers<S>> Values<S> for Codes<P> {
     const NARROWEST: usize = BLOCK / S::LANES;
+
+    #[inline(always)]
+    fn reads(stored: DType) -> DType {
+        checked(stored)
+    }
 
     #[inline(always)]
     fn widest(_: usize) -> usize {
@@ -361,26 +356,24 @@ impl<S: Simd, P: Integers<S>, B: BlockFormat> Values<S> for Codes<P, B> {
         to: &Sums<S::Real>,
         ahead: &mut Pace<'_, '_>,
     ) {
-        let at = values.offset(B::DTYPE, to.column);
+        let (dtype, at) = (values.rows.dtype(), (to.column / BLOCK) as isize * values.rows.step());
         let mut weights = MaybeUninit::<Aligned<[[S::Real; WEIGHT_PAIRS]; QUERIES]>>::uninit();
         let weights = weights.as_mut_ptr().cast::<S::Real>();
         // SAFETY: the caller's promise. The sums stay within 32 bits: a tile has 2^7 keys, with codes of 8 bits.
         unsafe {
             let steps = quantise_weights::<S, P, QUERIES>(simd, values, at, to.weights, weights);
-            let terms = match B::LAYOUT.minimum {
+            let terms = match minimum_of(dtype) {
                 Some(field) => weigh_minimums::<S, QUERIES>(simd, values, at + field as isize, to.weights),
-                None => [S::Real::ZERO; QUERIES],
+                // Adding this zero changes no bit.
+                None => [-S::Real::ZERO; QUERIES],
             };
             for first in (0..VECTORS / 2).map(|part| 2 * part) {
-                let sums = weigh_pairs!(simd, values, weights, 2, ahead, |row, part| {
+                let sums = with_block_format!(dtype, |B| weigh_pairs!(simd, values, weights, 2, ahead, |row, part| {
                     unpack::along::<S, P, B>(simd, row.offset(at), (first + 2 * part) * S::LANES)
-                });
+                }), _ => fault());
                 for r in 0..QUERIES {
                     for v in 0..2 {
-                        let sum = match B::LAYOUT.minimum {
-                            Some(_) => simd.mul_add(sums[r][v], simd.splat(steps[r]), simd.splat(terms[r])),
-                            None => simd.mul(sums[r][v], simd.splat(steps[r])),
-                        };
+                        let sum = simd.mul_add(sums[r][v], simd.splat(steps[r]), simd.splat(terms[r]));
                         to.add(simd, (r, first + v), sum, false);
                     }
                 }

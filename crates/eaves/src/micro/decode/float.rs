@@ -120,8 +120,12 @@ impl<S: Simd, E: Element> Keys<S> for Widened<E> {
 }
 
 impl<S: Simd, E: Element> Values<S> for Widened<E> {
-    const DTYPE: DType = E::DTYPE;
     const NARROWEST: usize = 1;
+
+    #[inline(always)]
+    fn reads(_: DType) -> DType {
+        E::DTYPE
+    }
 
     #[inline(always)]
     fn widest(queries: usize) -> usize {
@@ -144,7 +148,7 @@ impl<S: Simd, E: Element> Values<S> for Widened<E> {
         to: &Sums<S::Real>,
         ahead: &mut Pace<'_, '_>,
     ) {
-        let (at, mut sums) = (values.offset(E::DTYPE, to.column), [[simd.zero(); VECTORS]; QUERIES]);
+        let (at, mut sums) = ((to.column * E::DTYPE.size()) as isize, [[simd.zero(); VECTORS]; QUERIES]);
         // SAFETY: the caller's promise.
         unsafe {
             let (starts, mut key) = (values.rows.starts().get_unchecked(..to.keys.end), to.keys.start);

@@ -107,7 +107,7 @@ unsafe fn qk_group<S: Simd, O: Keys<S>, const QUERIES: usize>(
         );
     }
     let [once, thrice] = [1, 3].map(|rows| opaque(rows * stride * size_of::<S::Real>()));
-    let advance = keys.offset(O::DTYPE, O::STEP);
+    let advance = (O::STEP * O::DTYPE.size()) as isize;
     let mut first = 0;
     // SAFETY: `check` covered the buffers, and that there are rows, of no step or at least one. Each sum that is added
     // across was written before, because the tiles cover all of `first..end`.
@@ -160,7 +160,7 @@ unsafe fn qk_group<S: Simd, O: Keys<S>, const QUERIES: usize>(
                     if !width.is_multiple_of(O::STEP) {
                         let column = width - O::STEP;
                         let fresh = lanes_from(simd, ((O::STEP - width % O::STEP) / O::PER_LANE) as isize);
-                        step!(q.add(column / O::PER_LANE), keys.offset(O::DTYPE, column), Some(fresh));
+                        step!(q.add(column / O::PER_LANE), (column * O::DTYPE.size()) as isize, Some(fresh));
                     }
                 }
                 for k in 0..if by_query { together } else { 0 } {

@@ -85,15 +85,6 @@ impl<T> Stream<'_, T> {
             && queries * DECODE_TILE <= scores;
         if suits { stride } else { fault() }
     }
-
-    /// The bytes from the start of a row to the element that holds this number.
-    #[inline(always)]
-    fn offset(&self, dtype: DType, column: usize) -> isize {
-        match dtype.is_block() {
-            true => (column / dtype.numbers()) as isize * self.rows.step(),
-            false => (column * dtype.size()) as isize,
-        }
-    }
 }
 
 /// The lanes from `first` on.

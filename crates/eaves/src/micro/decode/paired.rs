@@ -139,8 +139,12 @@ impl<S: Simd, P: Pairs<S>> Keys<S> for Halves<P> {
 }
 
 impl<S: Simd, P: Pairs<S>> Values<S> for Halves<P> {
-    const DTYPE: DType = DType::BF16;
     const NARROWEST: usize = 2;
+
+    #[inline(always)]
+    fn reads(_: DType) -> DType {
+        DType::BF16
+    }
 
     #[inline(always)]
     fn widest(_: usize) -> usize {
@@ -154,7 +158,7 @@ impl<S: Simd, P: Pairs<S>> Values<S> for Halves<P> {
         to: &Sums<S::Real>,
         ahead: &mut Pace<'_, '_>,
     ) {
-        let at = values.offset(DType::BF16, to.column);
+        let at = (to.column * DType::BF16.size()) as isize;
         // SAFETY: the caller's promise.
         unsafe {
             let sums = weigh_pairs!(simd, values, to.weights, VECTORS, ahead, |row, part| simd

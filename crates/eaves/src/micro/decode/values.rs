@@ -9,9 +9,11 @@ use crate::simd::Simd;
 
 /// One stored type under one product, as values.
 pub(super) trait Values<S: Simd> {
-    const DTYPE: DType;
     /// The fewest vectors across a tile of `V' P`.
     const NARROWEST: usize;
+
+    /// The type that it reads, given rows of this one. They must be the same.
+    fn reads(stored: DType) -> DType;
 
     /// The most vectors across a tile of `V' P`.
     fn widest(queries: usize) -> usize;
@@ -89,7 +91,12 @@ pub(super) unsafe fn pv<S: Simd, O: Values<S>>(
     ahead: &mut Lookahead<'_>,
 ) {
     let (stride, ahead) = (
-        values.check::<S>((O::DTYPE, O::NARROWEST * S::LANES), rescale.len(), out.len(), weights.len()),
+        values.check::<S>(
+            (O::reads(values.rows.dtype()), O::NARROWEST * S::LANES),
+            rescale.len(),
+            out.len(),
+            weights.len(),
+        ),
         &mut ahead.pace(),
     );
     let (weights, out, ones) = (weights.as_ptr(), out.as_mut_ptr(), [S::Real::ONE; TOGETHER]);
