@@ -17,10 +17,17 @@ import torch
 import transformers
 
 import eaves.transformers
-from eaves.transformers import attention_forward, make_mask  # type: ignore[attr-defined]
+from eaves.transformers._attention.function import attention_forward
+from eaves.transformers._attention.mask import make_mask
+from eaves.transformers._versions import cache_argument
 
 Function = Callable[..., Any]
 Wrapper = Callable[[Function], Function]
+
+
+def set_interfaces(attention: Function, mask: Function) -> None:
+    transformers.AttentionInterface.register("eaves", attention)
+    transformers.AttentionMaskInterface.register("eaves", mask)
 
 
 class Decoder:
@@ -38,20 +45,19 @@ class Decoder:
         self.step()
 
     def step(self) -> None:
-        self.model(torch.tensor([[100]]), cache=self.cache)
+        self.model(torch.tensor([[100]]), **cache_argument(self.cache))
 
     def step_with_hooks(self, wrap: Wrapper) -> None:
         """Wraps the three functions through which transformers reaches eaves."""
-        transformers.AttentionInterface.register("eaves", wrap(attention_forward))
-        transformers.AttentionMaskInterface.register("eaves", wrap(make_mask))
+        set_interfaces(wrap(attention_forward), wrap(make_mask))
         self.cache.update = wrap(self.cache.update)
         self.step()
         del self.cache.update
-        eaves.transformers.register()
+        set_interfaces(attention_forward, make_mask)
 
     def step_with_kernels(self, wrap: Wrapper) -> None:
         """Wraps the attention methods of each layer's native cache."""
-        stores = [layer._pages.store for layer in self.cache.layers]
+        stores = [layer.storage.store for layer in self.cache.layers]
         natives = [store._pages for store in stores]
         for store, native in zip(stores, natives, strict=True):
             methods = {name: getattr(native, name) for name in dir(native) if not name.startswith("_")}

@@ -14,7 +14,7 @@ MODULES = {
     "flash_attn": "flash_attn_func flash_attn_kvpacked_func flash_attn_qkvpacked_func flash_attn_varlen_func "
     "flash_attn_varlen_kvpacked_func flash_attn_varlen_qkvpacked_func flash_attn_with_kvcache install",
     "torch": "Patch Route flex_attention patch varlen_attn",
-    "transformers": "Cache register report",
+    "transformers": "Cache register report unregister",
 }
 PARAMETERS = {
     eaves.scaled_dot_product_attention: "query key value attn_mask dropout_p is_causal * scale enable_gqa",

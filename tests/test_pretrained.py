@@ -10,8 +10,9 @@ import eaves.torch
 import eaves.transformers
 import reference
 from eaves._bench.probes import product_types
-from eaves.transformers import Cache, _attention
-from tiny_models import assert_same
+from eaves.transformers import Cache
+from eaves.transformers._attention import function as attention_function
+from tiny_models import assert_same, using
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SENTENCES = [
@@ -50,7 +51,7 @@ def test_smollm_gives_the_same_greedy_tokens(smollm):
     )
     stock, ours = stock_and_eaves(model, lambda: model.generate(**inputs, **GREEDY))
     assert torch.equal(ours, stock)
-    assert torch.equal(model.generate(**inputs, **GREEDY, past_key_values=Cache()), stock)
+    assert torch.equal(model.generate(**inputs, **GREEDY, **using(Cache())), stock)
     assert torch.equal(model.generate(**inputs, **GREEDY, cache_implementation="static"), stock)
 
 
@@ -64,7 +65,7 @@ def test_int16_products_beat_bf16_inputs_on_real_activations(smollm, monkeypatch
         layers.append(qkv)
         return eaves.attention(*qkv, **options)
 
-    monkeypatch.setattr(_attention, "attention", record)
+    monkeypatch.setattr(attention_function, "attention", record)
     model.set_attn_implementation("eaves")
     text = " ".join(f"Day {day}. {SENTENCES[day % 2]}" for day in range(30))
     with torch.no_grad():
@@ -115,7 +116,7 @@ def test_flan_t5_beam_search():
     stock = load(transformers.AutoModelForSeq2SeqLM, name).generate(**inputs, **GREEDY, num_beams=2)
     model = load(transformers.AutoModelForSeq2SeqLM, name, attn_implementation="eaves")
     for cache in (None, EncoderDecoderCache(Cache(), Cache())):
-        assert torch.equal(model.generate(**inputs, **GREEDY, num_beams=2, past_key_values=cache), stock)
+        assert torch.equal(model.generate(**inputs, **GREEDY, num_beams=2, **using(cache)), stock)
 
 
 def test_distilbert_fine_tuning_losses():

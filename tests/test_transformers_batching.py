@@ -4,8 +4,9 @@ import pytest
 import torch
 import transformers
 
-from eaves._torch import ragged as _ragged
-from eaves.transformers import _attention, _batching
+from eaves._torch import ragged
+from eaves.transformers._attention.batching import KEYWORD
+from eaves.transformers._attention.function import attention_forward
 from tiny_models import eager_and_eaves, needs_recent_transformers, tiny_config
 
 pytestmark = needs_recent_transformers
@@ -37,14 +38,14 @@ def tokens(model):
 def test_the_tokens_are_the_same(model_type, overrides, stock, monkeypatch):
     theirs, ours = eager_and_eaves(tiny_config(model_type, **overrides))
     theirs.set_attn_implementation(stock)
-    requests, attend = [], _ragged.attention_varlen
+    requests, attend = [], ragged.attention_varlen
 
     def spy(q, k, v, cu_q, cu_k, **options):
         assert not {"mask", "bias"} & options.keys()
         requests.append(len(cu_q) - 1)
         return attend(q, k, v, cu_q, cu_k, **options)
 
-    monkeypatch.setattr(_ragged, "attention_varlen", spy)
+    monkeypatch.setattr(ragged, "attention_varlen", spy)
     expected = tokens(theirs)
     assert [len(each) for each in expected] == [7] * len(PROMPTS)
     assert not requests
@@ -65,6 +66,6 @@ def test_a_softcap_counts_as_it_does_in_generate():
 
 @pytest.mark.parametrize("name", ["attention_mask", "position_bias", "sinks"])
 def test_what_a_layer_adds_to_the_scores_is_refused_and_not_dropped(name):
-    x, extras = torch.ones(1, 1, 2, 4), {name: torch.zeros(1, 1, 2, 1), _batching.MARK: []}
+    x, extras = torch.ones(1, 1, 2, 4), {name: torch.zeros(1, 1, 2, 1), KEYWORD: []}
     with pytest.raises(ValueError, match="cannot batch Identity continuously"):
-        _attention.attention_forward(torch.nn.Identity(), x, x, x, **extras)
+        attention_forward(torch.nn.Identity(), x, x, x, **extras)

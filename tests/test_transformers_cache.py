@@ -22,6 +22,7 @@ from tiny_models import (
     skip_without_special_layers,
     tiny_config,
     tiny_t5gemma,
+    using,
 )
 
 
@@ -31,7 +32,7 @@ def models():
 
 
 def is_paged(cache):
-    return len(cache) > 0 and all(layer._live_pages() for layer in cache.layers)
+    return len(cache) > 0 and all(layer.describe() == "pages" for layer in cache.layers)
 
 
 def states(length, rows=2):
@@ -43,7 +44,7 @@ def states(length, rows=2):
 def test_generation_never_leaves_the_pages(model_type, beams):
     eager, ours = eager_and_eaves(tiny_config(model_type))
     cache, inputs = Cache(), batch("left", length=60)
-    logits = generated_logits(ours, inputs, tokens=10, num_beams=beams, past_key_values=cache)
+    logits = generated_logits(ours, inputs, tokens=10, num_beams=beams, cache=cache)
     assert is_paged(cache)
     assert_same(logits, generated_logits(eager, inputs, tokens=10, num_beams=beams))
 
@@ -51,7 +52,7 @@ def test_generation_never_leaves_the_pages(model_type, beams):
 def test_speculative_decoding_crops(models):
     eager, ours = models
     prompt, cache = {"input_ids": torch.arange(3, 99).repeat(1, 2)}, Cache()
-    logits = generated_logits(ours, prompt, tokens=8, prompt_lookup_num_tokens=3, past_key_values=cache)
+    logits = generated_logits(ours, prompt, tokens=8, prompt_lookup_num_tokens=3, cache=cache)
     assert is_paged(cache)
     assert_same(logits, generated_logits(eager, prompt, tokens=8))
 
@@ -61,20 +62,20 @@ def test_speculative_decoding_crops(models):
 def test_a_copied_prompt_continues_independently(models, duplicate):
     eager, ours = models
     ids, cache = batch()["input_ids"], Cache()
-    ours(ids[:, :6], past_key_values=cache)
+    ours(ids[:, :6], **using(cache))
     twin = duplicate(cache)
-    ours(ids[:, :3], past_key_values=cache)
+    ours(ids[:, :3], **using(cache))
     assert is_paged(cache)
-    assert_same(ours(ids[:, 6:], past_key_values=twin)[0], eager(ids)[0][:, 6:])
+    assert_same(ours(ids[:, 6:], **using(twin))[0], eager(ids)[0][:, 6:])
 
 
 def test_gradients_flow_through_the_cache(models):
     def gradient(model, cache):
         ids = batch()["input_ids"]
         with torch.no_grad():
-            model(ids[:, :3], past_key_values=cache)
-        model(ids[:, 3:6], past_key_values=cache)
-        loss = model(ids[:, 6:], past_key_values=cache)[0].square().mean()
+            model(ids[:, :3], **using(cache))
+        model(ids[:, 3:6], **using(cache))
+        loss = model(ids[:, 6:], **using(cache))[0].square().mean()
         return torch.autograd.grad(loss, list(model.parameters()))
 
     assert_same(gradient(models[1], Cache()), gradient(models[0], DynamicCache()))
@@ -82,9 +83,7 @@ def test_gradients_flow_through_the_cache(models):
 
 def test_another_attention_implementation_can_use_it(models):
     eager, inputs = models[0], batch("left")
-    assert torch.equal(
-        generated_logits(eager, inputs, past_key_values=Cache()), generated_logits(eager, inputs)
-    )
+    assert torch.equal(generated_logits(eager, inputs, cache=Cache()), generated_logits(eager, inputs))
 
 
 @torch.no_grad()
@@ -201,11 +200,10 @@ def test_a_write_to_the_keys_from_before_a_step_stays_out_of_the_cache(dtype):
 def test_a_bare_cache_forgets_for_a_model_that_relies_on_that(model_type, settings, dtype, implementation):
     if model_type == "recurrent_gemma":
         skip_without_special_layers()
-    eager, ours = eager_and_eaves(tiny_config(model_type, **settings))
+    skip_unless_served(config := tiny_config(model_type, **settings))
+    eager, ours = eager_and_eaves(config)
     model, inputs = ours if implementation == "eaves" else eager, {"input_ids": batch()["input_ids"]}
-    assert_same(
-        generated_logits(model, inputs, past_key_values=Cache(dtype=dtype)), generated_logits(eager, inputs)
-    )
+    assert_same(generated_logits(model, inputs, cache=Cache(dtype=dtype)), generated_logits(eager, inputs))
 
 
 @needs_recent_transformers
@@ -213,17 +211,17 @@ def test_a_bare_cache_forgets_for_a_model_that_relies_on_that(model_type, settin
 def test_such_a_model_refuses_a_bare_cache_when_it_is_compiled():
     _, ours = eager_and_eaves(tiny_config("moshi"))
     with pytest.raises(Exception, match=r"needs Cache\(model.config\) for its window"):
-        torch.compile(ours, backend="eager", fullgraph=True)(batch()["input_ids"], past_key_values=Cache())
+        torch.compile(ours, backend="eager", fullgraph=True)(batch()["input_ids"], **using(Cache()))
 
 
 @torch.no_grad()
 def test_pruned_layers_with_padding_are_an_error(models):
     inputs, cache = batch("left"), Cache()
-    models[1](inputs["input_ids"][:, :10], inputs["attention_mask"][:, :10], past_key_values=cache)
+    models[1](inputs["input_ids"][:, :10], inputs["attention_mask"][:, :10], **using(cache))
     layer = cache.layers[1]
     layer.keys, layer.values = layer.keys[:, :, 4:], layer.values[:, :, 4:]
     with pytest.raises(ValueError, match="has shape"):
-        models[1](inputs["input_ids"][:, 10:], inputs["attention_mask"], past_key_values=cache)
+        models[1](inputs["input_ids"][:, 10:], inputs["attention_mask"], **using(cache))
 
 
 @pytest.mark.parametrize("model_type", ["t5", "bart"])
@@ -231,16 +229,16 @@ def test_one_cache_for_both_attentions_of_an_encoder_decoder_is_an_error(model_t
     skip_unless_served(tiny_config(model_type))
     _, ours = eager_and_eaves(tiny_config(model_type), AutoModelForSeq2SeqLM)
     with pytest.raises(ValueError, match="EncoderDecoderCache"):
-        generated_logits(ours, batch(), past_key_values=Cache())
+        generated_logits(ours, batch(), cache=Cache())
     with pytest.raises(RuntimeError, match="EncoderDecoderCache"):  # With gradients, it has no pages.
-        ours(**batch(), decoder_input_ids=batch()["input_ids"], past_key_values=Cache())
+        ours(**batch(), decoder_input_ids=batch()["input_ids"], **using(Cache()))
 
 
 def test_t5gemma_rebuilds_its_cross_attention_cache():
     eager, ours = eager_and_eaves(tiny_t5gemma(), AutoModelForSeq2SeqLM)
-    logits = generated_logits(ours, batch("right"), past_key_values=EncoderDecoderCache(Cache(), Cache()))
+    logits = generated_logits(ours, batch("right"), cache=EncoderDecoderCache(Cache(), Cache()))
     stock = EncoderDecoderCache(DynamicCache(), DynamicCache())
-    assert_same(logits, generated_logits(eager, batch("right"), past_key_values=stock))
+    assert_same(logits, generated_logits(eager, batch("right"), cache=stock))
 
 
 def test_bad_arguments(models):
@@ -260,7 +258,7 @@ def test_it_is_constructed_as_a_dynamic_cache_is(model_type, form):
     eager, ours = eager_and_eaves(tiny_config(model_type))
     ids, source = batch()["input_ids"], DynamicCache()
     with torch.no_grad():
-        eager(ids[:, :6], past_key_values=source)
+        eager(ids[:, :6], **using(source))
     pairs = [(keys, values) for keys, values, _ in source]
     cache = {
         "pairs": lambda: Cache(pairs),
@@ -273,7 +271,7 @@ def test_it_is_constructed_as_a_dynamic_cache_is(model_type, form):
     for keys, _ in pairs:
         keys.zero_()
     with torch.no_grad():
-        assert_same(ours(ids[:, 6:], past_key_values=cache)[0], eager(ids)[0][:, 6:])
+        assert_same(ours(ids[:, 6:], **using(cache))[0], eager(ids)[0][:, 6:])
     assert cache.report().endswith("1: pages")
 
 
@@ -293,9 +291,9 @@ def test_constructor_data_may_name_a_window_and_need_gradients():
 def test_a_reset_cache_starts_afresh(with_config):
     eager, ours = eager_and_eaves(tiny_config("gemma2"))
     cache = Cache(ours.config if with_config else None)
-    generated_logits(ours, batch(length=7), past_key_values=cache)
+    generated_logits(ours, batch(length=7), cache=cache)
     cache.reset()
-    assert_same(generated_logits(ours, batch(), past_key_values=cache), generated_logits(eager, batch()))
+    assert_same(generated_logits(ours, batch(), cache=cache), generated_logits(eager, batch()))
     assert cache.report().endswith("1: pages")
 
 
@@ -309,10 +307,10 @@ def test_layers_pruned_to_unequal_lengths(cache_class, lengths, compiling):
     ids = batch()["input_ids"]
 
     def step(cache, forward):
-        model(ids[:, :10], past_key_values=cache)
+        model(ids[:, :10], **using(cache))
         for layer, length in zip(cache.layers, lengths, strict=True):
             layer.keys, layer.values = layer.keys[:, :, -length:], layer.values[:, :, -length:]
-        return forward(ids[:, 10:], past_key_values=cache, position_ids=torch.tensor([[10]]))[0]
+        return forward(ids[:, 10:], **using(cache), position_ids=torch.tensor([[10]]))[0]
 
     ours = step(cache_class(), compiled(model, "eager") if compiling else model)
     model.set_attn_implementation("sdpa")
@@ -325,14 +323,14 @@ def test_compiled_steps_after_a_plain_prefill(models):
     step = compiled(ours)
     for attempt, ids in enumerate([batch()["input_ids"], batch()["input_ids"].flip(1)]):
         cache = Cache()
-        ours(ids[:, :8], past_key_values=cache)
+        ours(ids[:, :8], **using(cache))
         if attempt:
             cache, original = copy.deepcopy(cache), cache
             original.crop(-3)
         with torch.compiler.set_stance("fail_on_recompile" if attempt else "default"):
-            steps = [step(ids[:, 8:9], past_key_values=cache)[0]]
+            steps = [step(ids[:, 8:9], **using(cache))[0]]
         assert cache.report() == "layers 0, 1: tensors, since the step is compiled or traced"
-        steps.append(ours(ids[:, 9:], past_key_values=cache)[0])
+        steps.append(ours(ids[:, 9:], **using(cache))[0])
         assert is_paged(cache)
         assert_same(torch.cat(steps, 1), eager(ids)[0][:, 8:])
 
@@ -342,7 +340,7 @@ def test_a_cache_in_its_pages_says_so_and_warns_of_nothing(models):
     assert cache.report() == "no layers yet"
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        generated_logits(models[1], batch(), past_key_values=cache)
+        generated_logits(models[1], batch(), cache=cache)
         assert cache.report() == "layers 0, 1: pages"
         cache.layers[1].keys.sum()
     assert cache.report().startswith("layers 0: pages\nlayers 1: tensors, since code other than")
@@ -375,28 +373,40 @@ def test_a_step_outside_the_pages_warns_with_the_cause(cause, context, dtype):
         ("lfm2", {"layer_types": ["conv", "full_attention"]}),
         ("lfm2", {"layer_types": ["full_attention", "conv"]}),
         ("qwen3_next", {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 16}),
-        ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False}),
+        ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1}),
     ],
 )
 def test_a_bare_cache_on_a_hybrid_model_asks_for_the_configuration(model_type, settings):
     skip_without_special_layers()
     _, ours = eager_and_eaves(tiny_config(model_type, **settings))
     with pytest.raises(ValueError, match=r"Cache\(model.config\)"):
-        generated_logits(ours, batch(), past_key_values=Cache())
+        generated_logits(ours, batch(), cache=Cache())
+
+
+def test_the_older_name_of_the_argument_works(models, deprecations_allowed):
+    eager, ours = models
+    cache = Cache()
+    logits = generated_logits(ours, batch(), past_key_values=cache)
+    assert is_paged(cache)
+    assert_same(logits, generated_logits(eager, batch()))
+    with torch.no_grad():
+        ours(batch()["input_ids"][:, :1], past_key_values=cache)
+    assert is_paged(cache) and cache.get_seq_length() == 15
 
 
 @torch.no_grad()
-def test_a_pickle_holds_what_the_first_release_stored():
-    """So these names and attributes are all that a loaded layer may rely on."""
+def test_an_unpickled_layer_moves_into_pages_at_its_next_step():
     cache, (keys, values) = Cache(), states(3)
     cache.update(keys, values, 0)
     loaded = pickle.loads(pickle.dumps(cache))
-    layer = loaded.layers[0]
-    del layer.dtype
-    assert set(vars(layer)) == {"_pages", "_tensors", "device", "is_initialized"}
-    assert set(vars(layer._tensors[0])) == {"states", "_buffer"}
-    assert [
-        f"{type(part).__module__}.{type(part).__name__}" for part in (loaded, layer, layer._tensors[0])
-    ] == [f"eaves.transformers._cache.{name}" for name in ("Cache", "InPlaceLayer", "_Growing")]
-    assert "loaded" in loaded.report()
-    assert torch.equal(loaded.update(keys, values, 0)[1], values.repeat(1, 1, 2, 1))
+    assert "loaded" in loaded.report() and is_paged(cache)
+    returned = loaded.update(keys, values, 0)
+    assert is_paged(loaded)
+    assert torch.equal(returned[1], values.repeat(1, 1, 2, 1))
+
+
+@torch.no_grad()
+def test_a_shallow_copy_shares_the_layers():
+    cache = Cache()
+    cache.update(*states(3), 0)
+    assert copy.copy(cache).layers is cache.layers

@@ -14,7 +14,8 @@ from transformers import AutoModel, DynamicCache
 
 import eaves.transformers
 from eaves import _native
-from eaves.transformers import Cache, _latent, _linear, report
+from eaves.transformers import Cache, report
+from eaves.transformers._layers import latent, linear
 from tiny_models import (
     SPECIAL_LAYERS,
     assert_same,
@@ -62,7 +63,7 @@ def served(monkeypatch):
 
     spy_on(_native, "gated_delta_rule")
     spy_on(_native, "causal_conv1d")
-    spy_on(_latent.Latent, "absorb")
+    spy_on(latent.Latent, "absorb")
     return names
 
 
@@ -78,7 +79,7 @@ def conversation(model, cache, cuts=(0, 20, 21, 23, 24, 25, 34), padding="left")
 
 def test_no_family_is_left_out():
     folder = Path(transformers.__file__).parent / "models"
-    marks = (*_linear._RULES, "def expand_kv")
+    marks = (*linear.RULES, "def expand_kv")
     found = {
         path.parent.name
         for path in folder.glob("*/modeling_*.py")
@@ -111,7 +112,7 @@ def test_the_gated_norm_in_blocks(name, dtype, monkeypatch):
     whole, rsqrt = conversation(ours, Cache(ours.config), (0, 34)), torch.rsqrt
     monkeypatch.setattr(torch, "rsqrt", lambda x: sizes.append(x.numel()) or rsqrt(x))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    monkeypatch.setattr(_linear, "_NORM_BLOCK", 7 * 16)
+    monkeypatch.setattr(linear, "_NORM_BLOCK", 7 * 16)
     assert_same(conversation(ours, Cache(ours.config), (0, 34)), whole)
     assert min(sizes) <= 14
 
@@ -251,8 +252,8 @@ def test_a_layer_that_expands_otherwise_is_not_absorbed():
     ).DeepseekV3Attention
 
     class Doubled(stock):
-        def expand_kv(self, latent, shared):
-            return stock.expand_kv(self, 2 * latent, shared)
+        def expand_kv(self, states, shared):
+            return stock.expand_kv(self, 2 * states, shared)
 
     both = models("deepseek_v3", AutoModel)
     for model, name in zip(both, ("eager", "eaves"), strict=True):
@@ -264,8 +265,8 @@ def test_a_layer_that_expands_otherwise_is_not_absorbed():
 
 def test_our_cache_lends_the_latent_without_a_copy(monkeypatch):
     _, ours = models("deepseek_v3", AutoModel)
-    cache, joined, join = Cache(ours.config), [], _latent._side_by_side
-    monkeypatch.setattr(_latent, "_side_by_side", lambda *parts: joined.append(join(*parts)) or joined[-1])
+    cache, joined, join = Cache(ours.config), [], latent._side_by_side
+    monkeypatch.setattr(latent, "_side_by_side", lambda *parts: joined.append(join(*parts)) or joined[-1])
     conversation(ours, cache, (0, 20, 21, 22))
     assert joined[-1].data_ptr() == joined[1].data_ptr() == cache.layers[1].keys.data_ptr()
     assert "latent attention reads in place" in cache.report()

@@ -6,13 +6,14 @@ import functools
 import itertools
 import pickle
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import DynamicCache
 
 from eaves.transformers import Cache
-from tiny_models import assert_same, batch, eager_and_eaves, skip_without_special_layers, tiny_config
+from tiny_models import assert_same, batch, eager_and_eaves, skip_without_special_layers, tiny_config, using
 
 TOKENS = batch(length=14)["input_ids"]
 STEPS = (slice(7), slice(7, 8), slice(8, 11), slice(11, 12))
@@ -39,7 +40,7 @@ def without_gradients():
 
 
 def logits(model, cache, *steps):
-    return [model(TOKENS[:, step], past_key_values=cache).logits for step in steps]
+    return [model(TOKENS[:, step], **using(cache)).logits for step in steps]
 
 
 def expected(name):
@@ -155,8 +156,8 @@ def interrupted_at(line):
     def trace(frame, event, _):
         if event == "line" and next(count) == line:
             interrupt()
-        files = ("_cache.py", "_pages.py", "_stored.py", "_progress.py", "cache_utils.py")
-        return trace if frame.f_code.co_filename.endswith(files) else None
+        path = Path(frame.f_code.co_filename)
+        return trace if path.parent.name == "_caches" or path.name == "cache_utils.py" else None
 
     sys.settrace(trace)
     try:
@@ -180,7 +181,7 @@ CHANGES = {
 @pytest.mark.parametrize("way", ["pages", "tensors", "dtype", "sliding"])
 def test_an_interrupt_at_any_line_leaves_all_of_a_change_or_none_or_an_error(way, change):
     def new():
-        window = torch.tensor(9) if way == "sliding" else None
+        window = torch.tensor([9]) if way == "sliding" else None
         cache = Cache([(states(3), -states(3), window)] * 2, dtype=torch.half if way == "dtype" else None)
         returned = [cache.update(states(1), -states(1), index)[0] for index in (0, 1)]
         if way == "tensors":

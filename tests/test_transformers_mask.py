@@ -8,8 +8,8 @@ from torch.testing import assert_close
 from transformers import masking_utils as stock
 
 import reference
-from eaves.transformers._attention import attention_forward
-from eaves.transformers._mask import StructuredMask, make_mask
+from eaves.transformers._attention.function import attention_forward
+from eaves.transformers._attention.mask import StructuredMask, make_mask
 
 TOKENS = torch.arange(32).view(2, 16)
 PATTERNS = [

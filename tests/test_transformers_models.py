@@ -8,13 +8,15 @@ import transformers
 from transformers import AutoModel, AutoModelForSeq2SeqLM, EncoderDecoderCache
 
 import eaves.transformers
-from eaves.transformers import Cache, _attention
+from eaves.transformers import Cache
+from eaves.transformers._attention import function as attention_function
 from tiny_models import (
     VOCABULARY,
     assert_same,
     batch,
     compiled,
     eager_and_eaves,
+    enable_checkpointing,
     generated_logits,
     needs_recent_transformers,
     skip_unless_served,
@@ -68,10 +70,10 @@ def calls(monkeypatch):
             seen.append((k, options))
             return function(q, k, *arguments, **options)
 
-        monkeypatch.setattr(_attention, function.__name__, spy)
+        monkeypatch.setattr(attention_function, function.__name__, spy)
 
-    spy_on(_attention.attention)
-    spy_on(_attention.attend_packed)
+    spy_on(attention_function.attention)
+    spy_on(attention_function.attend_packed)
     return seen
 
 
@@ -95,7 +97,7 @@ def test_decoder_generation_with_each_cache(decoders, padding):
     assert_same(generated_logits(ours, inputs), want)
     if ours.config.model_type == "lfm2":
         skip_without_special_layers()
-    assert_same(generated_logits(ours, inputs, past_key_values=Cache(ours.config)), want)
+    assert_same(generated_logits(ours, inputs, cache=Cache(ours.config)), want)
     if ours.config.model_type == "falcon":
         return  # Its ALiBi cannot be used with a static cache.
     static = {"cache_implementation": "static"}
@@ -118,7 +120,7 @@ def test_encoder_decoders(model_type, calls):
         want = generated_logits(eager, inputs, num_beams=2)
         assert_same(generated_logits(ours, inputs, num_beams=2), want)
         cache = EncoderDecoderCache(Cache(), Cache())
-        assert_same(generated_logits(ours, inputs, num_beams=2, past_key_values=cache), want)
+        assert_same(generated_logits(ours, inputs, num_beams=2, cache=cache), want)
     assert calls
 
 
@@ -134,7 +136,7 @@ def test_a_model_with_its_own_attention_stays_right_and_says_so(model_type):
     eager, ours = eager_and_eaves(tiny_config(model_type))
     inputs = batch("left")
     with pytest.warns(UserWarning, match="has no effect"):
-        logits = generated_logits(ours, inputs, past_key_values=Cache())
+        logits = generated_logits(ours, inputs, cache=Cache())
     assert_same(logits, generated_logits(eager, inputs))
 
 
@@ -242,14 +244,14 @@ def test_dropout_follows_the_seed_through_checkpointing(reentrant):
 
     first, other = seeded(0), seeded(1)
     assert not any(torch.allclose(first[name], other[name]) for name in first)
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    enable_checkpointing(model, reentrant)
     assert_same(seeded(0), first)
 
 
 def test_autocast():
     eager, ours = eager_and_eaves(tiny_config("llama", initializer_range=0.05))
     with torch.autocast("cpu", torch.bfloat16):
-        logits = generated_logits(ours, batch("left"), tokens=1, past_key_values=Cache())
+        logits = generated_logits(ours, batch("left"), tokens=1, cache=Cache())
     torch.testing.assert_close(logits, generated_logits(eager, batch("left"), tokens=1), rtol=0, atol=0.02)
 
 

@@ -17,6 +17,7 @@ from tiny_models import (
     generated_logits,
     needs_recent_transformers,
     tiny_config,
+    using,
 )
 
 IDS = batch(length=20)["input_ids"][:1]
@@ -42,7 +43,7 @@ def llamas():
 
 def run(model, cache, first, end, **marks):
     marks = {name: torch.as_tensor(mark) for name, mark in marks.items()}
-    return model(IDS[:, first:end], past_key_values=cache, use_cache=True, **marks).logits
+    return model(IDS[:, first:end], **using(cache), use_cache=True, **marks).logits
 
 
 def after_prompt(model, kind="dynamic"):
@@ -160,9 +161,9 @@ def test_a_padded_prompt_in_parts_is_not_packed(llamas, options):
 def test_rows_that_are_cut_differently_close_the_cache(llamas):
     (_, ours), cache = llamas, DynamicCache()
     ids, positions = IDS.expand(2, -1), torch.cat([POSITIONS, torch.arange(12)[None]])
-    ours(ids[:, :12], position_ids=positions, past_key_values=cache)
+    ours(ids[:, :12], position_ids=positions, **using(cache))
     with pytest.raises(ValueError, match="rows are cut in different places"):
-        ours(ids[:, 12:13], past_key_values=cache)
+        ours(ids[:, 12:13], **using(cache))
 
 
 def test_an_interrupted_pass_closes_the_cache():
@@ -175,7 +176,7 @@ def test_an_interrupted_pass_closes_the_cache():
 
 @needs_recent_transformers
 @pytest.mark.parametrize("kind", ["dynamic", "ours"])
-def test_documents_that_ran_in_turn_close_the_cache_until_it_is_reset(kind):
+def test_documents_that_ran_one_at_a_time_close_the_cache_until_it_is_reset(kind):
     eager, ours = eager_and_eaves(tiny_config("lfm2", layer_types=["conv", "full_attention"]))
     cache = after_prompt(ours, kind)
     with pytest.raises(ValueError, match=r"one at a time, as layers\.0\.conv\.conv"):

@@ -12,8 +12,17 @@ from transformers import AutoModel, AutoModelForSeq2SeqLM
 
 import eaves.transformers
 import packed_families
+import tiny_families
 from packed_inputs import LENGTHS, alone, documents, packed, with_gradients
-from tiny_models import assert_same, batch, compiled, eager_and_eaves, needs_recent_transformers, tiny_config
+from tiny_models import (
+    assert_same,
+    batch,
+    compiled,
+    eager_and_eaves,
+    enable_checkpointing,
+    needs_recent_transformers,
+    tiny_config,
+)
 
 _SETTINGS = {
     "lfm2": {"layer_types": ["conv", "full_attention"]},
@@ -49,7 +58,7 @@ def llamas():
 def test_a_sample_of_the_families(family):
     """tools/test-packing tries all."""
     eaves.transformers.register()
-    models = packed_families.build(family)
+    models = tiny_families.build(family)
     found = {case: packed_families.outcome(case, *models) for case in packed_families.CASES}
     assert found.pop("step").startswith(("right", "none", "refused: eaves cannot go on from a cache"))
     assert set(found.values()) == {"right"}
@@ -148,15 +157,15 @@ def test_a_layer_that_a_user_adds_may_mix_tokens():
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_recomputation_knows_the_documents(model_type, reentrant):
     eager, ours = models_of(model_type)
-    ours.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
+    enable_checkpointing(ours.train(), reentrant)
     out = ours(**packed("positions"), attention_mask=torch.ones(1, sum(LENGTHS)))[0]
     ours(**batch())
     assert_same(with_gradients(ours, out), with_gradients(eager, alone(eager)))
 
 
 @torch.no_grad()
-def test_the_results_of_documents_in_turn_are_joined():
-    config = tiny_config("jamba", attn_layer_period=2, attn_layer_offset=1, use_mamba_kernels=False)
+def test_the_results_of_separate_documents_are_joined():
+    config = tiny_config("jamba", attn_layer_period=2, attn_layer_offset=1)
     eager, ours = eager_and_eaves(config)
     asked = {"output_hidden_states": True, "output_router_logits": True, "use_cache": False}
     each = [eager(ids[None], **asked) for ids in documents()]
@@ -211,7 +220,7 @@ def test_compiled_chunks_count_from_the_start_of_each_document():
 
 @needs_recent_transformers
 @torch.no_grad()
-def test_a_compiled_model_that_needs_its_documents_in_turn_refuses_only_them():
+def test_a_compiled_model_that_needs_one_document_at_a_time_refuses_only_them():
     eager, ours = models_of("lfm2")
     ours, inputs = compiled(ours, "eager"), packed("positions") | {"use_cache": False}
     plain = inputs | {"position_ids": torch.arange(sum(LENGTHS))[None]}

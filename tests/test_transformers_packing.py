@@ -10,16 +10,18 @@ from transformers import AutoModel, AutoModelForImageTextToText
 
 import reference
 from eaves.transformers import Cache
-from eaves.transformers._attention import attention_forward
-from eaves.transformers._mask import make_mask
+from eaves.transformers._attention.function import attention_forward
+from eaves.transformers._attention.mask import make_mask
 from packed_inputs import LENGTHS, MARKS, alone, documents, packed, with_gradients
 from tiny_models import (
     VOCABULARY,
     assert_same,
     compiled,
     eager_and_eaves,
+    enable_checkpointing,
     needs_recent_transformers,
     tiny_config,
+    using,
 )
 
 
@@ -55,7 +57,7 @@ def test_encoders(model_type, marks):
 def test_a_paged_cache_keeps_its_pages(llamas):
     eager, ours = llamas
     cache = Cache()
-    assert_same(ours(**packed("everything"), past_key_values=cache)[0], alone(eager))
+    assert_same(ours(**packed("everything"), **using(cache))[0], alone(eager))
     assert cache.report() == "layers 0, 1: pages"
 
 
@@ -98,7 +100,7 @@ def test_dropout_repeats_under_checkpointing(reentrant):
         return with_gradients(model, model(**packed("everything"), use_cache=False)[0])
 
     want = seeded()
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    enable_checkpointing(model, reentrant)
     assert_same(seeded(), want)
 
 

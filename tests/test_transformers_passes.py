@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForSeq2SeqLM, EncoderDecoderCache
 
 from eaves.transformers import Cache
-from tiny_models import batch, eager_and_eaves, tiny_config
+from tiny_models import batch, eager_and_eaves, tiny_config, using
 
 
 class Listening(Cache):
@@ -24,11 +24,11 @@ class Listening(Cache):
 def test_a_cache_hears_of_the_outermost_pass_and_of_its_normal_end():
     (eager, ours), cache = eager_and_eaves(tiny_config("llama")), Listening()
     ids = batch()["input_ids"]
-    ours(ids, past_key_values=cache)
-    eager(ids, past_key_values=cache)
+    ours(ids, **using(cache))
+    eager(ids, **using(cache))
     ours.model.forward(ids, None, None, cache)
     with pytest.raises(IndexError):
-        ours(ids + 1000, past_key_values=cache)
+        ours(ids + 1000, **using(cache))
     assert cache.heard == ("LlamaForCausalLM", "end", "LlamaModel", "end", "LlamaForCausalLM")
 
 
@@ -36,5 +36,5 @@ def test_a_cache_hears_of_the_outermost_pass_and_of_its_normal_end():
 def test_both_caches_of_an_encoder_decoder_hear():
     _, ours = eager_and_eaves(tiny_config("bart"), AutoModelForSeq2SeqLM)
     caches = Listening(), Listening()
-    ours(**batch(), past_key_values=EncoderDecoderCache(*caches))
+    ours(**batch(), **using(EncoderDecoderCache(*caches)))
     assert [cache.heard for cache in caches] == [("BartForConditionalGeneration", "end")] * 2

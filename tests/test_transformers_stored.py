@@ -10,7 +10,9 @@ import torch
 from transformers import AutoModel, AutoModelForSeq2SeqLM, DynamicCache, EncoderDecoderCache
 
 import eaves
-from eaves.transformers import Cache, _attention
+from eaves.transformers import Cache
+from eaves.transformers._attention import function
+from eaves.transformers._caches.pages import Pages
 from support import randn
 from test_cache_files import parts
 from tiny_models import (
@@ -18,8 +20,10 @@ from tiny_models import (
     batch,
     eager_and_eaves,
     generated_logits,
+    skip_unless_full_windows_crop,
     skip_without_special_layers,
     tiny_config,
+    using,
 )
 
 TOKENS = batch(length=14)["input_ids"]
@@ -52,7 +56,7 @@ class Rounding(DynamicCache):
 
 
 def logits(model, cache, *parts):
-    return torch.cat([model(TOKENS[:, part], past_key_values=cache).logits for part in parts], 1)
+    return torch.cat([model(TOKENS[:, part], **using(cache)).logits for part in parts], 1)
 
 
 PROMPT, REST = slice(9), (slice(9, 10), slice(10, 13), slice(13, 14))
@@ -72,17 +76,13 @@ def test_any_attention_sees_the_rounded_states(models, name, dtype):
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 def test_generation_from_rotated_pages(models, name, options):
     """f32 loses nothing, so no rounding can tip the other way."""
-    if (
-        name == "gemma2"
-        and "num_beams" not in options
-        and not hasattr(DynamicCache, "activate_past_recording")
-    ):
-        pytest.skip("this transformers cannot crop a full window")
+    if name == "gemma2" and "num_beams" not in options:
+        skip_unless_full_windows_crop()
     eager, ours = models[name]
     inputs = batch("left") if "num_beams" in options else {"input_ids": torch.arange(3, 99).repeat(1, 2)}
     cache = Cache(ours.config, dtype=torch.float32, rotate_k=True, rotate_v=True)
     expected = generated_logits(eager, inputs, num_beams=options.get("num_beams", 1))
-    assert_same(generated_logits(ours, inputs, past_key_values=cache, **options), expected)
+    assert_same(generated_logits(ours, inputs, cache=cache, **options), expected)
 
 
 def test_size_and_default_rotation():
@@ -138,12 +138,12 @@ def test_storing_the_states_again_does_not_wear_the_keys(dtype):
     first = layer.keys.clone()
     for _ in range(10):
         layer.keys, layer.values = layer.keys[:, :, 1:], layer.values[:, :, 1:]
-        layer.pages()
+        layer.contents()
     assert_same(layer.keys, first[:, :, 10:])
 
 
 @pytest.mark.parametrize("context", [torch.inference_mode, torch.enable_grad])
-@pytest.mark.parametrize("window", [None, torch.tensor(4)])
+@pytest.mark.parametrize("window", [None, torch.tensor([4])])
 def test_a_write_to_what_update_returned_is_an_error(window, context):
     k, v = randn(2, 1, 2, 9, 32)
     cache = Cache([(k, v, window)], dtype="q8_0")
@@ -158,8 +158,8 @@ def test_cross_attention_keeps_no_copies():
     config = tiny_config("bart")
     _, ours = eager_and_eaves(config, AutoModelForSeq2SeqLM)
     cache = EncoderDecoderCache(Cache(), Cache(dtype=torch.half))
-    generated_logits(ours, batch(), past_key_values=cache)
-    assert [layer._lent for layer in cache.cross_attention_cache.layers] == [None, None]
+    generated_logits(ours, batch(), cache=cache)
+    assert [type(layer.storage) for layer in cache.cross_attention_cache.layers] == [Pages, Pages]
 
 
 def test_an_overflow_names_the_scale_and_takes_the_pass_back(models):
@@ -223,8 +223,8 @@ def test_a_decoding_step_takes_the_short_way(models, monkeypatch):
     eager, ours = models["llama"]
     cache = Cache()
     logits(ours, cache, PROMPT)
-    monkeypatch.delattr(_attention, "marked_documents")
-    monkeypatch.delattr("eaves.transformers._cache._obstacle_to_pages")
+    monkeypatch.delattr(function, "marked_documents")
+    monkeypatch.delattr("eaves.transformers._caches.layer.obstacle_to_pages")
     assert_same(logits(ours, cache, REST[0]), logits(eager, DynamicCache(), PROMPT, REST[0])[:, -1:])
 
 
@@ -351,7 +351,7 @@ def test_the_same_model_in_another_guise_takes_its_file(models, tmp_path):
     }
     for dtype in (torch.bfloat16, torch.half):
         again = AutoModel.from_pretrained(tmp_path, dtype=dtype, attn_implementation="sdpa", **settings)
-        again(TOKENS[:, 9:], past_key_values=(loaded := Cache.load(tmp_path / "cache", again.config)))
+        again(TOKENS[:, 9:], **using(loaded := Cache.load(tmp_path / "cache", again.config)))
         assert loaded.get_seq_length() == 14
 
 
@@ -380,12 +380,12 @@ def test_a_cache_is_saved_after_speculation(name, settings, more, tmp_path):
     eager, ours = eager_and_eaves(tiny_config(name, **settings))
     cache, prompt = Cache(ours.config), TOKENS[:1, :5].repeat(1, 3)
     options = {"min_new_tokens": 4, "max_new_tokens": 4, "do_sample": False, "prompt_lookup_num_tokens": 3}
-    ids = torch.cat([ours.generate(prompt, past_key_values=cache, **options), TOKENS[:1, :6]], 1)
+    ids = torch.cat([ours.generate(prompt, **using(cache), **options), TOKENS[:1, :6]], 1)
     if more:  # The layers still record their past, and nothing has trimmed it.
-        ours(ids[:, cache.get_seq_length() :][:, :more], past_key_values=cache)
+        ours(ids[:, cache.get_seq_length() :][:, :more], **using(cache))
     cache.save(tmp_path / "cache")
     loaded, seen = Cache.load(tmp_path / "cache", ours.config), int(cache.get_seq_length())
-    steps = [ours(part, past_key_values=loaded).logits for part in ids[:, seen:].tensor_split([1, 2], 1)]
+    steps = [ours(part, **using(loaded)).logits for part in ids[:, seen:].tensor_split([1, 2], 1)]
     assert_same(torch.cat(steps, 1), eager(ids).logits[:, seen:])
 
 

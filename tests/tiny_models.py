@@ -8,14 +8,16 @@ import transformers
 from packaging.version import Version
 
 import eaves.transformers
+from eaves.transformers import _versions
 
 VOCABULARY = 99
 # From this release on, no test skips: what transformers then renames or drops must fail one.
-IS_EARLIER = Version(transformers.__version__).release < (5, 27)
+IS_EARLIER = _versions.RELEASE < (5, 27)
+using = _versions.cache_argument
 _EARLIER = f"transformers {transformers.__version__} is earlier than 5.27"
 needs_recent_transformers = pytest.mark.skipif(IS_EARLIER, reason=_EARLIER)
 # Of the tests' families, those that 5.4 has with attention of their own.
-_SERVED_LATER = ["falcon", "t5", "switch_transformers"]
+_SERVED_LATER = ["diffllama", "falcon", "moshi", "t5", "switch_transformers"]
 
 # Each architecture takes those that its configuration has.
 SETTINGS = {
@@ -55,6 +57,11 @@ def skip_without_special_layers():
         pytest.skip(f"{_EARLIER}: hybrid models may have caches of their own")
 
 
+def skip_unless_full_windows_crop():
+    if IS_EARLIER:
+        pytest.skip(f"{_EARLIER}, and may not crop a full window")
+
+
 def skip_unless_served(config):
     if IS_EARLIER and config.model_type in _SERVED_LATER:
         pytest.skip(f"{_EARLIER}: {config.model_type} may compute attention itself")
@@ -91,6 +98,11 @@ def eager_and_eaves(config, auto_class=transformers.AutoModelForCausalLM):
     return eager, ours
 
 
+def enable_checkpointing(model, reentrant):
+    enable = model.gradient_checkpointing_enable if IS_EARLIER else model.activation_checkpointing_enable
+    enable({"use_reentrant": reentrant})
+
+
 def compiled(model, backend="aot_eager"):
     """As one graph, which torch 2.6 cannot make of a model even without eaves."""
     torch.compiler.reset()
@@ -106,7 +118,7 @@ def batch(padding=None, length=11):
     return {"input_ids": ids, "attention_mask": mask}
 
 
-def generated_logits(model, inputs, tokens=4, **options):
+def generated_logits(model, inputs, tokens=4, cache=None, **options):
     result = model.generate(
         **inputs,
         min_new_tokens=tokens,
@@ -114,7 +126,7 @@ def generated_logits(model, inputs, tokens=4, **options):
         do_sample=False,
         output_logits=True,
         return_dict_in_generate=True,
-        **options,
+        **options | ({} if cache is None else using(cache)),
     )
     return torch.stack(result.logits)
 

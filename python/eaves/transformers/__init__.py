@@ -1,4 +1,8 @@
-"""Runs the attention of Hugging Face transformers models on eaves."""
+"""Runs the attention of Hugging Face transformers models on eaves.
+
+`_patches` hooks into transformers. Below it, each of these folders imports only those after it: `_packing`,
+`_attention`, `_layers` and `_caches`.
+"""
 
 # ruff: noqa: E402
 
@@ -13,22 +17,13 @@ if Version(transformers.__version__) < Version(_OLDEST):
         f"but {transformers.__version__} is installed"
     )
 
-from eaves.transformers._attention import attention_forward
-from eaves.transformers._batching import allow_continuous_batching
-from eaves.transformers._cache import Cache
-from eaves.transformers._layers import report, watch_models
-from eaves.transformers._mask import make_mask
-from eaves.transformers._packed_cache import forget_on_reset
-from eaves.transformers._whisper import switch_whisper_back
+from eaves.transformers._caches import migration as _migration
+from eaves.transformers._caches.cache import Cache
+from eaves.transformers._patches import register, unregister
+from eaves.transformers._report import report
 
-__all__ = ["Cache", "register", "report"]
+__all__ = ["Cache", "register", "report", "unregister"]
 
-
-def register() -> None:
-    """Enables `attn_implementation="eaves"`. Calling it again does no harm."""
-    transformers.AttentionInterface.register("eaves", attention_forward)
-    transformers.AttentionMaskInterface.register("eaves", make_mask)
-    allow_continuous_batching()
-    forget_on_reset()
-    switch_whisper_back()
-    watch_models()
+for _name in __all__:
+    globals()[_name].__module__ = __name__  # Pickles hold this name, so it must outlast the layout.
+_migration.provide_old_names(Cache)

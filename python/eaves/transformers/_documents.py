@@ -1,70 +1,100 @@
-"""Attention within packed documents."""
+"""Where the documents of a forward pass are, and how its masks and linear layers learn that."""
 
+import itertools
+import threading
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from eaves import attention_varlen
-from eaves.transformers._deferred import is_traced
-from eaves.transformers._packing import require
+_FAR = 2**62
 
 
-class Documents(NamedTuple):
-    """The document of each query, `[B, L]`, and of each key, `[B, S]`. The numbers rise along a row."""
+class Span(NamedTuple):
+    """The place of one document among the `[B, L]` tokens."""
 
-    of_queries: Tensor
-    of_keys: Tensor
-
-    @classmethod
-    def of_tokens(cls, numbers: Tensor) -> "Documents":
-        return cls(numbers, numbers)
-
-    def mask(self) -> Tensor:
-        """`[B, 1, L, S]`, True where a query and a key are of one document."""
-        return self.of_queries[:, None, :, None] == self.of_keys[:, None, None, :]
-
-    def cu_seqlens(self) -> tuple[Tensor, Tensor]:
-        """Where each document begins, among the queries and among the keys, with the rows end to end."""
-        count = int(max(self.of_queries.max(), self.of_keys.max())) + 1
-        rows = torch.arange(len(self.of_queries))[:, None] * count
-        queries, keys = ((numbers + rows).flatten() for numbers in self)
-        present = torch.cat([queries, keys, rows[-1] + count]).unique()  # type: ignore[no-untyped-call]
-        return torch.searchsorted(queries, present), torch.searchsorted(keys, present)
+    row: int
+    first: int
+    end: int
 
 
-def in_chunks(numbers: Tensor, size: int) -> Tensor:
-    """Cuts each document into chunks, counted from its own start, and numbers those."""
-    numbers = numbers.contiguous()
-    index_in_document = torch.arange(numbers.shape[1]) - torch.searchsorted(numbers, numbers)
-    return (index_in_document % size == 0).cumsum(1)
+class Packing:
+    """The documents of the `[B, L]` tokens of a pass, which follow `cached` others.
 
-
-def marked_documents(
-    module: torch.nn.Module, shape: tuple[int, int, int], kwargs: dict[str, Any]
-) -> Documents | None:
-    """The documents that the arguments of a call of `(B, L, S)` mark.
-
-    A model's marks come in its mask instead. These are of a caller that runs a layer by itself.
+    Under a compiler its values are unknown, so it also stands for a pass with one document in each row.
     """
-    cu_q, cu_k, labels = kwargs.get("cu_seq_lens_q"), kwargs.get("cu_seq_lens_k"), kwargs.get("seq_idx")
-    if cu_q is None and cu_k is None and labels is None:
-        return None
-    # A multimodal model also hands the text's arguments to its image and audio encoders.
-    if hasattr(module, "config") and not hasattr(module.config, "vocab_size"):
-        return None
-    batch, queries, keys = shape
-    if cu_q is not None or cu_k is not None:
-        cu_q, cu_k = both_lengths(cu_q, cu_k)
-        check_lengths(cu_q, cu_k, batch * queries, batch * keys, is_traced())
-        return Documents(numbered(cu_q, batch, queries), numbered(cu_k, batch, keys))
-    labels = torch.as_tensor(labels)
-    if (labels.shape != (batch, keys) and labels.shape != (1, keys)) or queries > keys:
-        raise ValueError(
-            f"seq_idx must label the {keys} keys of each row, but has shape {list(labels.shape)}"
-        )
-    numbers = changes(labels).cumsum(1).expand(batch, -1)
-    return Documents(numbers[:, keys - queries :], numbers)
+
+    def __init__(self, begins: Tensor, cached: int | Tensor, start: int, traced: bool) -> None:
+        self.begins = begins
+        """True at each token that begins a document, other than the first of its row."""
+        self.cached = cached
+        self.start = start
+        """Where the last document in the cache begins."""
+        self.traced = traced
+        self.has_positions = False
+        """The caller gave `position_ids`, which are then used as they are."""
+        self.is_served = False
+        """Some model has undertaken to keep the documents apart."""
+        self.is_masked = False
+        """The documents have reached a mask of that model."""
+        self.closed: str | None = None
+        """Why no step can follow over the cache, if none can."""
+
+    def is_packed(self) -> Tensor:
+        return self.begins.any() | (self.start > 0)
+
+    def numbers(self) -> Tensor:
+        return self.begins.cumsum(1)
+
+    def indices(self) -> Tensor:
+        """`[L]`, the place of each token in its row, counting the cached ones."""
+        return torch.arange(self.begins.shape[1]) + self.cached
+
+    def firsts(self) -> Tensor:
+        """`[B, L]`, the place at which each token's document begins."""
+        return torch.where(self.begins, self.indices(), self.start).cummax(1).values
+
+    def visible(self, keys: Tensor) -> Tensor:
+        """`[B, 1, L, S]`, True where the key at each of these places is of the token's own document."""
+        is_last = torch.nn.functional.pad(self.begins, (0, 1))[:, 1:]
+        lasts = torch.where(is_last, self.indices(), _FAR).flip(1).cummin(1).values.flip(1)
+        return ((keys >= self.firsts()[..., None]) & (keys <= lasts[..., None]))[:, None]
+
+    def spans(self) -> list[Span]:
+        spans = []
+        for row, begins in enumerate(self.begins):
+            cuts = [0, *begins.nonzero()[:, 0].tolist(), len(begins)]
+            spans += [Span(row, first, end) for first, end in itertools.pairwise(cuts)]
+        return spans
+
+    def restarted(self, positions: Tensor) -> Tensor:
+        """Positions that count through whole rows, shifted so that each document's begin as the row's do."""
+        positions = positions.expand(*positions.shape[:-2], *self.begins.shape)
+        at_first = positions.gather(-1, self.firsts().expand_as(positions))
+        return positions - at_first + positions[..., :1]
+
+
+class _Running(threading.local):
+    """The state of this thread's forward pass. It is not a `ContextVar`, which torch.compile cannot trace."""
+
+    def __init__(self) -> None:
+        self.pending: Packing | None = None
+        """What a model with a head has decided, for the model inside it."""
+        self.confining: Packing | None = None
+        """What the masks and the linear layers of the running model must keep apart."""
+        self.is_decided = False
+        """A model around the running one has read the marks."""
+
+
+running = _Running()
+
+
+def require(holds: Tensor, message: str, traced: bool) -> None:
+    """A compiled graph cannot branch on a value, so there the error is raised by the graph itself."""
+    if traced:
+        torch._assert_async(holds, message)
+    elif not holds:
+        raise ValueError(message)
 
 
 def changes(numbers: Tensor) -> Tensor:
@@ -74,7 +104,7 @@ def changes(numbers: Tensor) -> Tensor:
 
 
 def both_lengths(cu_q: Any, cu_k: Any) -> tuple[Tensor, Tensor]:
-    """One that is missing is the same as the other."""
+    """The lengths of the queries and of the keys. If one is missing, it is the same as the other."""
     return torch.as_tensor(cu_k if cu_q is None else cu_q), torch.as_tensor(cu_q if cu_k is None else cu_k)
 
 
@@ -84,14 +114,14 @@ def check_lengths(cu_q: Tensor, cu_k: Tensor, queries: int, keys: int, traced: b
             "cu_seq_lens_q and cu_seq_lens_k must each have one axis, with one entry more than there are "
             f"documents, but have shapes {list(cu_q.shape)} and {list(cu_k.shape)}"
         )
-    fit = _spans(cu_q, queries) & _spans(cu_k, keys)
+    fit = _covers(cu_q, queries) & _covers(cu_k, keys)
     rule = "cu_seq_lens_q and cu_seq_lens_k must rise from 0 to the numbers of queries and keys"
     if not traced and not fit:
         rule += f", {queries} and {keys}, but are {cu_q} and {cu_k}"
     require(fit, rule, traced)
 
 
-def _spans(cu_seqlens: Tensor, tokens: int) -> Tensor:
+def _covers(cu_seqlens: Tensor, tokens: int) -> Tensor:
     return (cu_seqlens[0] == 0) & (cu_seqlens[-1] == tokens) & (cu_seqlens.diff() >= 0).all()
 
 
@@ -99,14 +129,3 @@ def numbered(cu_seqlens: Tensor, batch: int, length: int) -> Tensor:
     """`[B, L]`, the document of each token. The lengths count the tokens of all rows, end to end."""
     tokens = torch.arange(batch * length).view(batch, length)
     return torch.searchsorted(cu_seqlens.long(), tokens, right=True)
-
-
-def attend_packed(query: Tensor, key: Tensor, value: Tensor, documents: Documents, **options: Any) -> Any:
-    """`attention` of `[B, H, L, E]` arrays within each document, with no L x S mask."""
-    q, k, v = (states.transpose(1, 2).flatten(0, 1) for states in (query, key, value))
-    result = attention_varlen(q, k, v, *documents.cu_seqlens(), **options)
-
-    def unpacked(rows: Tensor) -> Tensor:
-        return rows.view(query.shape[0], query.shape[2], *rows.shape[1:]).transpose(1, 2)
-
-    return tuple(map(unpacked, result)) if options.get("return_lse") else unpacked(result)

@@ -1,16 +1,58 @@
-"""What the source of an architecture tells about its attention, given only its configuration class."""
+"""What a model's configuration, modules and source tell about its attention and its cache."""
 
 import functools
 import inspect
 import sys
 import warnings
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
+from transformers import DynamicCache, PreTrainedModel
+
+_WINDOW_MASKS = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
 
 
 def is_chosen(config: object) -> bool:
     return getattr(config, "_attn_implementation", None) == "eaves"
+
+
+class ConfiguredModule(NamedTuple):
+    name: str
+    module: torch.nn.Module
+    config: object
+    """The configuration of the nearest model around the module."""
+
+
+def configured_modules(
+    module: torch.nn.Module, name: str = "", config: object = None
+) -> Iterator[ConfiguredModule]:
+    """The module and all those within it."""
+    config = module.config if isinstance(module, PreTrainedModel) else config
+    yield ConfiguredModule(name, module, config)
+    for own, child in module.named_children():
+        yield from configured_modules(child, f"{name}.{own}".lstrip("."), config)
+
+
+def keeps_states(model: object) -> bool:
+    """Whether a model keeps states of the sequence in its own modules, as RecurrentGemma does."""
+    return hasattr(model, "_setup_cache")
+
+
+def leaves_window_to_cache(model: PreTrainedModel) -> bool:
+    """Whether a model has windows but no mask for them, and so relies on its cache to forget."""
+    text = model.config.get_text_config(decoder=True)
+    if not (getattr(text, "sliding_window", None) or getattr(text, "attention_chunk_size", None)):
+        return False
+    is_masked = not keeps_states(model) and masks_windows(type(model.get_decoder()))  # type: ignore[no-untyped-call]
+    return not is_masked and not model.config.is_encoder_decoder and any(DynamicCache(config=text).is_sliding)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def masks_windows(kind: type) -> bool:
+    """Whether a model's masks hold its windows. One that keeps states makes them for an empty layer."""
+    modules = [vars(sys.modules[base.__module__]) for base in kind.__mro__]
+    return not keeps_states(kind) and any(name in names for names in modules for name in _WINDOW_MASKS)
 
 
 def _modeling_names(config_class: type) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""The attention and mask functions that transformers calls through its two interfaces."""

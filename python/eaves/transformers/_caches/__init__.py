@@ -1,0 +1,1 @@
+"""`Cache`: its layers, their storage, its guards against interrupts, and its files and pickles."""

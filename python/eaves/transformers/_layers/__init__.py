@@ -1,0 +1,1 @@
+"""Linear and latent attention, for which transformers has no interface."""
