@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import eaves.transformers
 from eaves._core.arrays import BLOCK_BYTES
+from eaves.transformers._versions import cache_argument
 
 FORMATS = ("f16", "bf16", "fp8-e4m3fn", "fp8-e5m2", *BLOCK_BYTES)
 MODELS = ("EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
@@ -27,7 +28,9 @@ def predictions(model: Any, tokens: torch.Tensor, cache: eaves.transformers.Cach
     """
     cuts = sorted({2**power - less for power in range(tokens.shape[1].bit_length()) for less in (0, 1)})
     steps = itertools.pairwise(sorted({*cuts, tokens.shape[1]}))
-    logits = torch.cat([model(tokens[:, start:end], cache=cache).logits[0] for start, end in steps])
+    logits = torch.cat(
+        [model(tokens[:, start:end], **cache_argument(cache)).logits[0] for start, end in steps]
+    )
     return logits.log_softmax(-1)
 
 

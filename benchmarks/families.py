@@ -16,6 +16,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 import eaves
 import eaves.transformers
+from eaves.transformers._versions import cache_argument
 
 TOKENS, STEPS = 2000, 8
 # A name, and the calls of transformers and of eaves.
@@ -61,10 +62,12 @@ def model_jobs(name: str, stock: Any, ours: Any) -> Iterator[Job]:
 
     def prefill(model: Any) -> Any:
         filled[model] = caches[model]()
-        return model(ids, cache=filled[model])[0]
+        return model(ids, **cache_argument(filled[model]))[0]
 
     def decode(model: Any) -> Any:
-        return [model(token, cache=filled[model])[0] for token in ids[:, :STEPS].chunk(STEPS, 1)][-1]
+        return [model(token, **cache_argument(filled[model]))[0] for token in ids[:, :STEPS].chunk(STEPS, 1)][
+            -1
+        ]
 
     yield f"{name}, prefill of {TOKENS:,}", partial(prefill, stock), partial(prefill, ours)
     yield f"{name}, {STEPS} decode steps", partial(decode, stock), partial(decode, ours)

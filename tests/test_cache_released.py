@@ -163,8 +163,9 @@ def test_the_entries_of_version_2():
     assert [" ".join(sorted(part)) for part in (state, state["layers"][0], state["progress"])] == [
         "attributes format grows has_met_model is_partial layers model progress source version",
         "format model_dtype record_past seen states store window",
-        "added changes_other_states is_by_model is_mid_change is_open layer parts "
-        "previous_layer previous_parts previous_start start",
+        "added changes_other_states first_layer is_by_model is_mid_change is_open jumps layer parts "
+        "previous_jumps previous_layer previous_parts previous_start previous_wrote_recurrent "
+        "start wrote_recurrent",
     ]
     assert not [name for name in state["attributes"] if name.startswith("_")]
 

@@ -12,8 +12,19 @@ import pytest
 import torch
 from transformers import DynamicCache
 
+import eaves.transformers
+import tiny_families
 from eaves.transformers import Cache
-from tiny_models import assert_same, batch, eager_and_eaves, skip_without_special_layers, tiny_config, using
+from tiny_models import (
+    assert_same,
+    batch,
+    compiled,
+    eager_and_eaves,
+    needs_recent_transformers,
+    skip_without_special_layers,
+    tiny_config,
+    using,
+)
 
 TOKENS = batch(length=14)["input_ids"]
 STEPS = (slice(7), slice(7, 8), slice(8, 11), slice(11, 12))
@@ -146,6 +157,48 @@ def test_a_compiled_step_notices_an_earlier_interrupt():
     new = torch.zeros(2, 2, 1, 8)
     with STOPPED:
         torch.compile(lambda: [cache.update(new, new, index) for index in (0, 1)], backend="eager")()
+
+
+@needs_recent_transformers
+def test_steps_that_change_recurrent_states_in_place_are_not_taken_for_interrupted():
+    eaves.transformers.register()
+    eager, _ = tiny_families.build("zamba")
+    want = logits(eager, DynamicCache(config=eager.config), *STEPS)
+    assert_same(logits(eager, Cache(eager.config), *STEPS), want)
+
+
+@functools.cache
+def looping_models():
+    """Dory writes its cache's layers 0, 1, 4, 2 and 3, in that order."""
+    skip_without_special_layers()
+    loop = {"num_hidden_layers": 4, "n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 2}
+    eager, ours = eager_and_eaves(tiny_config("dory", layer_types=[FULL] * 4, **loop))
+    return eager, ours, logits(eager, DynamicCache(config=eager.config), *STEPS)
+
+
+@pytest.mark.parametrize("way", ["eager", "eaves", "compiled"])
+def test_a_model_that_jumps_back_to_a_skipped_layer_is_not_taken_for_interrupted(way, tmp_path):
+    eager, ours, want = looping_models()
+    model = eager if way == "eager" else ours
+    logits(model, cache := Cache(model.config), *STEPS[:2])
+    cache.save(tmp_path / "cache")
+    cache = Cache.load(tmp_path / "cache", model.config)
+    assert_same(logits(compiled(model, "eager") if way == "compiled" else model, cache, *STEPS[2:]), want[2:])
+
+
+@pytest.mark.parametrize("done", [0, 2])
+@pytest.mark.parametrize("layer", [1, 2, 3])
+@pytest.mark.parametrize("ours", [False, True], ids=["eager", "eaves"])
+def test_an_interrupt_before_or_after_such_a_jump_is_noticed(ours, layer, done, tmp_path):
+    model, want = looping_models()[ours], looping_models()[2]
+    logits(model, cache := Cache(model.config), *STEPS[:done])
+    cut_short(model, cache, STEPS[done], model.model.layers[layer])
+    for twin in (copy.deepcopy, lambda x: through_a_file(x, tmp_path)):
+        with STOPPED:
+            logits(model, twin(cache), STEPS[done])
+    if ours:
+        cache.crop(-len(TOKENS[0, STEPS[done]]))
+        assert_same(logits(model, cache, *STEPS[done:]), want[done:])
 
 
 @contextlib.contextmanager

@@ -355,6 +355,13 @@ def test_the_same_model_in_another_guise_takes_its_file(models, tmp_path):
         assert loaded.get_seq_length() == 14
 
 
+@pytest.mark.parametrize("name", ["whisper", "bart"])
+def test_a_decoder_may_have_other_heads_than_its_encoder(name, tmp_path):
+    config = tiny_config(name, encoder_attention_heads=2, decoder_attention_heads=4)
+    Cache([randn(2, 1, 4, 3, 8)] * 2).save(tmp_path / "cache")
+    assert Cache.load(tmp_path / "cache", config).get_seq_length() == 3
+
+
 def test_a_damaged_file_is_refused_by_its_checksum(path):
     whole = path.read_bytes()
     for content in (whole[:-100] + bytes(100), whole.replace(b"10000.0", b"20000.0")):

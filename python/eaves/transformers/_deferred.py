@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from eaves._torch.versions import make_wrapper_subclass
+
 _Self = TypeVar("_Self", bound="Deferred")
 
 CPU = torch.device("cpu")
@@ -34,7 +36,7 @@ class Deferred(Tensor):
 
     @classmethod
     def shaped(cls: type[_Self], shape: Sequence[int], dtype: torch.dtype) -> _Self:
-        made: _Self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=CPU)
+        made: _Self = make_wrapper_subclass(cls, shape, dtype=dtype, device=CPU)
         return made
 
     def dense(self) -> Tensor:

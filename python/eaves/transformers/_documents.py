@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from eaves._torch.versions import assert_async
+
 _FAR = 2**62
 
 
@@ -92,7 +94,7 @@ running = _Running()
 def require(holds: Tensor, message: str, traced: bool) -> None:
     """A compiled graph cannot branch on a value, so there the error is raised by the graph itself."""
     if traced:
-        torch._assert_async(holds, message)
+        assert_async(holds, message)
     elif not holds:
         raise ValueError(message)
 

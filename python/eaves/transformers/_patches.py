@@ -56,7 +56,7 @@ def _patches_of_model(kind: type) -> Iterator[_Patch]:
 
 def _patches_of_layer(layer: nn.Module) -> Iterator[_Patch]:
     """Those that a layer of such a model needs."""
-    kind = type(layer)
+    kind: Any = type(layer)
     if linear.is_linear(layer):
         yield _Patch(kind, "forward", linear.serving_layer)
         module = sys.modules[inspect.unwrap(kind.forward).__module__]

@@ -146,7 +146,8 @@ def load(path: AnyPath, config: PreTrainedConfig | None) -> Contents:
             entry["seen"] = seen
         layers = [_layer(file, entry, index, format) for index, entry in enumerate(entries)]
     if config is not None and entries:
-        misfit = _misfit(entries, config) or (
+        # A model that loops adds layers of its own. Its identity then tells how many it has.
+        misfit = _misfit(entries, config, may_have_more=model is not None) or (
             model and identity.difference(model, identity.of_config(config))
         )
         if misfit:
@@ -179,12 +180,12 @@ def _check(file: Reader, entry: Any, index: int, seen: int, storage: dict[str, A
             raise Damaged(f"layer {index} has {form[name]} as {name}, but the cache has {needed}")
 
 
-def _misfit(entries: list[dict[str, Any]], config: PreTrainedConfig) -> str | None:
+def _misfit(entries: list[dict[str, Any]], config: PreTrainedConfig, may_have_more: bool) -> str | None:
     """How the layers differ from those that the model would fill, as far as its configuration tells."""
     wanted = [_kind_of(layer) for layer in DynamicCache(config=config).layers]
     # A cache without a configuration has no entries for last layers that store nothing.
     storing = max((index + 1 for index, layer in enumerate(wanted) if layer["kind"] != "none"), default=0)
-    if wanted and not storing <= len(entries) <= len(wanted):
+    if wanted and (len(entries) < storing or (len(entries) > len(wanted) and not may_have_more)):
         return f"it has {len(entries)} layers, and the config {len(wanted)}"
     for index, (entry, layer) in enumerate(zip(entries, wanted, strict=False)):
         # A full layer can stand in for a sliding one, as it does in a cache without a configuration.
@@ -213,11 +214,12 @@ def _key_shape(config: PreTrainedConfig) -> tuple[int, int] | None:
         for name in ("is_heterogeneous", "kv_lora_rank", "multi_query", "num_kv_heads")
     ):
         return None
-    heads, hidden = getattr(text, "num_attention_heads", None), getattr(text, "hidden_size", None)
+    own = getattr(config, "decoder_attention_heads", None)  # Whisper's usual names are for its encoder's.
+    heads, hidden = own or getattr(text, "num_attention_heads", None), getattr(text, "hidden_size", None)
     if not isinstance(heads, int) or not isinstance(hidden, int):
         return None
     width = getattr(text, "head_dim", None) or getattr(text, "d_kv", None) or hidden // heads
-    return getattr(text, "num_key_value_heads", None) or heads, width
+    return own or getattr(text, "num_key_value_heads", None) or heads, width
 
 
 def _layer(file: Reader, entry: dict[str, Any], index: int, format: Format | None) -> Any:

@@ -123,9 +123,12 @@ def _noting_progress(method: Callable[..., Any], kind: str) -> Callable[..., Any
     def call(cache: GuardedCache, *args: Any, **kwargs: Any) -> Any:
         given = {**defaults, **dict(zip(names, args)), **kwargs}  # noqa: B905
         index, part = given["layer_idx"], (kind, given.get("state_idx", given.get("name", 0)))
-        cache._progress.before_write(cache, index, part)
+        progress = cache._progress
+        progress.before_write(cache, index, part)
         result = method(cache, *args, **kwargs)
-        cache._progress.after_write(index, part, None)
+        if kind == "recurrent":
+            progress.wrote_recurrent = True
+        progress.after_write(index, part, None)
         return result
 
     return call

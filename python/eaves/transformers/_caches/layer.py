@@ -250,7 +250,8 @@ def in_place_of(stock: Any, format: Format | None) -> Any:
 
 def to_plain(layer: Layer) -> dict[str, Any]:
     """A layer as a pickle holds it: in a `KVCache` if it has a format, else in tensors with no spare room."""
-    storage, states, store, dtype = layer.contents(), [None, None], None, None
+    storage, store, dtype = layer.contents(), None, None
+    states: list[Tensor | None] = [None, None]
     if isinstance(storage, Tensors):
         states = [None if each is None else each.clone() for each in storage.states]
     elif layer.format is None:

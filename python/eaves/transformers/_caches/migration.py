@@ -12,7 +12,7 @@ from eaves.transformers._caches.layer import Layer, from_plain
 from eaves.transformers._caches.progress import Progress
 
 
-class _OldLayer(Layer):
+class _OldLayer(Layer):  # type: ignore[no-untyped-call]
     """Becomes today's layer when pickle hands it the old attributes."""
 
     def __setstate__(self, old: dict[str, Any]) -> None:

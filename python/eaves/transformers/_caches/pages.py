@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from eaves._core.cache import KVCache, put_together, taken_apart
+from eaves._torch.versions import make_wrapper_subclass
 from eaves.transformers._caches.formats import Format
 from eaves.transformers._caches.tensors import KEYS, VALUES, Reader, Tensors
 from eaves.transformers._deferred import CPU, Deferred, is_traced, outside_graph
@@ -24,7 +25,6 @@ class _Snapshot:
 
 _Version: TypeAlias = tuple[int, _Snapshot]
 """The length that stand-ins have, and their snapshot. Each decoding step makes one, so it is a bare tuple."""
-_wrapper: Any = Tensor._make_wrapper_subclass
 
 _STORES: "weakref.WeakValueDictionary[int, KVCache]" = weakref.WeakValueDictionary()
 
@@ -127,8 +127,10 @@ class Pages:
         """Tensors without elements, which stand for the keys and values that are held now."""
         batch, heads, length, dtype = self.batch, self.heads, self.length, self.dtype
         key_width, value_width = self.widths
-        keys = _wrapper(PagedKeys, (batch, heads, length, key_width), dtype=dtype, device=CPU)
-        values = _wrapper(PagedValues, (batch, heads, length, value_width), dtype=dtype, device=CPU)
+        keys = make_wrapper_subclass(PagedKeys, (batch, heads, length, key_width), dtype=dtype, device=CPU)
+        values = make_wrapper_subclass(
+            PagedValues, (batch, heads, length, value_width), dtype=dtype, device=CPU
+        )
         self.latest = version = (length, self._snapshot)
         keys.origin = values.origin = (self, version, [])
         return keys, values

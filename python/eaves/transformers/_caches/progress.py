@@ -3,6 +3,9 @@
 Lengths cannot tell that, as layers may be pruned to unequal ones. A model on eaves announces when a pass
 begins and ends. With any other model, and in compiled code, only the order of the writes shows it. A new pass
 has begun when a write repeats, and the previous pass was cut short if the new one comes further than it did.
+
+Most models write their layers in order. One that loops, as Dory does, jumps back to layers that it has
+skipped. So how far a pass has come is the number of its jumps, and then its layer.
 """
 
 import sys
@@ -39,14 +42,17 @@ class Progress:
         """The last layer that the pass has written, or -1 before its first write."""
         self.parts: tuple[Part, ...] = ()
         """The states that it has written in that layer."""
+        self.first_layer = self.jumps = 0
+        self.wrote_recurrent = False
+        """Whether it has written a recurrent state in any layer."""
         self.added: dict[int, int | None] = {}
         """The tokens that each layer has gained in it, or None where a crop would not undo the write."""
         self.start = -1
         """The length at which it found its first layer, or -1 if that is not known."""
-        self.previous_layer = _NO_LIMIT
-        """The layer at which the previous pass stopped, unless that pass is known to have ended."""
+        self.previous_jumps = self.previous_layer = _NO_LIMIT
+        """Where the previous pass stopped, unless that pass is known to have ended."""
         self.previous_parts: tuple[Part, ...] = ()
-        self.previous_start = -1
+        self.previous_start, self.previous_wrote_recurrent = -1, True
         self.is_by_model = False
         """Whether a model makes the writes. A caller who fills layers by hand may do so in any order."""
         self.is_open = False
@@ -66,25 +72,43 @@ class Progress:
     def _next_pass(self) -> None:
         if self.layer >= 0:
             self.previous_start = self.start if self.is_by_model else sys.maxsize
-            self.previous_layer, self.previous_parts = self.layer, self.parts
-        self.layer, self.parts, self.added = -1, (), {}
+            self.previous_jumps, self.previous_layer, self.previous_parts = self.jumps, self.layer, self.parts
+            self.previous_wrote_recurrent = self.wrote_recurrent
+            self._forget_writes()
+
+    def _forget_writes(self) -> None:
+        self.layer, self.parts, self.jumps, self.wrote_recurrent, self.added = -1, (), 0, False, {}
 
     def undone(self) -> None:
         """Notes that the writes of the latest pass have been taken back."""
-        self.layer, self.parts, self.added, self.is_open = -1, (), {}, False
+        self._forget_writes()
+        self.is_open = False
 
     def before_write(self, cache: Any, index: int, part: Part) -> None:
         """Raises an error if this write would go on from an interrupted pass."""
         if self.is_mid_change:
             raise self.error(cache)
         if not 0 <= self.layer <= index or (index == self.layer and part in self.parts):
-            self._before_first_write(cache, index)
-        if index >= self.previous_layer and not self._may_reach(cache, index, part):
+            if self._is_jump(index):
+                self.jumps += 1
+                self._check_reach(cache, index, part)
+            else:
+                self._before_first_write(cache, index)
+        if index >= self.previous_layer:
+            self._check_reach(cache, index, part)
+        self.is_mid_change = True
+
+    def _is_jump(self, index: int) -> bool:
+        """Whether a write to an earlier layer belongs to the same pass."""
+        is_skipped = self.is_by_model and self.first_layer < index < self.layer and index not in self.added
+        return is_skipped and (is_traced() or _running_model() is not None)
+
+    def _check_reach(self, cache: Any, index: int, part: Part) -> None:
+        if not self._may_reach(cache, index, part):
             self.is_mid_change = True
             model = _running_model() if self.previous_layer == 0 and not is_traced() else None
             hint = _ONE_FOR_BOTH if model is not None and model.config.is_encoder_decoder else ""
             raise RuntimeError(f"{self.error(cache)}{hint}")
-        self.is_mid_change = True
 
     def after_write(self, index: int, part: Part, tokens: int | None) -> None:
         self.layer, self.parts = index, (*self.parts, part) if index == self.layer else (part,)
@@ -96,6 +120,7 @@ class Progress:
         if is_traced():
             self._next_pass()
             self.start, self.previous_start, self.is_by_model = -1, -1, True
+            self.first_layer = index
             return
         if self.layer >= 0 or not self.is_open:  # No model has announced this pass.
             model = _running_model()
@@ -105,19 +130,23 @@ class Progress:
             self.is_by_model = model is not None
             if model is not None:
                 cache._meet(model)
-        self.start = layer_length(cache, index)
+        self.first_layer, self.start = index, layer_length(cache, index)
 
     def _may_reach(self, cache: Any, index: int, part: Part) -> bool:
-        """Whether a write is sound although it is at or beyond the layer where the previous pass stopped."""
-        if index == self.previous_layer:
+        """Whether a write is sound, given where the previous pass stopped."""
+        beyond = (self.jumps - self.previous_jumps) or (index - self.previous_layer)
+        if beyond < 0:
+            return True
+        if beyond == 0:
             kind, _ = part
-            # A layer need not compress at every step.
-            return part in self.previous_parts or kind == "compressed" or not self.is_by_model
+            # A layer need not compress at every step, and Zamba's steps change recurrent states in place.
+            is_in_place = kind == "recurrent" and self.wrote_recurrent and not self.previous_wrote_recurrent
+            return part in self.previous_parts or kind == "compressed" or is_in_place or not self.is_by_model
         # The caller may have cropped the layers that were ahead.
         is_level = 0 <= self.start <= self.previous_start and layer_length(cache, index) == self.start
         if self.is_by_model and not is_level:
             return False
-        self.previous_layer = _NO_LIMIT
+        self.previous_jumps = self.previous_layer = _NO_LIMIT
         return True
 
     def first_added(self) -> tuple[int, int]:
@@ -168,14 +197,19 @@ class Progress:
         return RuntimeError(f"{cause}; {_RESET}")
 
     def last_write(self) -> list[Any] | None:
-        """The layer and states at which the last pass stopped, if only the next can tell that it ended."""
+        """Where the last pass stopped, if only the next can tell that it ended."""
         if self.layer < 0 and self.previous_layer != _NO_LIMIT:
-            return [self.previous_layer, self.previous_parts]
-        return [self.layer, self.parts] if self.layer >= 0 and self.is_by_model else None
+            layer, parts, jumps = self.previous_layer, self.previous_parts, self.previous_jumps
+        elif self.layer >= 0 and self.is_by_model:
+            layer, parts, jumps = self.layer, self.parts, self.jumps
+        else:
+            return None
+        return [layer, parts, jumps] if jumps else [layer, parts]
 
-    def resume(self, layer: int, parts: list[list[Any]]) -> None:
+    def resume(self, layer: int, parts: list[list[Any]], jumps: int = 0) -> None:
         """Goes on from the `last_write` in a file."""
-        self.previous_layer, self.previous_parts = int(layer), tuple((kind, which) for kind, which in parts)
+        self.previous_jumps, self.previous_layer = int(jumps), int(layer)
+        self.previous_parts = tuple((kind, which) for kind, which in parts)
 
 
 def layer_length(cache: Any, index: int) -> int:
