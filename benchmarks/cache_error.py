@@ -37,7 +37,7 @@ def predictions(model: Any, tokens: torch.Tensor, cache: eaves.transformers.Cach
 def divergence(exact: torch.Tensor, other: torch.Tensor) -> float:
     """The mean KL divergence, in nats."""
     total = 0.0
-    for p, q in zip(exact.split(64), other.split(64), strict=True):
+    for p, q in zip(torch.split(exact, 64), torch.split(other, 64), strict=True):
         p, q = p.double().log_softmax(-1), q.double().log_softmax(-1)
         total += float((p.exp() * (p - q)).sum())
     return total / len(exact)

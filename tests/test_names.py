@@ -71,6 +71,6 @@ def test_members():
     assert " ".join(public(dir(eaves.Quantized))) == "data dequantize format nbytes ndim shape"
     assert fields(eaves.Step) == "name operands result"
     assert fields(eaves.Plan) == (
-        "backend compute flush_denormals kernel scratch_bytes skipped steps tasks threads "
+        "backend compute flush_denormals kernel kernel_name scratch_bytes skipped steps tasks threads "
         "tile_keys tile_queries"
     )

@@ -91,6 +91,7 @@ def test_size_and_default_rotation():
     caches = [Cache([(k, v)], dtype=dtype) for dtype in (None, torch.half, "q8_0", "q4_0")]
     assert [cache.nbytes for cache in caches] == [2 * 2 * 256 * size for size in (256, 128, 68, 36)]
     assert ["rotated" in cache.report() for cache in caches] == [False, False, True, True]
+    assert "rotated keys" not in Cache([(k, v)], dtype=torch.float8_e4m3fn).report()
     assert (caches[2].layers[0].keys - k).norm() < (eaves.quantize(k, "q8_0").dequantize() - k).norm() / 1.5
     assert caches[2].nbytes == 2 * 2 * 256 * 68  # Reading has left it in its pages.
 

@@ -35,7 +35,7 @@ _FIELDS: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("rotate_k", "rotate_v", "as_tensors"), bool),
 }
 # The types with fewer than 16 bits a number, in which keys are centred by default.
-SMALL_FORMATS = tuple(name for name, size in NUMBER_BYTES.items() if size < 2)
+_SMALL_FORMATS = tuple(name for name, size in NUMBER_BYTES.items() if size < 2)
 
 
 class KVCache:
@@ -74,7 +74,7 @@ class KVCache:
     ) -> None:
         widths = (head_dim, head_dim if value_dim is None else value_dim)
         name = storage_name(dtype)
-        center_k = name in SMALL_FORMATS if center_k is None else center_k
+        center_k = name in _SMALL_FORMATS if center_k is None else center_k
         self._pages = _native.Cache(
             batch, kv_heads, widths, name, (k_scale, v_scale), (rotate_k, rotate_v), center_k
         )

@@ -40,8 +40,8 @@ class Cache(GuardedCache):
             it, sliding-window layers are transformers' own, which forget what has left the window.
         offloading: Must be False. Some models pass it when they rebuild a cache.
         offload_only_non_sliding: Has no effect without offloading.
-        dtype: The type to store keys and values in: a torch dtype, fp8 included, or `"q8_0"` or `"q4_0"`.
-            By default it is the model's.
+        dtype: The type to store keys and values in: a torch dtype, fp8 included, or a block format such as
+            `"q8_0"`. By default it is the model's.
         rotate_k: With `dtype`, whether keys are stored after a Hadamard rotation. By default they are in the
             formats where that was measured to help.
         rotate_v: The same for values.

@@ -2,15 +2,15 @@
 
 from typing import Any, TypeAlias
 
-from eaves._core.arrays import storage_name
-from eaves._core.cache import SMALL_FORMATS, KVCache
+from eaves._core.arrays import BLOCK_BYTES, storage_name
+from eaves._core.cache import KVCache
 
 Format: TypeAlias = dict[str, Any]
 """Keyword arguments of both `Cache` and `KVCache`. A `center_k` of None is settled by the model's type."""
 
 # Rotation helps in these types. docs/precision.md has the measurements.
-_KEYS_ROTATED = SMALL_FORMATS
-_VALUES_ROTATED = ("fp8-e4m3fn", "q4_0")
+_KEYS_ROTATED = tuple(BLOCK_BYTES)
+_VALUES_ROTATED = ("fp8-e4m3fn", "q4_0", "q4_1")
 
 
 def format_of(
