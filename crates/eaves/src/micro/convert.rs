@@ -179,6 +179,9 @@ pub(crate) fn narrow<S: Simd>(
         fault();
     }
     let vectors = rows.is_dense() && width >= S::LANES;
+    if !vectors && narrow_transposed(simd, from, stride, factors, to) {
+        return;
+    }
     for (index, (&row, &factor)) in rows.starts().iter().zip(factors).enumerate() {
         let (from, row) = (from.as_ptr().wrapping_add(index * stride), row.cast_mut());
         if rows.dtype().is_block() {
@@ -195,6 +198,37 @@ pub(crate) fn narrow<S: Simd>(
             })
         }
     }
+}
+
+/// [`narrow`] in whole squares, if the rows lie side by side and their numbers do not change. Returns whether they do.
+#[inline(always)]
+fn narrow_transposed<S: Simd>(
+    simd: S,
+    from: &[S::Real],
+    stride: usize,
+    factors: &[S::Real],
+    to: &RowsMut<'_>,
+) -> bool {
+    let (rows, count, width) = (to.rows(), to.rows().starts().len(), to.rows().width());
+    let (Some(&first), Ok(step)) = (rows.starts().first(), usize::try_from(rows.step())) else {
+        return false;
+    };
+    let suits = S::Real::is(rows.dtype())
+        && count.min(width) >= S::LANES
+        && width <= stride
+        && count * stride <= from.len()
+        && rows.side_by_side(0) == count
+        && factors.iter().take(count).all(|&factor| factor == S::Real::ONE);
+    if suits {
+        let (to, step) = (first.cast::<S::Real>().cast_mut(), step / size_of::<S::Real>());
+        for_vectors!(column in width, {
+            for_vectors!(row in count, {
+                // SAFETY: `RowsMut` holds writable rows of this width, which adjoin, and `from` was just checked.
+                unsafe { simd.transpose(|line| from.as_ptr().add((row + line) * stride + column), to.add(column * step + row), step) };
+            });
+        });
+    }
+    suits
 }
 
 /// Transposes `from`, `lines` by `width`, into `to`. Both are in whole vectors.
