@@ -16,7 +16,7 @@ LAUNCHER = [sys.executable, "-B", "-m", "eaves", "ggml", "--"]
 ECHO = "print(json.dumps([sys.argv[1:], dict(os.environ)])); sys.exit(7)"
 BENCH = """
 option = lambda name: sys.argv[sys.argv.index(name) + 1]
-ours = "GGML_BACKEND_PATH" in os.environ
+ours = "libeaves_ggml" in open("/proc/self/maps").read()
 if ours:
     print(os.environ.get("SAYS", "eaves: served 3 attention operations"), file=sys.stderr)
 rate = 90 if ours else {"0": 30, "1": 20}[option("-fa")]
@@ -56,7 +56,30 @@ def test_the_program_gets_the_plugin_and_its_own_words(script, plugin):
     done = launch(script("llama server", ECHO), *words)
     arguments, variables = json.loads(done.stdout)
     assert (done.returncode, arguments, done.stderr) == (7, words, "")
-    assert (variables["GGML_BACKEND_PATH"], variables["LLAMA_ARG_FLASH_ATTN"]) == (plugin, "on")
+    assert variables["GGML_BACKEND_PATH"] == variables["LD_PRELOAD"] == plugin
+    assert not any(name.startswith("LLAMA_ARG") for name in variables)
+
+
+def test_the_printed_variables_are_those_that_a_program_gets(script, plugin, capfd, monkeypatch):
+    monkeypatch.setenv("LD_PRELOAD", f"libm.so.6 {plugin}")
+    monkeypatch.setenv("OLLAMA_FLASH_ATTENTION", "0")
+    assert main(["ggml", "--env"]) == 0
+    printed = dict(line.split("=", 1) for line in capfd.readouterr().out.splitlines())
+    assert printed["LD_PRELOAD"] == f"libm.so.6:{plugin}" and printed["OLLAMA_FLASH_ATTENTION"] == "0"
+    _, variables = json.loads(launch(script("program", ECHO)).stdout)
+    assert printed.items() <= variables.items() and len(printed) == 3
+
+
+def test_it_is_preloaded_from_a_path_with_spaces(plugin, tmp_path, capfd, monkeypatch):
+    (folder := tmp_path / "my env").mkdir()
+    (folder / "libeaves_ggml.so").symlink_to(plugin)
+    monkeypatch.setattr("eaves.__file__", str(folder / "__init__.py"))
+    assert main(["ggml", "--env"]) == 0
+    printed = dict(line.split("=", 1) for line in capfd.readouterr().out.splitlines())
+    done = subprocess.run(
+        ["cat", "/proc/self/maps"], env=os.environ | printed, capture_output=True, text=True
+    )
+    assert "libeaves_ggml.so" in done.stdout and not done.stderr
 
 
 @pytest.mark.parametrize(("given", "added"), [([], ["-fa", "1"]), (["--flash_attn", "0"], [])])
@@ -102,9 +125,10 @@ def test_the_table_names_the_settings_that_vary(script, capfd):
 @pytest.mark.parametrize(
     ("words", "code", "variables", "cause"),
     [
-        ([], None, {}, "needs --path or a program"),
+        ([], None, {}, "needs --path, --env or a program"),
         (["--compare"], None, {}, "needs a llama-bench command"),
         (["--path", "--"], "", {}, "runs no program"),
+        (["--env", "--"], "", {}, "--env runs no program"),
         (["--json", "--"], "", {}, "need --compare"),
         (["--"], "", {"GGML_BACKEND_PATH": "/lib/other.so"}, "already names '/lib/other.so'"),
         (["--compare", "--"], "print('hello')", {}, "printed none of its results"),

@@ -2,29 +2,34 @@
 
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
-from programs import EAVES, HOME, run, served
+from programs import EAVES, HOME, MODEL, lines, random_model, run, served
 
 BIN = HOME / "build" / "bin"
 
 
-def test_operations():
-    """The program fails if any case that the device supports does."""
-    done = run(*EAVES, "--", BIN / "test-backend-ops", "-b", "eaves", "-o", "FLASH_ATTN_EXT")
-    ((passed, supported),) = re.findall(r"(\d+)/(\d+) tests passed", done.stdout)
-    print(f"\n{passed} of {supported} cases pass")
-    assert served(done.stderr) >= int(passed) == int(supported) >= 4000
+@pytest.mark.parametrize(
+    ("name", "least"), [("FLASH_ATTN_EXT", 5000), ("GATED_DELTA_NET", 30), ("SSM_CONV", 30)]
+)
+def test_operations(name, least):
+    """Each case runs on two CPU back ends. Were the reference not stock, twice as many would be served."""
+    done = run(*EAVES, "--", BIN / "test-backend-ops", "-b", "CPU", "-o", name)
+    ((passed, cases),) = re.findall(r"(\d+)/(\d+) tests passed", done.stdout)
+    count = sum(served(done.stderr))
+    print(f"\n{name}: {passed} of {cases} cases pass, and {count} are served", *lines(done.stderr), sep="\n")
+    assert least <= count <= int(passed) == int(cases)
 
 
-def log_probabilities(folder, cache, launcher):
-    file = folder / "logits.npz"
+def log_probabilities(folder, model, cache, launcher):
+    file = folder / f"logits-{len(launcher)}.npz"
     packages = f"{HOME / 'source'}:{HOME / 'packages'}"
     python = ["env", f"PYTHONPATH={packages}", f"LLAMA_CPP_LIB_PATH={BIN}", sys.executable]
-    done = run(*launcher, *python, Path(__file__).with_name("logits.py"), file, cache)
-    assert bool(served(done.stderr)) == bool(launcher)
+    done = run(*launcher, *python, Path(__file__).with_name("logits.py"), file, model, cache)
+    assert [count > 0 for count in served(done.stderr)] == [bool(launcher), bool(launcher) and model != MODEL]
     with np.load(file) as saved:
         logits = {job: rows.astype(np.float64) for job, rows in saved.items()}
     return {job: rows - np.log(np.exp(rows).sum(axis=2, keepdims=True)) for job, rows in logits.items()}
@@ -36,19 +41,32 @@ def standard_error(by_token):
 
 
 @pytest.fixture(scope="module")
-def reference(tmp_path_factory):
-    return log_probabilities(tmp_path_factory.mktemp("f32"), "f32", [])
+def model_and_reference(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("f32")
+    model = MODEL if request.param == "SmolLM2" else random_model(request.param, folder)
+    return model, log_probabilities(folder, model, "f32", [])
 
 
-@pytest.mark.parametrize("cache", ["f16", "bf16", "q8_0", "q4_0"])
-def test_divergence(reference, tmp_path, cache):
+CACHES = ["f16", "bf16", "q8_0", "f8_e4m3", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
+
+
+@pytest.mark.parametrize(
+    ("model_and_reference", "cache"),
+    [*(("SmolLM2", cache) for cache in CACHES), ("tiny-hybrid", "f16"), ("tiny-hybrid", "q8_0")],
+    indirect=["model_and_reference"],
+    scope="module",
+)
+def test_divergence(model_and_reference, cache, tmp_path):
+    model, reference = model_and_reference
+
     def divergence(name, launcher):
-        logs = log_probabilities(tmp_path, cache, launcher)
+        logs = log_probabilities(tmp_path, model, cache, launcher)
         jobs = {job: (np.exp(want) * (want - logs[job])).sum(axis=2) for job, want in reference.items()}
         means = (f"{job} {x.mean():.2e} +-{standard_error(x) / x.mean():.0%}" for job, x in jobs.items())
-        print(f"\n{cache}, {name}:", *means)
+        print(f"\n{model.stem}, {cache}, {name}:", *means)
         return np.concatenate(list(jobs.values()), axis=1)
 
-    excess = divergence("eaves", [*EAVES, "--"]) - divergence("stock", [])
-    # With these, both have little but the cache's error, and each layer's last bits decide how that rounds.
-    assert excess.mean() <= (3 * standard_error(excess) if cache in ("f16", "q4_0") else 0)
+    with ThreadPoolExecutor() as pool:
+        ours, stocks = pool.map(divergence, ["eaves", "stock"], [[*EAVES, "--"], []])
+    # Only with these does stock add much to the cache's own error. Elsewhere each layer's last bits decide how that rounds.
+    assert (ours - stocks).mean() <= (0 if cache in ("bf16", "q8_0") else 3 * standard_error(ours - stocks))

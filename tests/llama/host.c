@@ -1,9 +1,9 @@
-// A program that uses ggml alone: its scheduler must give attention to the plug-in, and get the CPU's result.
+// A program that uses ggml alone. A CPU back end from the registry, and the back end `eaves` in a scheduler, must give
+// the result of one that the plug-in has not touched.
 #include <math.h>
 #include <stdio.h>
-#include <string.h>
 
-#include "ggml-backend.h"
+#include "ggml-cpu.h"
 
 enum { WIDTH = 64, QUERIES = 7, KEYS = 300, HEADS = 4, RESULTS = WIDTH * QUERIES * HEADS };
 
@@ -17,8 +17,8 @@ static void fill(struct ggml_tensor *tensor) {
   }
 }
 
-// Returns the name of the back end that computed it.
-static const char *attend(ggml_backend_t *backends, int count, float *results) {
+// Prints the name of the back end that computed it.
+static void attend(ggml_backend_t *backends, int count, float *results) {
   struct ggml_context *context = ggml_init((struct ggml_init_params){.mem_size = 1 << 22, .no_alloc = true});
   struct ggml_tensor *inputs[] = {
       ggml_new_tensor_3d(context, GGML_TYPE_F32, WIDTH, QUERIES, HEADS),
@@ -36,19 +36,26 @@ static const char *attend(ggml_backend_t *backends, int count, float *results) {
   for (int i = 0; i < 4; i++) fill(inputs[i]);
   GGML_ASSERT(ggml_backend_sched_graph_compute(scheduler, graph) == GGML_STATUS_SUCCESS);
   ggml_backend_tensor_get(out, results, 0, sizeof(float) * RESULTS);
-  const char *name = ggml_backend_name(ggml_backend_sched_get_tensor_backend(scheduler, out));
+  puts(ggml_backend_name(ggml_backend_sched_get_tensor_backend(scheduler, out)));
   ggml_backend_sched_free(scheduler);
   ggml_free(context);
-  return name;
+}
+
+static void compare(ggml_backend_t *backends, int count, const float *stock) {
+  static float results[RESULTS];
+  attend(backends, count, results);
+  for (int i = 0; i < RESULTS; i++) GGML_ASSERT(fabsf(results[i] - stock[i]) < 1e-5f);
 }
 
 int main(void) {
   ggml_backend_load_all();
-  ggml_backend_t backends[] = {ggml_backend_init_by_name("eaves", NULL), ggml_backend_init_by_name("CPU", NULL)};
-  GGML_ASSERT(backends[0] && backends[1]);
-  static float ours[RESULTS], stock[RESULTS];
-  GGML_ASSERT(strcmp(attend(backends, 2, ours), "eaves") == 0);
-  GGML_ASSERT(strcmp(attend(backends + 1, 1, stock), "CPU") == 0);
-  for (int i = 0; i < RESULTS; i++) GGML_ASSERT(fabsf(ours[i] - stock[i]) < 1e-5f);
-  for (int i = 0; i < 2; i++) ggml_backend_free(backends[i]);
+  static float stock[RESULTS];
+  ggml_backend_t untouched = ggml_backend_cpu_init(), cpu = ggml_backend_init_by_name("CPU", NULL);
+  attend(&untouched, 1, stock);
+  compare(&cpu, 1, stock);
+  ggml_backend_t listed[] = {ggml_backend_init_by_name("eaves", NULL), untouched};
+  if (listed[0]) compare(listed, 2, stock);
+  ggml_backend_free(listed[0]);
+  ggml_backend_free(cpu);
+  ggml_backend_free(untouched);
 }

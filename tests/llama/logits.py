@@ -1,30 +1,27 @@
-"""Saves the logits of SmolLM2 for some passages, by llama-cpp-python: logits.py FILE CACHE_TYPE.
+"""Saves a model's logits for some passages, by llama-cpp-python: logits.py FILE MODEL CACHE_TYPE.
 
 llama-perplexity keeps its reference in 16 bits, too few to tell apart the kernels for an f16 cache.
 """
 
-import os
 import sys
 
 import llama_cpp
 import numpy as np
-from programs import HOME, MODEL
+from programs import HOME
 
-PASSAGES, PROMPT, STEPS = 8, 1024, 32
+PASSAGES, PROMPT, STEPS = 8, 384, 16
+TYPES = dict(f32=0, f16=1, q4_0=2, q4_1=3, q5_0=6, q5_1=7, q8_0=8, iq4_nl=20, bf16=30, f8_e4m3=43)
 
-file, cache = sys.argv[1:]
-if "GGML_BACKEND_PATH" in os.environ:
-    llama_cpp.llama_cpp._lib.ggml_backend_load_all()
-kind = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}[cache]
+file, path, cache = sys.argv[1:]
 model = llama_cpp.Llama(
-    str(MODEL),
+    path,
     n_ctx=PROMPT + STEPS,
     n_threads=1,
     n_threads_batch=1,
     logits_all=True,
     flash_attn=cache != "f32",  # llama.cpp would round an f32 cache to f16 for it
-    type_k=kind,
-    type_v=kind,
+    type_k=TYPES[cache],
+    type_v=TYPES[cache],
     verbose=False,
 )
 text = model.tokenize((HOME / "source" / "vendor" / "llama.cpp" / "docs" / "build.md").read_bytes())

@@ -1,27 +1,22 @@
-"""SmolLM2 in conda-forge's llama.cpp. Stock's own results are the reference."""
+"""Models in conda-forge's llama.cpp. Stock's own results are the reference."""
 
 import ctypes
 import json
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from programs import EAVES, HOME, LAYERS, MODEL, TEXT, run, served
+from programs import EAVES, HOME, LAYERS, MODEL, SERVING, TEXT, lines, random_model, run, served
 from servers import ask, free_port, serving
 
 import eaves
 
 BIN = HOME / "conda" / "bin"
-# Over 256 tokens, so that generation is served too. The model is sure of what follows.
-PROMPT = "".join(f"{number}, " for number in range(100, 156)) + "156,"
+# The model is sure of what follows.
+PROMPT = "".join(f"{number}, " for number in range(140, 156)) + "156,"
 COMPLETE = [BIN / "llama-completion", "-m", MODEL, "-c", 512, "-no-cnv", "--no-display-prompt", "--no-warmup"]
 GREEDY = [*COMPLETE, "--temp", 0, "-n", 10, "-p", PROMPT]
 BRIEF = [*COMPLETE, "-n", 1, "-p", "Once upon a time"]
-
-
-def lines(log):
-    return re.findall(r"eaves: .*", log)
 
 
 @pytest.fixture(scope="module")
@@ -31,45 +26,58 @@ def stock():
     return done.stdout
 
 
-@pytest.mark.parametrize("options", [["-t", 2], ["-fa", "auto", "-ctk", "q8_0", "-ctv", "bf16"]])
+@pytest.mark.parametrize(
+    "options", [["-t", 2], ["-ctk", "q8_0", "-ctv", "bf16"], ["-ctk", "q5_1", "-ctv", "iq4_nl"]]
+)
 def test_every_layer_is_served_and_the_text_is_stocks(stock, options):
     done = run(*EAVES, "--", *GREEDY, *options)
-    assert done.stdout == stock
-    assert served(done.stderr) == 10 * LAYERS
-    assert "ggml's threads" in done.stderr
+    assert done.stdout == stock and served(done.stderr) == (10 * LAYERS, 0)
+    assert lines(done.stderr)[0].startswith(SERVING) and len(lines(done.stderr)) == 2
+
+
+def test_the_variables_are_enough_and_so_is_the_path_alone(stock):
+    variables = dict(line.split("=", 1) for line in run(*EAVES, "--env").stdout.splitlines())
+    assert served(run(*BRIEF, **variables).stderr) == (LAYERS, 0)
+    alone = run(*BRIEF, "-ot", "^$=CPU", GGML_BACKEND_PATH=variables["GGML_BACKEND_PATH"])
+    assert served(alone.stderr) == (LAYERS, 0)
+
+
+def test_a_hybrid_model(tmp_path):
+    command = [*GREEDY, "-m", random_model("tiny-hybrid", tmp_path), "-t", 2]
+    done = run(*EAVES, "--", *command)
+    assert done.stdout == run(*command).stdout and len(set(done.stdout.strip())) > 2
+    # Two layers of attention for each token, and the prompt's six convolutions and delta rules.
+    assert served(done.stderr) == (10 * 2, 6 + 6)
+
+
+def test_an_embedding_model():
+    texts = "\n".join(["The eaves keep the rain off the wall.", " ".join(TEXT.read_text().split()[:150])])
+    command = [
+        BIN / "llama-embedding",
+        "-m",
+        HOME / "minilm.gguf",
+        "--embd-output-format",
+        "array",
+        "-p",
+        texts,
+    ]
+    done = run(*EAVES, "--", *command, "--no-warmup")
+    assert served(done.stderr) == (6, 0)
+    np.testing.assert_allclose(
+        json.loads(done.stdout), json.loads(run(*command, "-fa", "off").stdout), atol=1e-3
+    )
 
 
 @pytest.mark.parametrize(
     ("options", "variables", "cause"),
     [
         (["-fa", "off"], {}, "flash attention is off"),
-        (["-ctk", "q5_1"], {}, "keys of type q5_1"),
         ([], {"EAVES_GGML_COMPUTE": "fast"}, 'EAVES_GGML_COMPUTE is "fast"'),
     ],
 )
 def test_idleness_is_explained(options, variables, cause):
     log = run(*EAVES, "--", *BRIEF, *options, **variables).stderr
-    assert cause in lines(log)[0] and not served(log)
-
-
-@pytest.mark.parametrize(
-    ("source", "cause"),
-    [
-        ('const char *ggml_version(void) { return "7.1.0"; }', "this is ggml 7.1.0"),
-        # To the plug-in, whose probe holds pointers a word apart, a tensor has gained a field.
-        (
-            "#include <stddef.h>\n"
-            "size_t ggml_get_data(size_t *words) { return words[words[31] - words[30] == 8 ? 32 : 31]; }",
-            "another interface",
-        ),
-    ],
-    ids=["version", "layout"],
-)
-def test_an_unknown_ggml_runs_as_stock(tmp_path, source, cause):
-    (tmp_path / "other.c").write_text(source)
-    run("cc", "-shared", "-fPIC", "-o", tmp_path / "other.so", tmp_path / "other.c")
-    (line,) = lines(run(*EAVES, "--", "env", f"LD_PRELOAD={tmp_path / 'other.so'}", *BRIEF).stderr)
-    assert cause in line
+    assert cause in lines(log)[0] and served(log) == (0, 0)
 
 
 def test_the_comparison():
@@ -112,7 +120,7 @@ def test_the_server_answers_parallel_requests_as_stock_does(tmp_path, options):
     odds, texts = serve([*EAVES, "--"], options, log)
     assert texts == expected_texts
     assert odds == pytest.approx(expected_odds, abs=0.02)
-    assert served(log.read_text()) >= 2 * LAYERS
+    assert served(log.read_text())[0] >= 4 * LAYERS
 
 
 @pytest.mark.parametrize("format", ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl"])

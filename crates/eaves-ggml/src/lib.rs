@@ -1,23 +1,25 @@
-//! A library that ggml loads from `GGML_BACKEND_PATH`. It adds a device named `eaves`, to which ggml's scheduler
-//! gives each flash attention that the device accepts. docs/llama-cpp.md is the manual.
+//! A plug-in that computes attention inside ggml's own CPU back end, on its threads. docs/llama-cpp.md is the manual.
+//!
+//! It wraps the function with which each new CPU back end computes a graph. For the time of that graph, the nodes that
+//! eaves serves become custom operations, which ggml calls on all of its threads. It knows no version of ggml: it measures
+//! where those functions lie, checks the layout of a tensor, and compares each kind of node with ggml's own result once.
 
 #![cfg(all(target_os = "linux", target_pointer_width = "64"))]
 
 // The functions that ggml calls.
 mod device;
-mod stream;
+mod hooks;
 
-// Keeping `-fa auto` from turning flash attention off.
-mod probe;
+// Starting, and choosing the nodes to serve.
+mod plugin;
+mod self_test;
 
-// Running an operation.
-mod attend;
-mod bias;
-mod key_rows;
-mod threads;
+// Computing a graph with those nodes replaced.
+mod graph;
 
-// What a node asks for, or why it stays with ggml.
+// What a node asks for and how eaves computes it, or why it stays with ggml.
 mod operation;
+mod team;
 
 // What the user sets and is told.
 mod report;
@@ -25,26 +27,42 @@ mod settings;
 
 // The ggml of this process.
 mod host;
-mod library;
-mod text;
-mod version;
-
-// ggml's types.
-mod abi;
 
 #[cfg(test)]
 mod tests;
 
-use std::ffi::c_int;
+use std::ffi::{c_char, c_int};
 use std::ptr;
 
-/// ggml asks this first, and unloads a plug-in that answers 0.
+use host::abi::{NewBackend, Opaque};
+use host::library::Process;
+
+/// ggml asks this of the library that `GGML_BACKEND_PATH` names, and unloads it if it answers 0.
 #[unsafe(no_mangle)]
 extern "C" fn ggml_backend_score() -> c_int {
-    device::plugin().is_some().into()
+    (!ggml_backend_init().is_null()).into()
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ggml_backend_init() -> *const abi::Registry {
-    device::plugin().map_or(ptr::null(), |plugin| plugin.registry())
+extern "C" fn ggml_backend_init() -> Opaque {
+    plugin::start(&Process::now()).map_or(ptr::null_mut(), |plugin| plugin.device.registry())
+}
+
+/// Under `LD_PRELOAD`, this stands in for ggml's function, and so starts the plug-in in a program that looks for none.
+///
+/// # Safety
+/// As for ggml's.
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn ggml_backend_dev_init(device: Opaque, parameters: *const c_char) -> Opaque {
+    let process = Process::now();
+    plugin::start(&process);
+    // A process may hold several copies of ggml. A device lies in, or points into, a library that links its own.
+    let addresses = [device.addr()].into_iter().chain(host::memory::words(device, 16).unwrap_or_default());
+    let mut libraries = addresses.filter_map(|address| process.holding(address)).chain(process.libraries());
+    // SAFETY: the function has this one's type, and the caller's promise.
+    unsafe {
+        let stock =
+            libraries.find_map(|library| process.function::<NewBackend>(library, c"ggml_backend_dev_init"));
+        stock.map_or(ptr::null_mut(), |stock| stock(device, parameters))
+    }
 }

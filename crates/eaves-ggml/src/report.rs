@@ -1,4 +1,4 @@
-//! Telling the user what the plug-in did, or why it did nothing.
+//! Telling the user what the plug-in does, or why it does nothing.
 //!
 //! Lines go straight to standard error, because llama-bench and others silence ggml's log.
 
@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 
 /// By this many graphs a model has run, so a server's user need not wait for its exit to learn of a mistake.
-const PATIENCE: u64 = 4;
+const PATIENCE: u64 = 8;
 /// Reasons name shapes, so a program could have any number of them.
 const MOST_LINES: usize = 16;
 
@@ -27,43 +27,70 @@ pub fn print(message: &str) {
     let _ = std::io::stderr().write_all(format!("eaves: {message}\n").as_bytes());
 }
 
+/// Operations that were served.
+#[derive(Clone, Copy, Default)]
+pub struct Counts {
+    pub attention: u64,
+    pub linear: u64,
+}
+
 /// What became of the attention in this process.
 #[derive(Default)]
 pub struct Tally {
+    /// The ggml and the instruction set.
+    setting: String,
     pub has_backend: AtomicBool,
-    pub accepted: AtomicBool,
-    pub declined: AtomicBool,
     pub too_short: AtomicBool,
-    pub served: AtomicU64,
+    declined: AtomicBool,
+    is_serving: AtomicBool,
     graphs: AtomicU64,
+    served: Mutex<Counts>,
 }
 
 impl Tally {
-    pub fn count_graph(&self) {
-        let is_time = self.graphs.fetch_add(1, Relaxed) + 1 == PATIENCE;
-        if is_time && self.served.load(Relaxed) == 0 && !self.too_short.load(Relaxed) {
+    pub fn new(setting: String) -> Self {
+        Self { setting, ..Self::default() }
+    }
+
+    pub fn decline(&self, why: &str) {
+        self.declined.store(true, Relaxed);
+        say(&format!("some attention stays with ggml, because {why}"));
+    }
+
+    pub fn begin_graph(&self, has_work: bool) {
+        if self.is_serving.load(Relaxed) {
+            return;
+        }
+        if has_work && !self.is_serving.swap(true, Relaxed) {
+            print(&format!("serving attention on ggml's threads ({})", self.setting));
+        } else if self.graphs.fetch_add(1, Relaxed) + 1 == PATIENCE && !self.too_short.load(Relaxed) {
             self.explain_idleness();
         }
     }
 
-    pub fn summarise(&self, setting: &str) {
-        match self.served.load(Relaxed) {
-            0 => self.explain_idleness(),
-            served => print(&format!("served {served} attention operations ({setting})")),
+    pub fn add(&self, Counts { attention, linear }: Counts) {
+        let mut served = self.served.lock().unwrap_or_else(PoisonError::into_inner);
+        *served = Counts { attention: served.attention + attention, linear: served.linear + linear };
+    }
+
+    pub fn summarise(&self) {
+        if !self.is_serving.load(Relaxed) {
+            return self.explain_idleness();
         }
+        let Counts { attention, linear } = *self.served.lock().unwrap_or_else(PoisonError::into_inner);
+        let linear = if linear > 0 { format!(" and {linear} of linear attention") } else { String::new() };
+        print(&format!("served {attention} attention operations{linear} ({})", self.setting));
     }
 
     fn explain_idleness(&self) {
         let cause = if !self.has_backend.load(Relaxed) {
-            "the program ran no model on its device"
+            "the program asked the CPU's device for no back end"
         } else if self.declined.load(Relaxed) {
             "it declined this attention, for the reason above"
         } else if self.too_short.load(Relaxed) {
             "single tokens over a short context stay with ggml (EAVES_GGML_MIN_KEYS)"
-        } else if self.accepted.load(Relaxed) {
-            "ggml sent it none of the attention that it accepted: pass -fa on, and keep the layers off any GPU"
         } else {
-            "flash attention is off, or the model runs elsewhere: pass -fa on (to llama-bench, -fa 1)"
+            "flash attention is off, or the model runs on a GPU: pass -fa on (to llama-cpp-python, flash_attn=True)"
         };
         say(&format!("the plug-in got no work, because {cause}"));
     }

@@ -4,14 +4,11 @@ use std::str::FromStr;
 
 use eaves::{Compute, DType};
 
-/// llama.cpp pads its keys to a multiple of 256, so this leaves it the first such stretch.
-const MIN_KEYS: usize = 257;
-
 #[derive(Clone, Copy)]
 pub struct Settings {
     /// The user's choice of products.
     pub compute: Option<Compute>,
-    /// One query over fewer keys stays with ggml: so little work does not pay for splitting the graph.
+    /// One query over fewer keys stays with ggml.
     pub min_keys: usize,
 }
 
@@ -19,14 +16,14 @@ impl Settings {
     pub fn read() -> Result<Self, String> {
         Ok(Self {
             compute: variable("EAVES_GGML_COMPUTE", "auto, f32, bf16 or int16")?,
-            min_keys: variable("EAVES_GGML_MIN_KEYS", "a whole number")?.unwrap_or(MIN_KEYS),
+            min_keys: variable("EAVES_GGML_MIN_KEYS", "a whole number")?.unwrap_or(0),
         })
     }
 
     /// The products for keys and values of these types. int16's rounding vanishes beside that of a coarse
     /// type, but beside f16's it takes the error past stock's; docs/llama-cpp.md has the figures.
     pub fn compute(&self, stored: [DType; 2]) -> Compute {
-        let is_coarse = stored.iter().any(|dtype| matches!(dtype, DType::BF16 | DType::Q8_0 | DType::Q4_0));
+        let is_coarse = stored.iter().any(|dtype| !matches!(dtype, DType::F32 | DType::F16));
         self.compute.unwrap_or(if is_coarse { Compute::Int16 } else { Compute::Auto })
     }
 }

@@ -17,7 +17,7 @@ pub const C_LIBRARY: Product =
 pub const PYTHON_EXTENSION: Product =
     Product { package: "eaves-python", file: "libeaves_python.so", stripped_bytes: 3072 * KIB };
 
-/// It has the forward pass alone, so the C library's budget is ample.
+/// It has no backward pass, so the C library's budget is ample.
 pub const GGML_PLUGIN: Product =
     Product { package: "eaves-ggml", file: "libeaves_ggml.so", stripped_bytes: 2048 * KIB };
 

@@ -18,6 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     job = parser.add_mutually_exclusive_group()
     job.add_argument("--path", action="store_true", help="print the plug-in's path, for GGML_BACKEND_PATH")
     job.add_argument(
+        "--env", action="store_true", help="print the variables that it would set, as NAME=value"
+    )
+    job.add_argument(
         "--compare", action="store_true", help="run the llama-bench command with and without the plug-in"
     )
     parser.add_argument(
@@ -34,10 +37,11 @@ def run(args: argparse.Namespace) -> Report | int:
     command = args.program[1:] if args.program[:1] == ["--"] else args.program
     if not args.compare and (args.rounds or args.form != "text"):
         raise UsageError("--rounds, --json and --markdown need --compare")
-    if args.path:
+    if args.path or args.env:
         if command:
-            raise UsageError(f"--path runs no program, but got {command[0]!r}")
-        sys.stdout.buffer.write(os.fsencode(launch.plugin()) + b"\n")
+            raise UsageError(f"{'--path' if args.path else '--env'} runs no program, but got {command[0]!r}")
+        lines = [str(launch.plugin())] if args.path else map("=".join, launch.variables().items())
+        sys.stdout.buffer.writelines(os.fsencode(line) + b"\n" for line in lines)
         sys.stdout.flush()
         return 0
     if args.compare:
@@ -47,5 +51,5 @@ def run(args: argparse.Namespace) -> Report | int:
             )
         return compare.run(command, args.rounds or compare.ROUNDS)
     if not command:
-        raise UsageError(f"needs --path or a program, as in: {_EXAMPLE}")
+        raise UsageError(f"needs --path, --env or a program, as in: {_EXAMPLE}")
     return launch.run(command)

@@ -1,5 +1,6 @@
 """A user's own llama-bench command, run with and without the plug-in."""
 
+import os
 from itertools import pairwise
 
 from eaves._bench.errors import UsageError
@@ -19,8 +20,7 @@ def run(command: list[str], rounds: int) -> Report:
     for names, value in _DEFAULTS.items():
         if not launch.has_option(command, names):
             command = [*command, names[0], value]
-    ours = launch.environment()
-    stock = {name: value for name, value in ours.items() if name != launch.VARIABLE}
+    ours, stock = os.environ | launch.variables(), launch.stock_environment()
     # The plug-in goes first, so that one that gets no work is found out before the slow runs.
     forms = [Form("eaves", 1, ours, has_plugin=True), Form("stock -fa 1", 1, stock)]
     if not _quantises_values(command):

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use eaves::{Result, View};
 
-use crate::operation::Operation;
+use super::Attention;
+use super::run::Pages;
 
 #[derive(Default)]
 pub struct PageTable {
@@ -15,25 +16,25 @@ pub struct PageTable {
 }
 
 impl PageTable {
-    /// Reads the operation's key rows. Those of a lone sequence are mostly one run, and are then replaced by it.
+    /// Reads the node's key rows. Those of a lone sequence are mostly one run, and are then replaced by it.
     ///
     /// # Safety
     /// ggml must be computing this node.
-    pub unsafe fn read(&mut self, operation: &mut Operation<'_>) {
-        let Some(key_rows) = operation.key_rows else { return };
+    pub unsafe fn read(&mut self, attention: &mut Attention) {
+        let Some(key_rows) = attention.key_rows else { return };
         self.pages.clear();
         self.lengths.clear();
-        for item in 0..operation.items() {
+        for item in 0..attention.items() {
             // SAFETY: the caller's promise.
             let rows = unsafe { key_rows.row::<i32>([0, 0, item]) };
             let used = &rows[..rows.iter().rposition(|&row| row >= 0).map_or(0, |last| last + 1)];
             if let Some(run) =
-                as_run(used).filter(|run| operation.items() == 1 && run.end <= operation.k.shape[2])
+                as_run(used).filter(|run| attention.items() == 1 && run.end <= attention.k.shape[2])
             {
-                operation.key_rows = None;
-                operation.mask = operation.mask.map(|mask| mask.slice(3, 0..run.len()));
-                [operation.k, operation.v] =
-                    [operation.k, operation.v].map(|array| array.slice(2, run.clone()));
+                attention.key_rows = None;
+                attention.mask = attention.mask.map(|mask| mask.slice(3, 0..run.len()));
+                [attention.k, attention.v] =
+                    [attention.k, attention.v].map(|array| array.slice(2, run.clone()));
                 return;
             }
             self.lengths.push(used.len() as i64);
@@ -41,11 +42,10 @@ impl PageTable {
         }
     }
 
-    /// The table and the lengths of these items.
-    pub fn of(&self, items: &Range<usize>) -> Result<(View<'_>, &[i64])> {
+    pub fn of(&self, items: &Range<usize>) -> Result<Pages<'_>> {
         let keys = self.pages.len() / self.lengths.len();
         let table = View::new(&self.pages[items.start * keys..items.end * keys], &[items.len(), keys])?;
-        Ok((table, &self.lengths[items.clone()]))
+        Ok(Pages { table, lengths: &self.lengths[items.clone()] })
     }
 }
 
