@@ -1,4 +1,4 @@
-"""Writes a model for llama.cpp: a few layers of a real model's shape, with random weights. It writes random letters."""
+"""Writes a model for llama.cpp: a few layers of a real model's shape, with random weights."""
 
 import argparse
 import string
@@ -115,7 +115,7 @@ def write(path: Path, shape: Shape, is_quantised: bool) -> None:
     random = np.random.default_rng(0)
     for name, size in sizes.items():
         values = random.standard_normal(size, np.float32) / size[-1] ** 0.5
-        if name == "output":
+        if name == "output":  # So it writes letters.
             values[: -len(string.ascii_lowercase)] = 0
         if len(size) == 1:
             writer.add_tensor(f"{name}.weight", np.ones(size, np.float32))

@@ -1,4 +1,7 @@
-"""A program on a real ggml whose sources have changed, as a later release's may. It checks its own results."""
+"""A program on a real ggml whose sources have changed, as a later release's may.
+
+It checks its own results.
+"""
 
 import os
 import re

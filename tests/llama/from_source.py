@@ -68,5 +68,6 @@ def test_divergence(model_and_reference, cache, tmp_path):
 
     with ThreadPoolExecutor() as pool:
         ours, stocks = pool.map(divergence, ["eaves", "stock"], [[*EAVES, "--"], []])
-    # Only with these does stock add much to the cache's own error. Elsewhere each layer's last bits decide how that rounds.
+    # With the others, both have little but the cache's error, and each layer's last bits decide how that
+    # rounds.
     assert (ours - stocks).mean() <= (0 if cache in ("bf16", "q8_0") else 3 * standard_error(ours - stocks))

@@ -1,4 +1,4 @@
-"""conda-forge's Ollama, whose ggml is altered and has no version. Its model is made here, and its cloud features are off."""
+"""conda-forge's Ollama, whose ggml is altered and has no version. Its cloud features are off."""
 
 import re
 

@@ -5,12 +5,15 @@ llama-perplexity keeps its reference in 16 bits, too few to tell apart the kerne
 
 import sys
 
+import gguf
 import llama_cpp
 import numpy as np
 from programs import HOME
 
 PASSAGES, PROMPT, STEPS = 8, 384, 16
-TYPES = dict(f32=0, f16=1, q4_0=2, q4_1=3, q5_0=6, q5_1=7, q8_0=8, iq4_nl=20, bf16=30, f8_e4m3=43)
+TYPES = {name.lower(): int(kind) for name, kind in gguf.GGMLQuantizationType.__members__.items()} | {
+    "f8_e4m3": 43
+}
 
 file, path, cache = sys.argv[1:]
 model = llama_cpp.Llama(
