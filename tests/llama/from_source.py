@@ -1,5 +1,6 @@
 """The checks that need llama.cpp built from source."""
 
+import functools
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -41,29 +42,31 @@ def standard_error(by_token):
 
 
 @pytest.fixture(scope="module")
-def model_and_reference(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("f32")
-    model = MODEL if request.param == "SmolLM2" else random_model(request.param, folder)
-    return model, log_probabilities(folder, model, "f32", [])
+def model_and_reference(tmp_path_factory):
+    @functools.cache
+    def prepare(name):
+        folder = tmp_path_factory.mktemp("f32")
+        model = MODEL if name == "SmolLM2" else random_model(name, folder)
+        return model, log_probabilities(folder, model, "f32", [])
+
+    return prepare
 
 
 CACHES = ["f16", "bf16", "q8_0", "f8_e4m3", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
 
 
 @pytest.mark.parametrize(
-    ("model_and_reference", "cache"),
+    ("name", "cache"),
     [*(("SmolLM2", cache) for cache in CACHES), ("tiny-hybrid", "f16"), ("tiny-hybrid", "q8_0")],
-    indirect=["model_and_reference"],
-    scope="module",
 )
-def test_divergence(model_and_reference, cache, tmp_path):
-    model, reference = model_and_reference
+def test_divergence(model_and_reference, name, cache, tmp_path):
+    model, reference = model_and_reference(name)
 
-    def divergence(name, launcher):
+    def divergence(side, launcher):
         logs = log_probabilities(tmp_path, model, cache, launcher)
         jobs = {job: (np.exp(want) * (want - logs[job])).sum(axis=2) for job, want in reference.items()}
         means = (f"{job} {x.mean():.2e} +-{standard_error(x) / x.mean():.0%}" for job, x in jobs.items())
-        print(f"\n{model.stem}, {cache}, {name}:", *means)
+        print(f"\n{model.stem}, {cache}, {side}:", *means)
         return np.concatenate(list(jobs.values()), axis=1)
 
     with ThreadPoolExecutor() as pool:
