@@ -368,9 +368,23 @@ impl<S: Simd, P: Integers<S>> Values<S> for Codes<P> {
                 None => [-S::Real::ZERO; QUERIES],
             };
             for first in (0..VECTORS / 2).map(|part| 2 * part) {
-                let sums = with_block_format!(dtype, |B| weigh_pairs!(simd, values, weights, 2, ahead, |row, part| {
-                    unpack::along::<S, P, B>(simd, row.offset(at), (first + 2 * part) * S::LANES)
-                }), _ => fault());
+                macro_rules! weigh {
+                    ($format:ty, $first:expr) => {
+                        weigh_pairs!(simd, values, weights, 2, ahead, |row, part| {
+                            unpack::along::<S, P, $format>(
+                                simd,
+                                row.offset(at),
+                                ($first + 2 * part) * S::LANES,
+                            )
+                        })
+                    };
+                }
+                // Each half of a byte gets a loop of its own, or the compiler would leave the branch inside.
+                let sums = with_block_format!(dtype, |B| match first {
+                    _ if B::LAYOUT.nibbles.is_none() || VECTORS != 4 => weigh!(B, first),
+                    0 => weigh!(B, 0),
+                    _ => weigh!(B, 2),
+                }, _ => fault());
                 for r in 0..QUERIES {
                     for v in 0..2 {
                         let sum = simd.mul_add(sums[r][v], simd.splat(steps[r]), simd.splat(terms[r]));
