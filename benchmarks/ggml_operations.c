@@ -1,6 +1,6 @@
 // Times single operations in ggml, as stock and with the plug-in in turns: sparse masks and linear attention.
 //
-//     cc -O2 -I ggml/include benchmarks/ggml_operations.c -L build/bin -lggml -lggml-base -lggml-cpu -o operations
+//     cc -O2 -I ggml/include benchmarks/ggml_operations.c -L build/bin -lggml -lggml-base -lggml-cpu -lm -o operations
 //     eaves ggml -- ./operations THREADS
 #include <math.h>
 #include <stdio.h>
