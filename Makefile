@@ -23,9 +23,10 @@ demo: $(VENV)/.has-bench build
 build: | $(VENV)/bin/maturin
 	$(INSTALL) '.[cli]' --quiet
 
+# The workers share the cores, so OpenMP's threads must not spin.
 test: $(VENV)/.has-dev build
 	$(IN_VENV) cargo test --workspace
-	$(IN_VENV) pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(IN_VENV) OMP_WAIT_POLICY=PASSIVE pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(VENV)/.has-dev
 	cargo fmt --all --check

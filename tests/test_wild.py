@@ -198,7 +198,11 @@ def test_blocks():
             blocks = eaves.quantize(x, rng.choice(FORMATS))
             data = guarded(blocks.nbytes, rng).reshape(blocks.data.shape)
             data[...] = np.asarray(blocks.data)
-            assert not data.size or np.array_equal(data, ggml_bytes(plain(x).float(), blocks.format))
+            # gguf cannot quantise to iq4_nl, so there the same numbers in a plain array are the reference.
+            if blocks.format == "iq4_nl":
+                assert np.array_equal(data, eaves.quantize(plain(x).float().contiguous(), "iq4_nl").data)
+            elif data.size:
+                assert np.array_equal(data, ggml_bytes(plain(x).float(), blocks.format))
             stored.append(eaves.Quantized(torch.from_numpy(data) if call.tensor else data, blocks.format))
         compute = rng.choice(["f32", "auto"])
         out = eaves.attention(q, *stored, **call.options, compute=compute, out=call.new_out())

@@ -94,8 +94,8 @@ impl Cpu {
     /// `None` if the objects are not writable tables of functions, or the trial does not run.
     pub fn measure(process: &Process, ggml: &Functions, trial: &Trial<'_>) -> Option<Self> {
         let present = |address: Opaque| (!address.is_null()).then_some(address);
-        // SAFETY: each function gets an object of its kind, or a copy in which only the functions differ. A copy is used
-        // only once a field that follows the functions has been found in it.
+        // SAFETY: each function gets an object of its kind, or a far longer copy in which only the functions differ. A
+        // device's or a back end's copy is used only once a field that follows the functions has been found in it.
         unsafe {
             let address = present((ggml.ggml_backend_cpu_reg)())?;
             let stock = Object::copy_of(address).ok()?;
