@@ -82,6 +82,10 @@ def profile(
     timed: bool,
     gradients: Sequence[object] | None = None,
 ) -> tuple[Any, list[tuple[str, float, float, float, float]]]: ...
+def trace(
+    q: object, k: object, v: object, options: Mapping[str, object], gradients: Sequence[object] | None
+) -> list[tuple[float, int, list[float]]]: ...
+def sharing_costs(idle_microseconds: int) -> list[float]: ...
 
 @final
 class Cache:

@@ -1,13 +1,13 @@
 //! The backward call, for autograd.
 
-use eaves::probe::Profile;
-use eaves::{Gradients, Options, Saved, View};
+use eaves::{Gradients, Saved, View};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::array::Array;
 use crate::flex::Flex;
 use crate::forward::{Inputs, keys, work};
+use crate::probe::Probe;
 use crate::settings::Settings;
 use crate::{Object, host};
 
@@ -46,7 +46,7 @@ pub fn flex_backward<'py>(
 /// What a backward call has beyond its options.
 pub enum Extra<'e, 'py> {
     None,
-    Profile(&'e Profile),
+    Probe(Probe<'e>),
     Flex(&'e Flex<'py>, Option<&'e mut [f64]>),
 }
 
@@ -65,10 +65,10 @@ pub fn differentiate<'py>(
     let saved = Saved::new(&views.q, &views.k, &views.v, &views.out, &views.stats, &views.d_out);
     let saved = views.d_lse.iter().fold(saved, Saved::d_lse);
 
-    let (profile, flex, parameters) = match extra {
-        Extra::None => (None, None, None),
-        Extra::Profile(timers) => (Some(timers), None, None),
-        Extra::Flex(functions, parameters) => (None, Some(functions), parameters),
+    let (probe, flex, parameters) = match extra {
+        Extra::None => (Probe::None, None, None),
+        Extra::Probe(probe) => (probe, None, None),
+        Extra::Flex(functions, parameters) => (Probe::None, Some(functions), parameters),
     };
     let borrow =
         |target: &Option<_>| target.as_ref().map(|target| Array::output("a gradient", target)).transpose();
@@ -79,10 +79,9 @@ pub fn differentiate<'py>(
 
     let work = work(&arrays.q, &arrays.out, keys(&arrays.k, &settings));
     settings.with_options(|forward| {
-        let forward = profile.into_iter().fold(forward, Options::profile);
-        Flex::lend(flex, forward, arrays.q.dtype(), |forward| {
+        Flex::lend(flex, probe.attach(forward), arrays.q.dtype(), |forward| {
             host::run(options.py(), forward, settings.threads, work, |forward| {
-                eaves::backward(&saved, *gradients, forward)
+                probe.around(|| eaves::backward(&saved, *gradients, forward))
             })
         })
     })?;

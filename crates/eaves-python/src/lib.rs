@@ -50,7 +50,7 @@ mod _native {
     #[pymodule_export]
     use crate::package::connect;
     #[pymodule_export]
-    use crate::probe::{multiply_burst, profile, read, scalar_burst};
+    use crate::probe::{multiply_burst, profile, read, scalar_burst, sharing_costs, trace};
     #[pymodule_export]
     use crate::torch::{is_intercepted, is_traced};
 

@@ -1,7 +1,9 @@
 //! The parts of the roofline: loads that show the machine's ceilings, and a call with its loops timed.
 
+use std::time::Duration;
+
 use eaves::Options;
-use eaves::probe::{self, Profile};
+use eaves::probe::{self, Profile, Trace};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -14,6 +16,8 @@ use crate::{Object, host};
 
 /// Name, seconds, operations, array bytes and scratch bytes.
 type LoopTotal = (&'static str, f64, f64, f64, f64);
+/// The fields of [`probe::Region`].
+type Region = (f64, usize, Vec<f64>);
 
 /// Multiplies vectors in registers on every thread, and returns the operations done. The caller times it.
 #[pyfunction]
@@ -49,25 +53,79 @@ pub fn profile<'py>(
     timed: bool,
     gradients: Option<[Object<'py>; 3]>,
 ) -> PyResult<(Object<'py>, Vec<LoopTotal>)> {
-    let given = [q, k, v].map(Clone::clone);
-    let (Inputs { q, k, v }, settings, profile) =
-        (Inputs::borrow(q, k, v)?, Settings::read(options)?, Profile::new());
+    let profile = Profile::new();
+    let result =
+        probed([q, k, v], options, gradients, if timed { Probe::Loops(&profile) } else { Probe::None })?;
+    let loops = profile.loops().into_iter();
+    Ok((result, loops.map(|x| (x.name, x.seconds, x.operations, x.array_bytes, x.scratch_bytes)).collect()))
+}
+
+/// Runs a call as [`profile`] does, and returns each of its regions.
+#[pyfunction]
+pub fn trace<'py>(
+    q: &Object<'py>,
+    k: &Object<'py>,
+    v: &Object<'py>,
+    options: &Bound<'py, PyDict>,
+    gradients: Option<[Object<'py>; 3]>,
+) -> PyResult<Vec<Region>> {
+    let trace = Trace::default();
+    probed([q, k, v], options, gradients, Probe::Tasks(&trace))?;
+    Ok(trace.regions().into_iter().map(|x| (x.serial_seconds, x.workers, x.seconds)).collect())
+}
+
+/// The costs of a fork, a wake, a join, a steal and a task in eaves's own pool, after it has been idle.
+#[pyfunction]
+pub fn sharing_costs(idle_microseconds: u64) -> PyResult<[f64; 5]> {
+    let costs = probe::sharing_costs(Duration::from_micros(idle_microseconds), &Options::new().threads(2));
+    costs.map(|x| [x.fork, x.wake, x.join, x.steal, x.task]).map_err(to_python)
+}
+
+/// What is timed within a call.
+#[derive(Clone, Copy)]
+pub enum Probe<'p> {
+    None,
+    Loops(&'p Profile),
+    Tasks(&'p Trace),
+}
+
+impl<'p> Probe<'p> {
+    pub fn attach(self, options: Options<'p>) -> Options<'p> {
+        match self {
+            Self::None => options,
+            Self::Loops(profile) => options.profile(profile),
+            Self::Tasks(trace) => options.trace(trace),
+        }
+    }
+
+    /// Makes a call whose options it is attached to.
+    pub fn around<T>(self, call: impl FnOnce() -> T) -> T {
+        if let Self::Tasks(trace) = self { trace.record(call) } else { call() }
+    }
+}
+
+fn probed<'py>(
+    given: [&Object<'py>; 3],
+    options: &Bound<'py, PyDict>,
+    gradients: Option<[Object<'py>; 3]>,
+    probe: Probe<'_>,
+) -> PyResult<Object<'py>> {
+    let (Inputs { q, k, v }, settings) =
+        (Inputs::borrow(given[0], given[1], given[2])?, Settings::read(options)?);
     let (queries, stored_keys, values) = (q.view()?, k.view()?, v.view()?);
     let mut result = settings.with_options(|options| {
-        let options = if timed { options.profile(&profile) } else { options };
+        let options = probe.attach(options);
         let shape = eaves::output_shape(&queries, &stored_keys, &values, &options).map_err(to_python)?;
         let results = Results::new(&q, &shape, &settings, gradients.is_some())?;
         results.fill(&q, keys(&k, &settings), options, settings.threads, |outputs, options| {
-            eaves::attention(&queries, &stored_keys, &values, outputs, options)
+            probe.around(|| eaves::attention(&queries, &stored_keys, &values, outputs, options))
         })
     })?;
-    if let (Some([d_q, d_k, d_v]), [q, k, v]) = (gradients, given) {
+    if let (Some([d_q, d_k, d_v]), [q, k, v]) = (gradients, given.map(Clone::clone)) {
         let stats;
         (result, stats) = result.extract()?;
         let (saved, targets) = ([q, k, v, result.clone(), stats], [Some(d_q), Some(d_k), Some(d_v), None]);
-        let extra = if timed { Extra::Profile(&profile) } else { Extra::None };
-        differentiate(saved, &result, None, options, targets, false, extra)?;
+        differentiate(saved, &result, None, options, targets, false, Extra::Probe(probe))?;
     }
-    let loops = profile.loops().into_iter();
-    Ok((result, loops.map(|x| (x.name, x.seconds, x.operations, x.array_bytes, x.scratch_bytes)).collect()))
+    Ok(result)
 }

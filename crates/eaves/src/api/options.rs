@@ -1,7 +1,7 @@
 //! Everything about a call other than its main arrays.
 
 use crate::base::{Result, View};
-use crate::exec::{Executor, Team, Threading};
+use crate::exec::{Executor, Team, Threading, Trace};
 use crate::isa::{AnyIsa, Backend, Choice, Kernel};
 use crate::kernel::Profile;
 use crate::spec::{AnyScoreFunction, Compute, MaskFunction, ScoreFunction, Variant};
@@ -214,6 +214,13 @@ impl<'a> Options<'a> {
     #[doc(hidden)]
     pub fn profile(self, profile: &'a Profile) -> Self {
         Self { profile: Some(profile), ..self }
+    }
+
+    /// Times each task of a call in `trace`, on the calling thread.
+    #[doc(hidden)]
+    pub fn trace(mut self, trace: &'a Trace) -> Self {
+        self.threading.trace = Some(trace);
+        self
     }
 
     pub(super) fn choice(&self) -> Result<Choice> {

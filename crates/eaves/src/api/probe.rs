@@ -1,10 +1,13 @@
 //! The parts of a roofline: timers for a call's loops, and loads that show the machine's ceilings, for a
 //! caller to time, as it may the microkernels. The ceilings' loads honour the options' back end, threads and executor.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use super::Options;
 use crate::base::{Error, Result, Rows, Tensor, View, ensure, error};
+pub use crate::exec::{Region, Trace};
 use crate::isa::{Choice, Product};
 pub use crate::isa::{Load, microkernels};
 pub use crate::kernel::{LoopTotal, Profile};
@@ -64,6 +67,58 @@ pub fn read(a: &View<'_>, b: &View<'_>, passes: u64, options: &Options<'_>) -> R
         std::hint::black_box(routines.read_through(&lists[0], &lists[1], passes));
         Ok(())
     })
+}
+
+/// What it costs to share work between two threads, in seconds.
+#[derive(Clone, Copy, Debug)]
+pub struct SharingCosts {
+    /// From the fork until the calling thread starts its first task, and until the other does.
+    pub fork: f64,
+    /// See [`fork`](Self::fork).
+    pub wake: f64,
+    /// From the end of the last task to the return.
+    pub join: f64,
+    /// For a thread to get a cache line that the other has written, as a steal must.
+    pub steal: f64,
+    /// For a thread to take a task that no other wants.
+    pub task: f64,
+}
+
+/// Measures them once, after the threads have had nothing to do for `idle`.
+pub fn sharing_costs(idle: Duration, options: &Options<'_>) -> Result<SharingCosts> {
+    const TURNS: usize = 200;
+    const PATIENCE: Duration = Duration::from_secs(1);
+    let (team, turn, times) = (options.team()?, AtomicUsize::new(0), [const { Mutex::new([0.0; 3]) }; 2]);
+    let start = Instant::now();
+    team.alone().for_each(TURNS, &|_, _| Ok(()))?;
+    let task = start.elapsed().as_secs_f64() / TURNS as f64;
+    team.for_each(2, &|_, _| Ok(()))?;
+    let start = Instant::now();
+    while start.elapsed() < idle {}
+
+    let start = Instant::now();
+    let now = || start.elapsed().as_secs_f64();
+    team.for_each(2, &|index, _| {
+        let (entered, mut met) = (now(), 0.0);
+        for own in (index..TURNS).step_by(2) {
+            while !(0..1000).any(|_| turn.load(Relaxed) == own) {
+                ensure!(
+                    start.elapsed() < PATIENCE,
+                    Value,
+                    "measuring this needs two threads that run at once"
+                );
+            }
+            met = if own == 2 + index { now() } else { met };
+            turn.store(own + 1, Relaxed);
+        }
+        *times[index].lock().unwrap_or_else(PoisonError::into_inner) = [entered, met, now()];
+        Ok(())
+    })?;
+    let returned = now();
+    let [[first, met, _], [second, _, ended]] =
+        times.map(|own| own.into_inner().unwrap_or_else(PoisonError::into_inner));
+    let steal = (ended - met) / (TURNS - 3) as f64;
+    Ok(SharingCosts { fork: first.min(second), wake: first.max(second), join: returned - ended, steal, task })
 }
 
 fn not_dense() -> Error {

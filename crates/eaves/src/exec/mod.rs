@@ -5,12 +5,17 @@ mod pool;
 mod room;
 mod scratch;
 mod team;
+mod trace;
 
 pub(crate) use float_state::with_float_state;
 pub(crate) use room::Room;
 pub(crate) use scratch::{Scratch, workspace};
 pub use team::default_threads;
 pub(crate) use team::{Team, Threading, threads_worth_waking};
+pub use trace::{Region, Trace};
+
+/// Runs the task with this index.
+type TaskBody<'t> = dyn Fn(usize, &mut Scratch) -> crate::base::Result<()> + Sync + 't;
 
 /// A host's thread pool. eaves's tasks never wait for each other, so any schedule works.
 pub trait Executor: Sync {

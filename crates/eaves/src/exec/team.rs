@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::{Executor, Scratch, pool, with_float_state};
+use super::{Executor, Scratch, Trace, pool, with_float_state};
 use crate::base::{Result, ensure, error};
 
 const MOST_THREADS: usize = 1024;
@@ -44,6 +44,7 @@ pub(crate) struct Threading<'a> {
     pub threads: Option<usize>,
     pub executor: Option<&'a dyn Executor>,
     pub interrupt: Option<&'a (dyn Fn() -> bool + Sync)>,
+    pub trace: Option<&'a Trace>,
 }
 
 /// The threads of one call, and how they are to behave.
@@ -52,6 +53,7 @@ pub(crate) struct Team<'a> {
     pub threads: usize,
     executor: Option<&'a dyn Executor>,
     flush_denormals: bool,
+    trace: Option<&'a Trace>,
     interrupt: Option<&'a (dyn Fn() -> bool + Sync)>,
 }
 
@@ -62,7 +64,7 @@ impl<'a> Team<'a> {
             asked.executor.map_or_else(pool::available_threads, |executor| executor.threads().max(1));
         let threads = asked.threads.unwrap_or(offered).min(thread_cap()?);
         let executor = asked.executor.filter(|_| threads <= offered);
-        Ok(Self { threads, executor, flush_denormals, interrupt: asked.interrupt })
+        Ok(Self { threads, executor, flush_denormals, trace: asked.trace, interrupt: asked.interrupt })
     }
 
     /// The part of the team that is worth waking for this many multiply-adds.
@@ -114,6 +116,9 @@ impl<'a> Team<'a> {
         tasks: usize,
         task: &(dyn Fn(usize, &mut Scratch) -> Result<()> + Sync),
     ) -> Result<()> {
+        if let Some(trace) = self.trace {
+            return trace.run(tasks, self.threads.min(tasks), self.flush_denormals, task);
+        }
         let next = AtomicUsize::new(0);
         let failure = Mutex::new(None);
         while next.load(Relaxed) < tasks {
@@ -175,7 +180,7 @@ mod tests {
     #[test]
     fn a_panic_in_a_task_comes_out_on_the_calling_thread() {
         for executor in [None, Some(&Host as &dyn Executor)] {
-            let team = Team { threads: 2, executor, flush_denormals: true, interrupt: None };
+            let team = Team { threads: 2, executor, flush_denormals: true, trace: None, interrupt: None };
             let task = |index, _: &mut Scratch| if index == 3 { panic!("in a task") } else { Ok(()) };
             let panic = catch_unwind(AssertUnwindSafe(|| team.for_each(8, &task))).unwrap_err();
             assert_eq!(panic.downcast_ref(), Some(&"in a task"));

@@ -1,0 +1,171 @@
+"""Replays the planner's tasks on more cores than this machine has.
+
+Each call is planned for the simulated threads, and its tasks then run one by one on this thread, which times
+them and the serial stretches between them. The replay hands them out as eaves does, with this machine's costs
+for waking, stealing and joining. All cores share one memory of a stated bandwidth.
+
+It knows nothing of NUMA, of clocks that fall as more cores work, or of what a larger cache would hold.
+"""
+
+import argparse
+import heapq
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from eaves import _native
+from eaves._bench.inputs import make_inputs, obstacle
+from eaves._bench.peers.ours import attention_arguments
+from eaves._bench.workloads import WORKLOADS, Workload
+
+SLOW_SPEED = 0.4  # of an efficiency core, beside a performance core
+LONG_SECONDS = 0.005
+ASLEEP_MICROSECONDS = 2000
+LOADS_AT_ONCE = 8  # of cache lines that do not depend on each other
+
+
+@dataclass(frozen=True)
+class Costs:
+    """In seconds, between two threads; see `probe::SharingCosts`."""
+
+    fork: float
+    wake: float
+    join: float
+    steal: float
+    task: float
+
+    @classmethod
+    def measure(cls, idle_microseconds: int) -> "Costs":
+        samples = [_native.sharing_costs(idle_microseconds) for _ in range(201)]
+        return cls(*map(statistics.median, zip(*samples, strict=True)))
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {seconds * 1e6:.2f}" for name, seconds in vars(self).items()) + " us"
+
+
+@dataclass(frozen=True)
+class Region:
+    """See `probe::Region`."""
+
+    serial_seconds: float
+    workers: int
+    seconds: Sequence[float]
+
+
+@dataclass(frozen=True)
+class Machine:
+    speeds: Sequence[float]  # of each core, beside this one
+    bytes_per_second: float
+    spinning: Costs
+    asleep: Costs | None = None  # if the workers sleep when a call begins
+
+    def ideal(self, one_thread_seconds: float, size: int) -> float:
+        return max(one_thread_seconds / sum(self.speeds), size / self.bytes_per_second)
+
+    def replay(self, regions: Sequence[Region], size: int) -> float:
+        """The seconds of a call that moves `size` bytes, of which each task has a share by its time."""
+        memory_share = size / self.bytes_per_second / sum(sum(region.seconds) for region in regions)
+        total, asleep = 0.0, self.asleep
+        for region in regions:
+            total += region.serial_seconds
+            if region.workers > 1:
+                total += self._share(region, self._starts(region.workers, asleep), memory_share)
+                asleep = None
+            else:
+                total += sum(region.seconds)
+        return total
+
+    def _starts(self, workers: int, asleep: Costs | None) -> list[float]:
+        """The caller offers the job to one worker after another."""
+        costs = asleep or self.spinning
+        return [costs.fork * (workers - 1), *(costs.wake + costs.fork * i for i in range(workers - 1))]
+
+    def _share(self, region: Region, starts: Sequence[float], memory_share: float) -> float:
+        costs, free = self.spinning, sorted((start, worker) for worker, start in enumerate(starts))
+        counter_free = memory_free = end = 0.0
+        for seconds in region.seconds:
+            now, worker = heapq.heappop(free)
+            now = counter_free = max(now, counter_free) + costs.steal
+            memory_free = max(memory_free, now) + seconds * memory_share
+            now = max(now + costs.task + seconds / self.speeds[worker], memory_free)
+            end = max(end, now)
+            heapq.heappush(free, (now, worker))
+        return max(end, starts[0]) + costs.join + math.ceil(region.workers / LOADS_AT_ONCE) * costs.steal
+
+
+def typical(traces: Sequence[Sequence[Region]]) -> list[Region]:
+    """The median of each time in several traces of one call."""
+    return [
+        replace(
+            alike[0],
+            serial_seconds=statistics.median(region.serial_seconds for region in alike),
+            seconds=[statistics.median(x) for x in zip(*(region.seconds for region in alike), strict=True)],
+        )
+        for alike in zip(*traces, strict=True)
+    ]
+
+
+def observe(w: Workload, counts: Sequence[int], rounds: int) -> tuple[dict[int, list[Region]], float]:
+    """The trace for each count of threads, and the real time on two, all taken in turns."""
+    q, k, v, options = attention_arguments(w, make_inputs(w), 2)
+    options, gradients = options | {"seed": 0}, [x.detach().clone() for x in (q, k, v)] if w.train else None
+    traces: dict[int, list[list[Region]]] = {count: [] for count in counts}
+    real = []
+    for _ in range(rounds):
+        for count, own in traces.items():
+            regions = _native.trace(q, k, v, options | {"threads": count}, gradients)
+            own.append([Region(*fields) for fields in regions])
+        _native.profile(q, k, v, options, False, gradients)  # wakes the other core
+        start = time.perf_counter()
+        _native.profile(q, k, v, options, False, gradients)
+        real.append(time.perf_counter() - start)
+    return {count: typical(own) for count, own in traces.items()}, statistics.median(real)
+
+
+def row(w: Workload, machine: Machine, rounds: int) -> list[str] | None:
+    count, size = len(machine.speeds), w.least_bytes()
+    traces, real = observe(w, [1, 2, count], rounds)
+    awake = replace(machine, asleep=None)
+    if (alone := awake.replay(traces[1], size)) < LONG_SECONDS:
+        return None
+    mixed = replace(awake, speeds=[1.0] * (count // 2) + [SLOW_SPEED] * (count - count // 2))
+    return [
+        w.name,
+        f"{alone * 1e3:.1f} ms",
+        f"{awake.replay(traces[2], size) / real - 1:+.0%}",
+        str(sum(len(region.seconds) for region in traces[count])),
+        f"{sum(region.serial_seconds for region in traces[count]) * 1e6:.0f} us",
+        f"{sum(sum(region.seconds) for region in traces[count]) / alone:.2f}",
+        *(f"{x.ideal(alone, size) / x.replay(traces[count], size):.0%}" for x in (awake, mixed, machine)),
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help="of `eaves bench --list`; default: all")
+    parser.add_argument("--threads", type=int, default=64)
+    parser.add_argument("--bandwidth", type=float, default=400, help="of the memory, in GB/s")
+    parser.add_argument("--rounds", type=int, default=15)
+    args = parser.parse_args()
+    known = {name: w for name, w in WORKLOADS.items() if not w.flex and not obstacle(w)}
+    if unknown := set(args.names) - set(known):
+        parser.error(f"cannot simulate {', '.join(sorted(unknown))}; choose from {', '.join(known)}")
+    if min(args.threads, args.bandwidth, args.rounds) <= 0:
+        parser.error("--threads, --bandwidth and --rounds must be positive")
+
+    spinning, asleep = Costs.measure(0), Costs.measure(ASLEEP_MICROSECONDS)
+    machine = Machine([1.0] * args.threads, args.bandwidth * 1e9, spinning, asleep)
+    print(
+        f"Simulated: {args.threads} threads, {args.bandwidth:g} GB/s\nspinning: {spinning}\nasleep: {asleep}\n"
+    )
+    columns = ["one thread", "error on two", "tasks", "serial", "work", "of ideal", "half slow", "from sleep"]
+    print("| workload |", " | ".join(columns), "|\n|---|" + "---:|" * len(columns))
+    for name in args.names or known:
+        if cells := row(known[name], machine, args.rounds):
+            print("|", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
