@@ -12,6 +12,7 @@ import heapq
 import math
 import statistics
 import time
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -47,11 +48,12 @@ class Costs:
 
 @dataclass(frozen=True)
 class Region:
-    """See `probe::Region`."""
+    """See `probe::TracedRegion`."""
 
     serial_seconds: float
-    workers: int
+    ranges: Sequence[Sequence[int]]
     seconds: Sequence[float]
+    after: Sequence[Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -70,29 +72,46 @@ class Machine:
         total, asleep = 0.0, self.asleep
         for region in regions:
             total += region.serial_seconds
-            if region.workers > 1:
-                total += self._share(region, self._starts(region.workers, asleep), memory_share)
+            if len(region.ranges) > 1:
+                total += self._share(region, self._starts(len(region.ranges), asleep), memory_share)
                 asleep = None
             else:
                 total += sum(region.seconds)
         return total
 
     def _starts(self, workers: int, asleep: Costs | None) -> list[float]:
-        """The caller offers the job to one worker after another."""
-        costs = asleep or self.spinning
-        return [costs.fork * (workers - 1), *(costs.wake + costs.fork * i for i in range(workers - 1))]
+        """The system wakes sleepers one after another. Spinning ones get the ticket from each other's caches."""
+        if asleep:
+            return [asleep.fork * (workers - 1), *(asleep.wake + asleep.fork * i for i in range(workers - 1))]
+        costs = self.spinning
+        return [costs.fork, *(costs.wake + costs.steal * math.log2(i) for i in range(1, workers))]
 
     def _share(self, region: Region, starts: Sequence[float], memory_share: float) -> float:
-        costs, free = self.spinning, sorted((start, worker) for worker, start in enumerate(starts))
-        counter_free = memory_free = end = 0.0
-        for seconds in region.seconds:
+        """Follows `Queue::take`: a worker's own next task, or else the nearest one that can start."""
+        costs, queues = self.spinning, [deque(tasks) for tasks in region.ranges]
+        free = sorted((start, worker) for worker, start in enumerate(starts))
+        ends, memory_free, last = [math.inf] * len(region.seconds), 0.0, 0.0
+
+        def can_start(task: int, now: float) -> bool:
+            return not region.after or all(ends[x] <= now for x in region.after[task] if x < len(ends))
+
+        while free:
             now, worker = heapq.heappop(free)
-            now = counter_free = max(now, counter_free) + costs.steal
-            memory_free = max(memory_free, now) + seconds * memory_share
-            now = max(now + costs.task + seconds / self.speeds[worker], memory_free)
-            end = max(end, now)
-            heapq.heappush(free, (now, worker))
-        return max(end, starts[0]) + costs.join + math.ceil(region.workers / LOADS_AT_ONCE) * costs.steal
+            in_order = enumerate(queues[worker:] + queues[:worker])
+            distance, queue = next(((i, x) for i, x in in_order if x and can_start(x[0], now)), (0, None))
+            if queue:
+                task = queue.popleft()
+                now += costs.task + costs.steal * (distance / LOADS_AT_ONCE + (distance > 0))
+                now += 2 * costs.steal * bool(region.after)
+                memory_free = max(memory_free, now) + region.seconds[task] * memory_share
+                ends[task] = max(now + region.seconds[task] / self.speeds[worker], memory_free)
+                heapq.heappush(free, (ends[task], worker))
+            elif any(queues):
+                heapq.heappush(free, (min(end for end in ends if end > now), worker))
+            else:
+                last = now if worker == 0 or now > starts[worker] else last  # none waits for a late one
+        # The last worker looks at every range, and the caller at every worker's mark.
+        return last + costs.join + 2 * costs.steal * (len(queues) - 2) / LOADS_AT_ONCE
 
 
 def typical(traces: Sequence[Sequence[Region]]) -> list[Region]:

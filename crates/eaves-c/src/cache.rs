@@ -129,6 +129,24 @@ pub unsafe extern "C" fn eaves_cache_append(
     })
 }
 
+/// As `eaves_cache_append`, which runs on the calling thread, but on several. That pays for a prompt. Of the options,
+/// only `threads`, `executor` and `should_stop` apply.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eaves_cache_append_with(
+    cache: Option<&mut Cache>,
+    k: *const Array,
+    v: *const Array,
+    counts: Integers,
+    options: *const Options,
+) -> Status {
+    // SAFETY: the header's rule for pointers.
+    guarded(|| unsafe {
+        let (cache, counts) = (&mut present(cache)?.0, list("counts", counts.data, counts.len)?);
+        let (k, v) = (input("k", k)?, input("v", v)?);
+        with_options(options, &mut |options| Ok(cache.append_with(&k, &v, counts, options)?))
+    })
+}
+
 /// As `eaves_cache_append`, but bit for bit from what `eaves_cache_read_stored` gave, in a cache of the same type,
 /// scales, rotation and centres.
 #[unsafe(no_mangle)]

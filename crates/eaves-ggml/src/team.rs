@@ -5,8 +5,8 @@
 //! are inside a region, so a late thread holds up nothing. All of them spin, as they do between ggml's own operations.
 
 use std::sync::RwLock;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use eaves::Executor;
 
@@ -26,15 +26,26 @@ pub struct Team {
 }
 
 struct Region<'a> {
-    next: AtomicUsize,
-    workers: usize,
+    /// Whether each worker has been taken by a thread.
+    taken: Vec<Apart>,
     work: &'a (dyn Fn(usize) + Sync),
 }
 
+/// Has a cache line to itself, so that 64 threads do not queue for one.
+#[derive(Default)]
+#[repr(align(64))]
+struct Apart(AtomicBool);
+
 impl Region<'_> {
-    fn join(&self) {
-        let indices = std::iter::repeat_with(|| self.next.fetch_add(1, Relaxed));
-        indices.take_while(|&index| index < self.workers).for_each(self.work);
+    /// A thread is the worker of its own number, which keeps it on the same keys from token to token. The leader then takes
+    /// those whose thread has not come.
+    fn join(&self, thread: usize) {
+        for worker in thread..self.taken.len().min(if thread == 0 { usize::MAX } else { thread + 1 }) {
+            let Apart(taken) = &self.taken[worker];
+            if !taken.load(Relaxed) && !taken.swap(true, Relaxed) {
+                (self.work)(worker);
+            }
+        }
     }
 }
 
@@ -69,7 +80,7 @@ impl Team {
         }) {
             joined = open;
             if let Ok(Some(region)) = self.region.read().as_deref() {
-                region.join();
+                region.join(thread);
             }
         }
     }
@@ -100,14 +111,17 @@ impl Executor for Leader<'_> {
             }
         }
 
-        let region = Region { next: AtomicUsize::new(0), workers, work };
-        let _closing = (workers > 1).then(|| {
+        if workers <= 1 {
+            return (0..workers).for_each(work);
+        }
+        let region = Region { taken: (0..workers).map(|_| Apart::default()).collect(), work };
+        let _closing = {
             // SAFETY: the guard takes the reference back under the write lock, before the region ends.
             self.team.set_region(Some(unsafe {
                 std::mem::transmute::<&Region<'_>, &'static Region<'static>>(&region)
             }));
             Closing(self.team)
-        });
-        region.join();
+        };
+        region.join(0);
     }
 }

@@ -48,7 +48,11 @@ pub fn run<T: Send>(
 
 /// Chooses torch's threads where they work. The count defaults to torch's whenever torch is loaded.
 #[inline(never)]
-fn with_threads<'a>(py: Python<'_>, options: Options<'a>, threads: Option<usize>) -> PyResult<Options<'a>> {
+pub fn with_threads<'a>(
+    py: Python<'_>,
+    options: Options<'a>,
+    threads: Option<usize>,
+) -> PyResult<Options<'a>> {
     let (options, threads) = match Torch::loaded(py)? {
         Some(torch) => match torch.executor() {
             Some(executor) => (options.executor(executor), threads),

@@ -44,14 +44,14 @@ mod kernel;
 // The choice of kernel, and tasks cut by their cost.
 mod plan;
 
-// Executors, the own pool, scratch memory and the floating-point state.
-mod exec;
-
 // Which keys each query sees: bands, block masks, and summaries of dense masks.
 mod mask;
 
 // The formats of keys and values, and where they lie.
 mod kv;
+
+// Executors, the own pool, scratch memory and the floating-point state.
+mod exec;
 
 // The kernels and back ends, their detection, and the microkernels as compiled for each.
 mod isa;

@@ -66,8 +66,8 @@ impl Cache {
         let counts = counts.map(|counts| Numbers::read_flat("counts", &counts, integer)).transpose()?;
         let (keys, values) = (k.view()?, v.view()?);
         let counts = counts.as_ref().map(Numbers::values);
-        let work = k.elements().saturating_add(v.elements());
-        self.shared.change(py, work, |cache| cache.append(&keys, &values, counts))
+        let (work, options) = append_options(&k, &v)?;
+        self.shared.change(py, work, |cache| cache.append_with(&keys, &values, counts, &options))
     }
 
     /// Appends rows of bytes, as `read_stored` gives them.
@@ -91,8 +91,8 @@ impl Cache {
             return Ok(None);
         }
         let (keys, values) = (k.view()?, v.view()?);
-        let work = k.elements().saturating_add(v.elements());
-        self.shared.change(py, work, |cache| cache.append(&keys, &values, None))?;
+        let (work, options) = append_options(&k, &v)?;
+        self.shared.change(py, work, |cache| cache.append_with(&keys, &values, None, &options))?;
         Ok(Some(k.size_from_end(2)))
     }
 
@@ -225,4 +225,10 @@ impl Cache {
     fn nbytes(&self, py: Python<'_>) -> PyResult<usize> {
         Ok(self.shared.snapshot(py)?.bytes())
     }
+}
+
+/// The elements of an append, and its threads. It has no interrupt check, since it holds the cache's lock.
+fn append_options(k: &Array<'_>, v: &Array<'_>) -> PyResult<(usize, Options<'static>)> {
+    let options = host::with_threads(k.object().py(), Options::new(), None)?;
+    Ok((k.elements().saturating_add(v.elements()), options))
 }

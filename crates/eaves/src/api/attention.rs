@@ -1,11 +1,11 @@
 //! The forward call.
 
 use super::Options;
-use super::call::{Call, Summaries};
+use super::call::{Call, Planned};
 use crate::base::{Real, Result, View, ViewMut};
+use crate::exec::Tasks;
 use crate::isa::{Isa, with_isa};
-use crate::kernel::{Forward, Inputs, Targets};
-use crate::plan::{Schedule, Task};
+use crate::kernel::{Forward, Targets};
 use crate::spec::check_per_row_type;
 
 /// Where [`attention`] writes. A [`ViewMut`] converts into one that takes just the main output.
@@ -83,7 +83,7 @@ fn attend(
 
 impl<'a> Call<'a> {
     /// Plans the call, unless that has been done, and runs it.
-    pub fn attend(&self, outputs: &'a Outputs<'_>, plan: Option<(&Summaries, &Schedule)>) -> Result<()> {
+    pub fn attend(&self, outputs: &'a Outputs<'_>, plan: Option<&Planned>) -> Result<()> {
         let per_row = |name, view: &'a Option<ViewMut<'_>>, width| {
             let check = |view: &'a ViewMut<'_>| {
                 check_per_row_type(name, view.dtype(), self.spec.is_double())?;
@@ -104,40 +104,23 @@ impl<'a> Call<'a> {
             return Ok(());
         }
 
-        let (own_summaries, own_schedule);
-        let (summaries, schedule) = match plan {
-            Some(plan) => plan,
-            None => {
-                own_summaries = self.summarise_for_data(&[])?;
-                own_schedule = self.schedule(&own_summaries)?;
-                (&own_summaries, &own_schedule)
-            }
-        };
-        with_isa!(self.isa, |isa| self.run(isa, self.inputs(summaries), schedule, &targets))
+        // Lists change the bits, so a plan serves only a call that would have had the same ones.
+        if let Some(plan) = plan.filter(|plan| plan.may_gather == self.may_gather()) {
+            return with_isa!(self.isa, |isa| self.run(isa, plan, &targets));
+        }
+        // `?` would copy the plan.
+        match self.plan(true) {
+            Ok(ref plan) => with_isa!(self.isa, |isa| self.run(isa, plan, &targets)),
+            Err(error) => Err(error),
+        }
     }
 
-    fn run<T: Real>(
-        &self,
-        isa: &'static Isa<T>,
-        inputs: Inputs<'_>,
-        schedule: &Schedule,
-        targets: &Targets<'_>,
-    ) -> Result<()> {
-        let team = self.team.sized_for(schedule.work);
-        let run_tasks = |schedule: &Schedule, long_tasks: &[Task]| {
-            let forward = Forward::new(isa, inputs, schedule, targets, self.options.profile)?;
-            team.for_each(long_tasks.len() + schedule.tasks.len(), &|index, scratch| {
-                let task = long_tasks.get(index).unwrap_or_else(|| &schedule.tasks[index - long_tasks.len()]);
-                // SAFETY: the task is this schedule's, and `for_each` runs each index once.
-                unsafe { forward.run(task, scratch) }
-            })
-        };
-        if !team.is_interruptible() {
-            return run_tasks(schedule, &schedule.long_tasks);
-        }
-        run_tasks(schedule, &[])?;
-        team.sequentially(schedule.long_tasks.len(), &|index| {
-            run_tasks(&schedule.by_chunks(inputs.mask, index)?, &[])
+    fn run<T: Real>(&self, isa: &'static Isa<T>, plan: &Planned, targets: &Targets<'_>) -> Result<()> {
+        let (inputs, schedule) = (self.inputs(&plan.summaries, &plan.gathered), &plan.schedule);
+        let forward = Forward::new(isa, inputs, schedule, targets, self.options.profile)?;
+        self.team.sized_for(schedule.work).run(Tasks::Runs(&schedule.runs), &|index, scratch| {
+            // SAFETY: the task is this schedule's, and `run` runs each index once.
+            unsafe { forward.run(&schedule.tasks[index], scratch) }
         })
     }
 }

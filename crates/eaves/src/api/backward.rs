@@ -6,12 +6,12 @@ use super::call::{Call, Summaries};
 use super::copy::fill;
 use super::{Gradients, Options, Outputs, Saved};
 use crate::base::{
-    OrderedSum, Real, Result, SparseSum, Tensor, TensorMut, View, ViewMut, check_apart, ensure, error, filled,
+    OrderedSum, Real, Result, SparseSum, Tensor, TensorMut, View, ViewMut, check_apart, ensure, error,
 };
 use crate::exec::Team;
 use crate::isa::{Isa, with_isa};
 use crate::kernel::{Backward, GradientBuffers, SavedTensors};
-use crate::plan::{Method, Rounds, Sharing};
+use crate::plan::{Method, Rounds, Sharing, Stages};
 use crate::spec::{Compute, check_like, check_per_row_type};
 
 /// The gradients of [`attention`](crate::attention), given the options of the forward call, its dropout
@@ -41,8 +41,8 @@ impl<'a> Call<'a> {
         let summaries = match summaries {
             Some(summaries) => summaries,
             None => {
-                own_summaries =
-                    self.summarise_for_data(&[Some(saved.out), Some(saved.d_out), saved.d_lse])?;
+                own_summaries = self
+                    .hide_low_bias(self.summarise()?, &[Some(saved.out), Some(saved.d_out), saved.d_lse])?;
                 &own_summaries
             }
         };
@@ -64,11 +64,11 @@ impl<'a> Call<'a> {
         let call = Call::new(saved.q, saved.k, saved.v, &options);
         let call = call.as_ref().map_err(Clone::clone)?;
         let shapes = [saved.out.shape(), saved.stats.shape()];
-        let [out, stats] = shapes.map(|shape| filled(shape.iter().product(), 0_f32));
+        let [out, stats] = shapes.map(|shape| self.team.zeros::<f32>(shape.iter().product()));
         let (mut out, mut stats) = (out?, stats?);
         let outputs =
             Outputs::new(ViewMut::new(&mut out, shapes[0])?).stats(ViewMut::new(&mut stats, shapes[1])?);
-        call.attend(&outputs, Some((summaries, &call.schedule(summaries)?)))?;
+        call.attend(&outputs, None)?;
         drop(outputs);
         let (out, stats) = (View::new(&out, shapes[0])?, View::new(&stats, shapes[1])?);
         call.backward(&Saved { out: &out, stats: &stats, ..*saved }, gradients, Some(summaries))
@@ -143,7 +143,7 @@ impl<'a> Call<'a> {
             if T::is(gradient.dtype()) && Tensor::whole(gradient.view()).has_dense_rows() {
                 fill(gradient, None, isa, self.team)?;
             } else {
-                *buffer = filled(gradient.shape().iter().product(), T::ZERO)?;
+                *buffer = self.team.zeros(gradient.shape().iter().product())?;
                 *staged = Some(ViewMut::new(buffer, gradient.shape())?);
             }
         }
@@ -152,7 +152,7 @@ impl<'a> Call<'a> {
         let backward = Backward {
             isa,
             geometry: &self.geometry,
-            inputs: self.inputs(summaries),
+            inputs: self.inputs(summaries, &[]),
             saved,
             gradients: &by_blocks,
             profile: self.options.profile,
@@ -187,23 +187,21 @@ impl<'a> Call<'a> {
         let count = parameters.as_ref().map(|sums| sums.len());
         let sums = Mutex::new(OrderedSum::new(parameters.unwrap_or_default()));
         let sums = || sums.lock().unwrap_or_else(PoisonError::into_inner);
-        team.sequentially(
-            if wanted().next().is_some() || count.is_some() { rounds.count } else { 0 },
-            &|round| {
-                let blocks = rounds.blocks(round)?;
-                sums().restart();
-                team.for_each(blocks.len(), &|index, scratch| {
-                    let mut own = SparseSum::new(count)?;
-                    // SAFETY: these are the blocks of one round, planned for these gradients, and `for_each` runs each once.
-                    unsafe { backward.run(&blocks[index], &mut own, scratch) }?;
-                    if own.is_wanted() {
-                        own.into_terms().and_then(|terms| sums().add(index, terms))
-                    } else {
-                        Ok(())
-                    }
-                })
-            },
-        )?;
+        if wanted().next().is_none() && count.is_none() {
+            return Ok(team);
+        }
+        let mut stages = Stages::new(&rounds, team.threads)?;
+        team.repeat(&mut || {
+            let stage = stages.next_stage()?;
+            sums().restart(count.map_or(0, |_| stage.blocks.len()))?;
+            team.at_most(stage.width).run(stage.tasks(), &|index, scratch| {
+                let mut own = SparseSum::new(count)?;
+                // SAFETY: the stage was planned for these gradients, and `run` runs each block once, after those that it names.
+                unsafe { backward.run(&stage.blocks[index], &mut own, scratch) }?;
+                if own.is_wanted() { own.into_terms().map(|terms| sums().add(index, terms)) } else { Ok(()) }
+            })?;
+            Ok(!stages.is_finished())
+        })?;
         Ok(team)
     }
 
@@ -218,8 +216,11 @@ impl<'a> Call<'a> {
     ) -> Result<()> {
         let spec = &self.spec;
         if let Some(gradient) = row_bias {
-            team.alone().for_each(spec.busy_items() * spec.heads, &|index, scratch| {
-                // SAFETY: one thread runs these in turn.
+            let distinct = gradient.layout().distinct();
+            let is_shared = distinct.items() < spec.items || distinct.heads() < spec.heads;
+            let team = if is_shared { team.at_most(1) } else { team };
+            team.for_each(spec.busy_items() * spec.heads, &|index, scratch| {
+                // SAFETY: each head of each item has elements of its own, or else one thread runs these in turn.
                 unsafe {
                     backward.add_row_bias_gradient(
                         gradient,

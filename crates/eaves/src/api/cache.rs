@@ -10,7 +10,7 @@ use crate::base::{
     DType, Real, Result, Tensor, View, ViewMut, check_apart, check_room, collected, copied, ensure, error,
     filled,
 };
-use crate::exec::with_float_state;
+use crate::exec::{Team, with_float_state};
 use crate::isa::{AnyIsa, Isa, default_backend, with_isa};
 use crate::kv::{Counts, Format, PagedRows};
 use crate::spec::{AnyScoreFunction, LONGEST, Variant, WIDEST, check_like, check_scales, each};
@@ -19,7 +19,7 @@ use crate::spec::{AnyScoreFunction, LONGEST, Variant, WIDEST, check_like, check_
 const MOST_ITEMS: usize = 1 << 24;
 
 /// Stores rows in one half.
-type Write = dyn Fn(&mut PagedRows, &Tensor<'_>, Counts<'_>) -> Result<()>;
+type Write<'w> = dyn Fn(&mut PagedRows, &Tensor<'_>, Counts<'_>) -> Result<()> + 'w;
 
 /// The keys and values of a batch of sequences, in pages, so that growing copies nothing.
 ///
@@ -213,15 +213,29 @@ impl KvCache {
 
     /// Adds tokens, `[B, Hkv, n, width]`, after each item's last. With `counts`, only that many of each item's
     /// are added. A finite number beyond the stored type's range is an error, and any other stays not finite.
+    ///
+    /// It runs on the calling thread.
     pub fn append(&mut self, k: &View<'_>, v: &View<'_>, counts: Option<&[i64]>) -> Result<()> {
+        self.append_with(k, v, counts, &Options::new().threads(1))
+    }
+
+    /// [`append`](Self::append) on several threads, which pays for a prompt. Of the options, only the threads, the executor
+    /// and the interrupt check apply.
+    pub fn append_with(
+        &mut self,
+        k: &View<'_>,
+        v: &View<'_>,
+        counts: Option<&[i64]>,
+        options: &Options<'_>,
+    ) -> Result<()> {
         for ((name, half), view) in [("k", &self.k), ("v", &self.v)].into_iter().zip([k, v]) {
             check_new_tokens(name, view, half.dense_shape(0))?;
             check_like(name, view.form(), &half.dense_shape(k.shape()[2]))?;
         }
         let added = self.added(counts, k.shape()[2])?;
-        let write: &Write = &|half, rows, counts| {
-            converting(half.format, &mut |isa| with_isa!(isa, |isa| half.write(isa, rows, counts)))
-        };
+        let (isa, team) = (isa_for(self.k.format)?, Team::new(options.threading, false)?);
+        let write: &Write<'_> =
+            &|half, rows, counts| with_isa!(isa, |isa| half.write(isa, rows, counts, team));
         match self.recentered(k, &added)? {
             Some(mut moved) => moved.extend([k, v], &added, write).map(|()| *self = moved),
             None => self.extend([k, v], &added, write),
@@ -257,7 +271,8 @@ impl KvCache {
         let added = self.added(counts, tokens)?;
         let total = total(&added);
         ensure!(!packed || total == tokens, Value, "k packs {tokens} tokens, but counts add up to {total}");
-        self.extend([k, v], &added, &PagedRows::write_stored)
+        let team = Options::new().threads(1).team()?;
+        self.extend([k, v], &added, &|half, rows, counts| half.write_stored(rows, counts, team))
     }
 
     /// Both have the rank of the first.
@@ -289,7 +304,7 @@ impl KvCache {
     }
 
     /// Adds the tokens of two arrays whose shapes have been checked.
-    fn extend(&mut self, views: [&View<'_>; 2], added: &[usize], write: &Write) -> Result<()> {
+    fn extend(&mut self, views: [&View<'_>; 2], added: &[usize], write: &Write<'_>) -> Result<()> {
         let counts = Counts { held: &self.lengths, added, packed: views[0].shape().len() == 3 };
         // Until the lengths change, nothing written here can be seen.
         let written = [&mut self.k, &mut self.v]
@@ -335,7 +350,7 @@ impl KvCache {
         options: &Options<'_>,
     ) -> Result<()> {
         let ([keys_rotated, values_rotated], team) = (self.rotation(), options.team()?);
-        let room_for = |shape: &[usize]| filled(shape.iter().product(), T::ZERO);
+        let room_for = |shape: &[usize]| team.zeros::<T>(shape.iter().product());
         let (mut queries, rotated_q);
         let q = if keys_rotated {
             queries = room_for(q.shape())?;
@@ -490,9 +505,13 @@ fn check_new_tokens(name: &str, view: &View<'_>, [items, heads, _, width]: [usiz
     Ok(())
 }
 
+fn isa_for(format: Format) -> Result<AnyIsa> {
+    AnyIsa::new(default_backend()?, format.dtype() == DType::F64)
+}
+
 /// Runs `body` with the microkernels for a format, keeping denormals whatever the caller's state.
 fn converting(format: Format, body: &mut dyn FnMut(AnyIsa) -> Result<()>) -> Result<()> {
-    let (isa, mut result) = (AnyIsa::new(default_backend()?, format.dtype() == DType::F64)?, Ok(()));
+    let (isa, mut result) = (isa_for(format)?, Ok(()));
     with_float_state(false, &mut || result = body(isa));
     result
 }

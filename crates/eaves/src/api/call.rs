@@ -6,11 +6,20 @@ use crate::exec::Team;
 use crate::isa::{AnyIsa, Geometry};
 use crate::kernel::Inputs;
 use crate::kv::{Format, PagedRows, Source, check_pages};
-use crate::mask::{Mask, Summary, Terms};
-use crate::plan::{Schedule, Storage, summarise, summarise_blocks};
+use crate::mask::{Gathered, Mask, Summary, Terms};
+use crate::plan::{Schedule, Storage, gather, summarise, summarise_blocks};
 use crate::spec::{Forms, Spec, check_like};
 
 pub(super) type Summaries = Terms<Option<Summary>>;
+
+/// All that a forward call decides before it runs.
+pub(super) struct Planned {
+    pub summaries: Summaries,
+    /// What [`Call::may_gather`] said.
+    pub may_gather: bool,
+    pub gathered: Vec<Option<Gathered>>,
+    pub schedule: Schedule,
+}
 
 /// An array and its name in messages.
 pub(super) type Named<'a> = Option<(&'static str, &'a View<'a>)>;
@@ -128,17 +137,32 @@ impl<'a> Call<'a> {
         Ok(Terms { mask, bias: read(&self.dense.bias)? })
     }
 
-    pub fn schedule(&self, summaries: &Summaries) -> Result<Schedule> {
-        let storage = Storage { formats: self.formats, token_major: self.k.is_token_major() };
-        Schedule::new(self.inputs(summaries).mask, storage, &self.geometry, self.team.threads)
+    pub fn may_gather(&self) -> bool {
+        self.dense.present().next().is_some() && Gathered::suits(&self.spec)
     }
 
-    pub fn inputs<'s>(&'s self, summaries: &'s Summaries) -> Inputs<'s> {
+    /// With `for_data`, the plan holds only for these very queries, keys and values.
+    #[inline]
+    pub fn plan(&self, for_data: bool) -> Result<Planned> {
+        let (mut summaries, may_gather, mut gathered) = (self.summarise()?, self.may_gather(), Vec::new());
+        if may_gather {
+            gathered = gather(self.inputs(&summaries, &[]).mask, self.isa, self.team)?;
+        }
+        if for_data && gathered.is_empty() {
+            summaries = self.hide_low_bias(summaries, &[])?;
+        }
+        let storage = Storage { formats: self.formats, token_major: self.k.is_token_major() };
+        let mask = self.inputs(&summaries, &gathered).mask;
+        let schedule = Schedule::new(mask, storage, &self.geometry, self.team.threads)?;
+        Ok(Planned { summaries, may_gather, gathered, schedule })
+    }
+
+    pub fn inputs<'s>(&'s self, summaries: &'s Summaries, gathered: &'s [Option<Gathered>]) -> Inputs<'s> {
         Inputs {
             q: &self.q,
             k: &self.k,
             v: &self.v,
-            mask: Mask { spec: &self.spec, arrays: &self.dense, summaries },
+            mask: Mask { spec: &self.spec, arrays: &self.dense, summaries, gathered },
         }
     }
 

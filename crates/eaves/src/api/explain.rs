@@ -3,13 +3,13 @@
 use std::fmt;
 
 use super::Options;
-use super::call::Call;
+use super::call::{Call, Planned};
 use crate::base::{DType, Result, View, cut, ensure, overlap};
 use crate::isa::{Backend, KEY_TILE, Kernel, with_isa};
 use crate::kernel::scratch_bytes;
-use crate::mask::{Mask, Summary};
+use crate::mask::{Gathered, Mask, Summary};
 use crate::micro::DECODE_TILE;
-use crate::plan::Task;
+use crate::plan::{Schedule, Task};
 
 /// What a call would do. It prints as a short report.
 #[derive(Clone, Debug)]
@@ -64,9 +64,8 @@ pub fn explain(
 ) -> Result<Plan> {
     let call = Call::new(q, k, v, options)?;
     ensure!(out_dtype.is_wide_float(), Type, "out_dtype is {out_dtype}, but must be f32, bf16, f16 or f64");
-    let summaries = call.summarise()?;
-    let (mask, schedule) = (call.inputs(&summaries).mask, call.schedule(&summaries)?);
-    let tasks = || schedule.long_tasks.iter().chain(&schedule.tasks);
+    let Planned { summaries, gathered, schedule, .. } = call.plan(false)?;
+    let (mask, tasks) = (call.inputs(&summaries, &gathered).mask, || schedule.tasks.iter());
     let (count, decodes) = (tasks().count(), |task: &Task| task.method.decodes());
     let kernel = match (tasks().any(decodes), !tasks().all(decodes)) {
         (false, false) => "none",
@@ -74,7 +73,7 @@ pub fn explain(
         (false, true) => "prefill",
         (true, true) => "mixed",
     };
-    let real = if call.spec.is_double() { "f64" } else { "f32" };
+    let real = call.spec.real_dtype().name();
     let narrowest = tasks().map(|task| task.method.kernel).max_by_key(|kernel| kernel.product().per_lane());
     let narrowest: &Kernel = narrowest.unwrap_or(call.geometry.floats);
     let (compute, sum) = narrowest.product().type_names(real);
@@ -92,8 +91,9 @@ pub fn explain(
         threads,
         scratch_bytes: with_isa!(call.isa, |isa| scratch_bytes(isa, mask, &schedule, threads))
             + summaries.present().map(Summary::bytes).sum::<usize>()
+            + gathered.iter().flatten().map(Gathered::bytes).sum::<usize>()
             + count * size_of::<Task>(),
-        skipped: skipped(mask, call.isa.geometry().lanes, &mut tasks()),
+        skipped: skipped(mask, call.isa.geometry().lanes, &schedule),
         flush_denormals: !options.variant.keep_denormals,
         steps: vec![
             step("load q", q.dtype().name(), compute),
@@ -107,9 +107,9 @@ pub fn explain(
     })
 }
 
-fn skipped(mask: Mask<'_>, lanes: usize, tasks: &mut dyn Iterator<Item = &Task>) -> f64 {
+fn skipped(mask: Mask<'_>, lanes: usize, schedule: &Schedule) -> f64 {
     let (mut all, mut computed) = (0.0, 0.0);
-    for task in tasks {
+    for task in &schedule.tasks {
         let item = mask.item(task.item);
         let keys = if mask.spec.variant.varlen.is_some() { item.band.keys } else { mask.spec.keys };
         let tile = if task.method.decodes() { DECODE_TILE } else { KEY_TILE };
@@ -121,7 +121,7 @@ fn skipped(mask: Mask<'_>, lanes: usize, tasks: &mut dyn Iterator<Item = &Task>)
                 } else {
                     cut(overlap(&task.keys, &item.band.reach(strip.indices())), tile).size_hint().0
                 } as f64;
-            if task.split.as_ref().is_none_or(|split| split.own == split.siblings.start) {
+            if schedule.has_first_keys(task) {
                 all += alike * keys.div_ceil(tile) as f64;
             }
         }

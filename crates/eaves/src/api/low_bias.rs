@@ -19,9 +19,9 @@ const UNDERFLOW: f64 = 1000.0;
 const SAFE_MAGNITUDE: f64 = 1e12;
 
 impl Call<'_> {
-    /// [`summarise`](Self::summarise), for these very inputs. `others` are what else meets the weights.
-    pub fn summarise_for_data(&self, others: &[Option<&View<'_>>]) -> Result<Summaries> {
-        let mut summaries = self.summarise()?;
+    /// Sharpens the summaries for these very inputs. `others` are what else meets the weights.
+    #[inline]
+    pub fn hide_low_bias(&self, mut summaries: Summaries, others: &[Option<&View<'_>>]) -> Result<Summaries> {
         if let (None, Some(bias), Some(summary)) = (&self.dense.mask, &self.dense.bias, &summaries.bias)
             && summary.has_low_bias
             && self.may_hide_low_bias(bias, others)?

@@ -3,11 +3,10 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use super::call::{Call, Summaries};
+use super::call::{Call, Planned};
 use super::{Gradients, Options, Outputs, Saved};
 use crate::base::{Result, View, collected, ensure, push};
 use crate::isa::Kernel;
-use crate::plan::Schedule;
 use crate::spec::{Spec, Variant};
 
 /// A call's plan, made once and run on many inputs, as all the layers of a model do. It holds the tasks, and the
@@ -33,8 +32,7 @@ use crate::spec::{Spec, Variant};
 /// # Ok::<(), eaves::Error>(())
 /// ```
 pub struct Prepared<'a> {
-    summaries: Summaries,
-    schedule: Schedule,
+    plan: Planned,
     /// What [`visit_premises`] found.
     premises: Vec<Vec<i64>>,
     /// Keeps the mask and the bias from changing under their summaries. They are read only through a run's options.
@@ -45,9 +43,9 @@ impl<'a> Prepared<'a> {
     /// Checks and plans a call. Of q, k and v, only the shapes and types are used.
     pub fn new(q: &View<'_>, k: &View<'_>, v: &View<'_>, options: &Options<'a>) -> Result<Self> {
         let call = Call::new(q, k, v, options)?;
-        let (summaries, mut premises) = (call.summarise()?, Vec::new());
+        let (plan, mut premises) = (call.plan(false)?, Vec::new());
         visit_premises(&call, &mut |_, values| push(&mut premises, collected(values.map(Ok))?))?;
-        Ok(Self { schedule: call.schedule(&summaries)?, summaries, premises, borrow: PhantomData })
+        Ok(Self { plan, premises, borrow: PhantomData })
     }
 
     /// [`attention`](crate::attention) by this plan.
@@ -64,7 +62,7 @@ impl<'a> Prepared<'a> {
     ) -> Result<()> {
         let (outputs, call) = (outputs.into(), Call::new(q, k, v, options)?);
         self.check(&call)?;
-        call.attend(&outputs, Some((&self.summaries, &self.schedule)))
+        call.attend(&outputs, Some(&self.plan))
     }
 
     /// [`backward`](crate::backward) with this plan's summaries.
@@ -79,7 +77,7 @@ impl<'a> Prepared<'a> {
     ) -> Result<()> {
         let call = Call::new(saved.q, saved.k, saved.v, options)?;
         self.check(&call)?;
-        call.backward(saved, &mut gradients, Some(&self.summaries))
+        call.backward(saved, &mut gradients, Some(&self.plan.summaries))
     }
 
     fn check(&self, call: &Call<'_>) -> Result<()> {
@@ -154,7 +152,7 @@ fn visit_premises(call: &Call<'_>, visit: &mut Visitor<'_>) -> Result<()> {
 
 impl fmt::Debug for Prepared<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let tasks = self.schedule.tasks.len() + self.schedule.long_tasks.len();
+        let tasks = self.plan.schedule.tasks.len();
         f.debug_struct("Prepared").field("tasks", &tasks).finish_non_exhaustive()
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::Options;
 use crate::base::{Error, Result, Rows, Tensor, View, ensure, error};
-pub use crate::exec::{Region, Trace};
+pub use crate::exec::{Trace, TracedRegion};
 use crate::isa::{Choice, Product};
 pub use crate::isa::{Load, microkernels};
 pub use crate::kernel::{LoopTotal, Profile};
@@ -90,7 +90,7 @@ pub fn sharing_costs(idle: Duration, options: &Options<'_>) -> Result<SharingCos
     const PATIENCE: Duration = Duration::from_secs(1);
     let (team, turn, times) = (options.team()?, AtomicUsize::new(0), [const { Mutex::new([0.0; 3]) }; 2]);
     let start = Instant::now();
-    team.alone().for_each(TURNS, &|_, _| Ok(()))?;
+    team.at_most(1).for_each(TURNS, &|_, _| Ok(()))?;
     let task = start.elapsed().as_secs_f64() / TURNS as f64;
     team.for_each(2, &|_, _| Ok(()))?;
     let start = Instant::now();

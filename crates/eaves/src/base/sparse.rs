@@ -66,7 +66,7 @@ impl SparseSum {
 pub(crate) struct OrderedSum<'a> {
     sums: &'a mut [f64],
     next: usize,
-    waiting: Vec<(usize, Vec<Term>)>,
+    waiting: Vec<Option<Vec<Term>>>,
 }
 
 impl<'a> OrderedSum<'a> {
@@ -75,18 +75,18 @@ impl<'a> OrderedSum<'a> {
         Self { sums, next: 0, waiting: Vec::new() }
     }
 
-    /// The next task is number zero again.
-    pub fn restart(&mut self) {
-        self.next = 0;
+    /// This many tasks follow, numbered from zero again.
+    pub fn restart(&mut self, tasks: usize) -> Result<()> {
+        (self.next, self.waiting) = (0, filled(tasks, None)?);
+        Ok(())
     }
 
     /// `terms` must come from a [`SparseSum`] of this length.
-    pub fn add(&mut self, task: usize, terms: Vec<Term>) -> Result<()> {
-        push(&mut self.waiting, (task, terms))?;
-        while let Some(at) = self.waiting.iter().position(|(task, _)| *task == self.next) {
-            self.waiting.swap_remove(at).1.into_iter().for_each(|(index, term)| self.sums[index] += term);
+    pub fn add(&mut self, task: usize, terms: Vec<Term>) {
+        self.waiting[task] = Some(terms);
+        while let Some(terms) = self.waiting.get_mut(self.next).and_then(Option::take) {
+            terms.into_iter().for_each(|(index, term)| self.sums[index] += term);
             self.next += 1;
         }
-        Ok(())
     }
 }

@@ -1,35 +1,42 @@
 //! The threads that a call uses when its host brings none.
 //!
-//! Workers form a list that only grows, and each has one slot:
+//! A caller posts its job on a board, with a ticket that names the workers it wants. They all watch the same cache line, so
+//! one store starts those that spin, and one notification wakes those that sleep. A worker has the same index in each job,
+//! which keeps it on the same data from call to call.
 //!
 //! ```text
-//! null --caller offers--> job --worker accepts--> job | RUNNING --worker ends--> null
-//!                          '---caller withdraws--> null
+//! caller:  claim a board -> open its ticket -> work -> close the ticket -> wait for the marks to go -> free the board
+//! worker:  see an open ticket -> mark itself -> see that it is still open -> work -> unmark itself
 //! ```
 //!
-//! A caller only ever waits for a worker that is inside its job, so one that is busy, slow to wake
-//! or never started costs parallelism and nothing else. Concurrent callers share the same workers.
+//! Each mark has a line of its own, so no line is written by many workers. A caller only ever waits for a worker that is
+//! inside its job, so one that is busy, slow to wake or never started costs parallelism and nothing else.
 
-#[cfg(all(test, loom))]
-mod loom_sync;
+mod bell;
 #[cfg(all(test, loom))]
 mod loom_tests;
-#[cfg(not(all(test, loom)))]
-mod sync;
 
 use std::any::Any;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::{PoisonError, atomic};
-use std::{iter, ptr, thread};
+use std::time::Duration;
+use std::{ptr, thread};
 
-#[cfg(all(test, loom))]
-use loom_sync as sync;
-use sync::{AtomicPtr, AtomicUsize, Condvar, FIRST_WORKER, Mutex, WORKER_COUNT, spawn, spin_until};
+use super::sync::{AtomicPtr, AtomicUsize, MOST_THREADS, Mutex, spawn, spin_until};
+use crate::base::collected;
+use bell::Bell;
 
-/// Set in a slot's pointer while the worker is inside the job.
-const RUNNING: usize = 1;
+/// Calls beyond this many at once run on their own thread.
+const BOARDS: usize = if cfg!(loom) { 2 } else { 8 };
+/// Long enough to bridge the gap between a model's operators, short enough to leave a core to others.
+const SPIN: Duration = Duration::from_micros(50);
+/// The system wakes sleepers one after another, so a job's workers spin longer by what that would cost.
+const SPIN_FOR_EACH: Duration = Duration::from_micros(5);
 
+/// Null until a call wants a second thread.
+static POOL: atomic::AtomicPtr<Pool> = atomic::AtomicPtr::new(ptr::null_mut());
 /// Zero until first asked for.
 static AVAILABLE: atomic::AtomicUsize = atomic::AtomicUsize::new(0);
 
@@ -46,29 +53,17 @@ pub(crate) fn available_threads() -> usize {
 
 /// Calls `work(0)` here and offers `work(1)` to `work(workers - 1)` to the pool.
 ///
-/// Offers still open when `work(0)` returns are withdrawn, so `work` must draw its tasks from a shared
-/// counter. Returns, or passes on a panic, once every call that started has ended.
+/// Offers still open when `work(0)` returns are withdrawn, so that call must take whatever tasks are left. Returns, or
+/// passes on a panic, once every call that started has ended.
 pub(crate) fn run(workers: usize, work: &(dyn Fn(usize) + Sync)) {
-    if workers <= 1 {
-        return work(0);
-    }
-    grow_to(workers - 1);
-    let job = Job { work, next_index: AtomicUsize::new(1), panic: Mutex::new(None) };
-    let offer: *mut () = ptr::from_ref(&job).cast_mut().cast();
-    let offered = all_workers().filter(|worker| worker.try_offer(offer)).take(workers - 1).count();
-    job.call(0);
-    if offered > 0 {
-        all_workers().for_each(|worker| worker.withdraw(offer));
-        all_workers().for_each(|worker| worker.wait_until(|slot| slot.addr() != offer.addr() | RUNNING));
-    }
-    if let Some(payload) = job.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
-        resume_unwind(payload);
+    match Pool::shared() {
+        Some(pool) => pool.run(workers, available_threads(), work),
+        None => work(0),
     }
 }
 
 struct Job<'a> {
     work: &'a (dyn Fn(usize) + Sync),
-    next_index: AtomicUsize,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
@@ -82,102 +77,159 @@ impl Job<'_> {
     }
 }
 
-/// Aligned so that no two spinning workers share a cache line, or a prefetched pair of them.
-#[derive(Default)]
-#[repr(align(128))]
-struct Worker {
-    slot: AtomicPtr<()>,
-    next: AtomicPtr<Worker>,
-    sleepers: AtomicUsize,
-    sleep: Mutex<()>,
-    slot_changed: Condvar,
+/// A board's latest job in one word. From the lowest bit: whether it is open, its first worker, its last, and a serial number.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Ticket(usize);
+
+impl Ticket {
+    const BITS: u32 = 11;
+
+    fn next(self, workers: &Range<usize>) -> Self {
+        let serial = (self.0 >> (2 * Self::BITS + 1)) + 1;
+        Self(((serial << Self::BITS | workers.end) << Self::BITS | workers.start) << 1 | 1)
+    }
+
+    fn closed(self) -> Self {
+        Self(self.0 & !1)
+    }
+
+    fn is_open(self) -> bool {
+        self.0 & 1 == 1
+    }
+
+    fn workers(self) -> Range<usize> {
+        let field = |index| self.0 >> (1 + index * Self::BITS) & ((1 << Self::BITS) - 1);
+        field(0)..field(1)
+    }
 }
 
-impl Worker {
-    fn serve(&self) {
-        loop {
-            self.wait_until(|slot| !slot.is_null());
-            let accept = |offer: *mut ()| (!offer.is_null()).then(|| offer.map_addr(|job| job | RUNNING));
-            if let Ok(offer) = self.slot.fetch_update(SeqCst, SeqCst, accept) {
-                // SAFETY: `run` keeps its job alive until no slot holds it, offered or running.
-                let job = unsafe { &*offer.cast::<Job<'_>>() };
-                job.call(job.next_index.fetch_add(1, Relaxed));
-                self.slot.store(ptr::null_mut(), SeqCst);
-                self.wake();
+const _: () = assert!(MOST_THREADS < 1 << Ticket::BITS);
+
+/// Keeps a value from sharing a cache line, or a prefetched pair of them.
+#[derive(Default)]
+#[repr(align(128))]
+pub(super) struct Apart<T>(pub T);
+
+#[derive(Default)]
+struct Pool {
+    tickets: Apart<[AtomicUsize; BOARDS]>,
+    /// Null where a board is free.
+    jobs: Apart<[AtomicPtr<()>; BOARDS]>,
+    /// For each worker that there may be: one more than the board whose job it is inside, or zero.
+    marks: Vec<Apart<AtomicUsize>>,
+    started: AtomicUsize,
+    starting: Mutex<()>,
+    /// Workers that the last job left out sleep apart, so that small calls do not wake a large pool.
+    regulars: Bell,
+    spares: Bell,
+    callers: Bell,
+}
+
+impl Pool {
+    fn new() -> Option<Box<Self>> {
+        let marks = collected((1..MOST_THREADS).map(|_| Ok(Apart::default()))).ok()?;
+        Some(Box::new(Self { marks, ..Self::default() }))
+    }
+
+    fn shared() -> Option<&'static Self> {
+        if POOL.load(Acquire).is_null() {
+            reset_after_fork();
+            // The loser of a race leaks its pool, which has no threads.
+            let _ = POOL.compare_exchange(ptr::null_mut(), Box::into_raw(Self::new()?), Release, Relaxed);
+        }
+        // SAFETY: it is null or points to a pool that is never freed.
+        unsafe { POOL.load(Acquire).as_ref() }
+    }
+
+    fn ticket(&self, board: usize) -> Ticket {
+        Ticket(self.tickets.0[board].load(SeqCst))
+    }
+
+    fn run(&'static self, workers: usize, cores: usize, work: &(dyn Fn(usize) + Sync)) {
+        let job = Job { work, panic: Mutex::new(None) };
+        let posted = ptr::from_ref(&job).cast_mut().cast();
+        let claim =
+            |free: &AtomicPtr<()>| free.compare_exchange(ptr::null_mut(), posted, Acquire, Relaxed).is_ok();
+        let workers = self.choose(workers.saturating_sub(1).min(self.marks.len()), cores);
+        self.grow_to(workers.end);
+        let Some(board) = self.jobs.0.iter().position(claim) else { return work(0) };
+
+        let ticket = self.ticket(board).next(&workers);
+        self.tickets.0[board].store(ticket.0, SeqCst);
+        self.regulars.ring(workers.end);
+        self.spares.ring(workers.end);
+        job.call(0);
+        // With SeqCst on both sides, either this sees a worker's mark or that worker sees the ticket closed.
+        self.tickets.0[board].store(ticket.closed().0, SeqCst);
+        for mark in &self.marks[workers] {
+            let mut has_left = || mark.0.load(SeqCst) != board + 1;
+            while !spin_until(SPIN, &mut has_left) {
+                self.callers.sleep(0, &mut has_left);
+            }
+        }
+        self.jobs.0[board].store(ptr::null_mut(), Release);
+        if let Some(payload) = job.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
+            resume_unwind(payload);
+        }
+    }
+
+    /// The first run of workers that no open job wants, if there are cores for it. Else the callers share them.
+    fn choose(&self, count: usize, cores: usize) -> Range<usize> {
+        let mut first = 0;
+        let in_the_way = |first: usize| {
+            let mut taken = (0..BOARDS).map(|board| self.ticket(board)).filter(|ticket| ticket.is_open());
+            taken.find(|ticket| ticket.workers().start < first + count && first < ticket.workers().end)
+        };
+        while let Some(ticket) = in_the_way(first) {
+            first = ticket.workers().end;
+        }
+        if first + count < cores.min(MOST_THREADS) { first..first + count } else { 0..count }
+    }
+
+    fn grow_to(&'static self, count: usize) {
+        if self.started.load(Relaxed) < count {
+            let _one_at_a_time = self.starting.lock();
+            for worker in self.started.load(Relaxed)..count {
+                if spawn(move || self.serve(worker)).is_err() {
+                    return;
+                }
+                self.started.store(worker + 1, Relaxed);
             }
         }
     }
 
-    fn try_offer(&self, offer: *mut ()) -> bool {
-        let was_idle = self.slot.compare_exchange(ptr::null_mut(), offer, SeqCst, Relaxed).is_ok();
-        if was_idle {
-            self.wake();
-        }
-        was_idle
-    }
-
-    fn withdraw(&self, offer: *mut ()) {
-        if self.slot.load(Relaxed) == offer {
-            let _ = self.slot.compare_exchange(offer, ptr::null_mut(), SeqCst, Relaxed);
-        }
-    }
-
-    fn wait_until(&self, accepts: impl Fn(*mut ()) -> bool) {
-        let ready = || accepts(self.slot.load(SeqCst));
-        if spin_until(ready) {
-            return;
-        }
-        // With SeqCst on both sides, either `wake` sees this sleeper or `ready` sees the new slot.
-        self.sleepers.fetch_add(1, SeqCst);
-        let guard = self.sleep.lock().unwrap_or_else(PoisonError::into_inner);
-        drop(self.slot_changed.wait_while(guard, |()| !ready()));
-        self.sleepers.fetch_sub(1, SeqCst);
-    }
-
-    fn wake(&self) {
-        if self.sleepers.load(SeqCst) > 0 {
-            drop(self.sleep.lock());
-            self.slot_changed.notify_all();
+    fn serve(&self, worker: usize) {
+        let (mut served, mut spin) = ([Ticket::default(); BOARDS], SPIN);
+        loop {
+            let mut offer = None;
+            let mut look = || {
+                offer = (0..BOARDS).map(|board| (board, self.ticket(board))).find(|&(board, ticket)| {
+                    ticket.is_open() && ticket != served[board] && ticket.workers().contains(&worker)
+                });
+                offer.is_some()
+            };
+            let is_regular = || self.ticket(0).workers().contains(&worker);
+            if !spin_until(spin, &mut look) {
+                if is_regular() { &self.regulars } else { &self.spares }.sleep(worker, &mut look);
+            }
+            let Some((board, ticket)) = offer else {
+                spin = if is_regular() { SPIN } else { Duration::ZERO };
+                continue;
+            };
+            (served[board], spin) = (ticket, SPIN + SPIN_FOR_EACH * ticket.workers().len() as u32);
+            self.marks[worker].0.store(board + 1, SeqCst);
+            if self.ticket(board) == ticket {
+                // SAFETY: the ticket was open after the mark was set, so `run` keeps its job posted and alive until that goes.
+                let job = unsafe { &*self.jobs.0[board].load(Relaxed).cast::<Job<'_>>() };
+                job.call(worker - ticket.workers().start + 1);
+            }
+            self.marks[worker].0.store(0, SeqCst);
+            self.callers.ring(1);
         }
     }
 }
 
-fn all_workers() -> impl Iterator<Item = &'static Worker> {
-    // SAFETY: every link is null or points to a worker that `start_worker` leaked.
-    let follow = |link: &AtomicPtr<Worker>| unsafe { link.load(Acquire).as_ref() };
-    iter::successors(follow(&FIRST_WORKER), move |worker| follow(&worker.next))
-}
-
-fn grow_to(count: usize) {
-    while WORKER_COUNT.fetch_update(Relaxed, Relaxed, |n| (n < count).then_some(n + 1)).is_ok() {
-        if !start_worker() {
-            WORKER_COUNT.fetch_sub(1, Relaxed);
-            return;
-        }
-    }
-}
-
-#[cold]
-fn start_worker() -> bool {
-    reset_after_fork();
-    let worker: *mut Worker = Box::into_raw(Box::default());
-    // SAFETY: the box is freed below only if the thread, the one other holder, never started.
-    let shared: &'static Worker = unsafe { &*worker };
-    if spawn(|| shared.serve()).is_err() {
-        // SAFETY: `spawn` has dropped the closure, and the worker is in no list.
-        drop(unsafe { Box::from_raw(worker) });
-        return false;
-    }
-    // Appending keeps the workers that small calls use, and keep warm, at the front.
-    let mut link: &AtomicPtr<Worker> = &FIRST_WORKER;
-    while let Err(next) = link.compare_exchange(ptr::null_mut(), worker, Release, Acquire) {
-        // SAFETY: a link that is not null points to a leaked worker.
-        link = unsafe { &(*next).next };
-    }
-    true
-}
-
-/// A forked child has none of the parent's threads, so it abandons their list and starts its own.
+/// A forked child has none of the parent's threads, so it abandons their pool and starts its own.
 #[cfg(unix)]
 fn reset_after_fork() {
     type Handler = Option<extern "C" fn()>;
@@ -185,8 +237,7 @@ fn reset_after_fork() {
         safe fn pthread_atfork(prepare: Handler, parent: Handler, child: Handler) -> std::ffi::c_int;
     }
     extern "C" fn reset() {
-        FIRST_WORKER.store(ptr::null_mut(), Relaxed);
-        WORKER_COUNT.store(0, Relaxed);
+        POOL.store(ptr::null_mut(), Relaxed);
         AVAILABLE.store(0, Relaxed);
     }
     // Not a `Once`, which a child could inherit half-run. Registering twice is harmless.
@@ -201,7 +252,8 @@ fn reset_after_fork() {}
 
 #[cfg(all(test, not(loom)))]
 mod tests {
-    use std::time::{Duration, Instant};
+    use std::iter;
+    use std::time::Instant;
 
     use super::*;
 
@@ -249,6 +301,40 @@ mod tests {
                 scope.spawn(move || (0..300).for_each(|_| assert_eq!(sum_to(20, workers, true), 190)));
             }
         });
+    }
+
+    /// Runs a job on a pool that no other test uses, and keeps all its workers inside while `then` runs.
+    fn threads_of(pool: &'static Pool, workers: usize, then: &(dyn Fn() + Sync)) -> Vec<thread::ThreadId> {
+        let (all, threads) =
+            (std::sync::Barrier::new(workers), Mutex::new(vec![thread::current().id(); workers]));
+        pool.run(workers, 8, &|index| {
+            threads.lock().unwrap()[index] = thread::current().id();
+            all.wait();
+            if index == 0 {
+                then();
+            }
+            all.wait();
+        });
+        threads.into_inner().unwrap()
+    }
+
+    #[test]
+    fn an_index_stays_with_its_thread_awake_or_asleep() {
+        let pool = &*Box::leak(Pool::new().unwrap());
+        let first = threads_of(pool, 6, &|| ());
+        for (workers, milliseconds) in [(6, 0), (2, 2), (3, 2), (6, 2), (4, 0), (6, 0)] {
+            thread::sleep(Duration::from_millis(milliseconds));
+            assert_eq!(threads_of(pool, workers, &|| ()), first[..workers]);
+        }
+    }
+
+    #[test]
+    fn a_second_caller_gets_workers_of_its_own_while_there_are_cores() {
+        let (pool, inner) = (&*Box::leak(Pool::new().unwrap()), Mutex::new(Vec::new()));
+        let outer = threads_of(pool, 4, &|| *inner.lock().unwrap() = threads_of(pool, 4, &|| ()));
+        assert!(inner.into_inner().unwrap()[1..].iter().all(|thread| !outer.contains(thread)));
+        threads_of(pool, 6, &|| pool.run(6, 8, &|_| ()));
+        assert_eq!(pool.started.load(Relaxed), 6);
     }
 
     #[test]

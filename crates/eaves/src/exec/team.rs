@@ -1,19 +1,22 @@
-//! The threads of one call: how many, whose, and when they pause for an interrupt.
+//! The threads of one call: how many, and whose.
 
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::mem::MaybeUninit;
 use std::sync::{Mutex, OnceLock, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use super::{Executor, Scratch, Trace, pool, with_float_state};
-use crate::base::{Result, ensure, error};
+use super::interrupt::Interrupt;
+use super::queue::Queue;
+use super::region::Region;
+use super::sync::MOST_THREADS;
+use super::{Executor, Scratch, TaskBody, Tasks, Trace, pool};
+use crate::base::{Real, Result, collected, ensure, error, reserve};
 
-const MOST_THREADS: usize = 1024;
-const POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// Waking a thread costs about a microsecond, in which a core does a quarter of these multiply-adds.
+/// Starting and joining a thread that spins costs about a microsecond, in which a core does a quarter of these multiply-adds.
 const WORK_PER_THREAD: f64 = 200_000.0;
 /// Less work than this ends well within a poll interval on any CPU, so the clock is not read.
 const WORK_WORTH_POLLING: f64 = 2e7;
+/// Elements that one task zeroes.
+const ZEROED_AT_ONCE: usize = 1 << 15;
 
 fn thread_cap() -> Result<usize> {
     static CAP: OnceLock<Result<usize>> = OnceLock::new();
@@ -54,7 +57,7 @@ pub(crate) struct Team<'a> {
     executor: Option<&'a dyn Executor>,
     flush_denormals: bool,
     trace: Option<&'a Trace>,
-    interrupt: Option<&'a (dyn Fn() -> bool + Sync)>,
+    interrupt: Option<Interrupt<'a>>,
 }
 
 impl<'a> Team<'a> {
@@ -64,7 +67,13 @@ impl<'a> Team<'a> {
             asked.executor.map_or_else(pool::available_threads, |executor| executor.threads().max(1));
         let threads = asked.threads.unwrap_or(offered).min(thread_cap()?);
         let executor = asked.executor.filter(|_| threads <= offered);
-        Ok(Self { threads, executor, flush_denormals, trace: asked.trace, interrupt: asked.interrupt })
+        Ok(Self {
+            threads,
+            executor,
+            flush_denormals,
+            trace: asked.trace,
+            interrupt: asked.interrupt.map(Interrupt),
+        })
     }
 
     /// The part of the team that is worth waking for this many multiply-adds.
@@ -73,92 +82,91 @@ impl<'a> Team<'a> {
         Self { threads, interrupt: self.interrupt.filter(|_| work > WORK_WORTH_POLLING), ..self }
     }
 
-    /// The calling thread by itself.
-    pub fn alone(self) -> Self {
-        Self { threads: 1, ..self }
+    /// No more than this many threads, and at least the calling one.
+    pub fn at_most(self, threads: usize) -> Self {
+        Self { threads: self.threads.min(threads).max(1), ..self }
     }
 
-    pub fn is_interruptible(&self) -> bool {
-        self.interrupt.is_some()
-    }
-
-    /// Runs steps one after another, and polls between them as [`for_each`](Self::for_each) does between tasks.
-    pub fn sequentially(&self, steps: usize, step: &dyn Fn(usize) -> Result<()>) -> Result<()> {
-        let mut pause = self.next_pause();
-        for index in 0..steps {
-            step(index)?;
-            if pause.is_some_and(|pause| Instant::now() > pause) {
-                self.poll()?;
-                pause = self.next_pause();
+    /// Runs steps until one returns false, and polls between them as [`run`](Self::run) does between tasks.
+    pub fn repeat(&self, step: &mut dyn FnMut() -> Result<bool>) -> Result<()> {
+        let mut due = self.next_due();
+        while step()? {
+            if let Some(interrupt) = self.interrupt.filter(|_| Some(Instant::now()) > due) {
+                interrupt.poll()?;
+                due = self.next_due();
             }
         }
         Ok(())
     }
 
-    fn next_pause(&self) -> Option<Instant> {
-        self.interrupt.map(|_| Instant::now() + POLL_INTERVAL)
+    fn next_due(&self) -> Option<Instant> {
+        self.interrupt.map(|_| Interrupt::next_due())
     }
 
-    /// Asks the caller whether to go on.
-    fn poll(&self) -> Result<()> {
-        ensure!(
-            !self.interrupt.is_some_and(|should_stop| should_stop()),
-            Interrupted,
-            "the call was interrupted"
-        );
-        Ok(())
+    /// [`run`](Self::run) for tasks that cost about the same.
+    pub fn for_each(&self, count: usize, task: &TaskBody<'_>) -> Result<()> {
+        self.run(Tasks::Even(count), task)
     }
 
-    /// Runs each task once, starting them in order, in the call's floating-point state. The first error or
-    /// panic ends the run, and comes out on the calling thread: a host's threads may be unable to unwind.
-    pub fn for_each(
+    /// Gives each of `parts` to one task.
+    pub fn share_out<P: Send>(
         &self,
-        tasks: usize,
-        task: &(dyn Fn(usize, &mut Scratch) -> Result<()> + Sync),
+        parts: impl Iterator<Item = P>,
+        task: &(dyn Fn(usize, &mut P, &mut Scratch) -> Result<()> + Sync),
     ) -> Result<()> {
+        let parts = collected(parts.map(|part| Ok(Mutex::new(part))))?;
+        self.for_each(parts.len(), &|index, scratch| {
+            task(index, &mut parts[index].lock().unwrap_or_else(PoisonError::into_inner), scratch)
+        })
+    }
+
+    /// Zeros that many threads have written, so that their pages are faulted in at once and lie on all NUMA nodes.
+    pub fn zeros<T: Real>(&self, len: usize) -> Result<Vec<T>> {
+        let mut zeros = Vec::new();
+        reserve(&mut zeros, len)?;
+        let parts = zeros.spare_capacity_mut()[..len].chunks_mut(ZEROED_AT_ONCE);
+        self.sized_for(len as f64 * 8.0).share_out(parts, &|_, part, _| {
+            part.fill(MaybeUninit::new(T::ZERO));
+            Ok(())
+        })?;
+        // SAFETY: every task has run, or there would have been an error.
+        unsafe { zeros.set_len(len) };
+        Ok(zeros)
+    }
+
+    /// Runs each task once, in the call's floating-point state. The first error or panic ends the run, and comes out
+    /// on the calling thread.
+    #[inline(never)]
+    pub fn run(&self, tasks: Tasks<'_>, task: &TaskBody<'_>) -> Result<()> {
+        let workers = self.at_most(tasks.count()).threads;
         if let Some(trace) = self.trace {
-            return trace.run(tasks, self.threads.min(tasks), self.flush_denormals, task);
+            return trace.run(tasks, workers, self.flush_denormals, task);
         }
-        let next = AtomicUsize::new(0);
-        let failure = Mutex::new(None);
-        while next.load(Relaxed) < tasks {
-            let pause = self.next_pause();
-            let worker = |_| {
-                let mut scratch = Scratch::borrow();
-                with_float_state(self.flush_denormals, &mut || {
-                    while let Some(index) = Some(next.fetch_add(1, Relaxed)).filter(|&index| index < tasks) {
-                        let outcome = catch_unwind(AssertUnwindSafe(|| task(index, &mut scratch)));
-                        if !matches!(outcome, Ok(Ok(()))) {
-                            failure.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(outcome);
-                            next.store(tasks, Relaxed);
-                        }
-                        if pause.is_some_and(|pause| Instant::now() > pause) {
-                            break;
-                        }
-                    }
-                });
-            };
-            let before = next.load(Relaxed);
-            match (self.threads.min(tasks - before), self.executor) {
-                (1, _) => {}
-                (workers, Some(executor)) => executor.run(workers, &worker),
-                (workers, None) => pool::run(workers, &worker),
+        let queue = Queue::new(tasks, workers)?;
+        let region = Region::new(&queue, task, self.flush_denormals, self.interrupt);
+        while !region.is_over() {
+            let due = self.next_due();
+            let work = |worker| region.work(worker, due);
+            match (workers, self.executor) {
+                (1, _) => work(0),
+                (_, Some(executor)) => executor.run(workers, &work),
+                (_, None) => pool::run(workers, &work),
             }
-            // One thread was enough, or the host's executor ran nothing.
-            if next.load(Relaxed) == before {
-                worker(0);
-            }
-            if next.load(Relaxed) < tasks {
-                self.poll()?;
+            match self.interrupt {
+                _ if region.is_over() => break,
+                Some(interrupt) if Some(Instant::now()) > due => interrupt.poll()?,
+                // The host's executor ran nothing.
+                _ => work(0),
             }
         }
-        let failure = failure.into_inner().unwrap_or_else(PoisonError::into_inner);
-        failure.map_or(Ok(()), |outcome| outcome.unwrap_or_else(|panic| resume_unwind(panic)))
+        region.outcome()
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
     use super::*;
 
     /// Stands for a host whose threads must not unwind.

@@ -3,7 +3,7 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use super::{Scratch, TaskBody, with_float_state};
+use super::{After, Scratch, TaskBody, Tasks, with_float_state};
 use crate::base::Result;
 
 /// A call that has this in its options plans for all of its threads, but runs each task on the calling one.
@@ -12,20 +12,22 @@ pub struct Trace(Mutex<Record>);
 
 #[derive(Debug, Default)]
 struct Record {
-    regions: Vec<Region>,
+    regions: Vec<TracedRegion>,
     /// When the present stretch outside of any region began.
     serial_since: Option<Instant>,
 }
 
 /// Tasks that threads share, between a fork and a join.
 #[derive(Clone, Debug, Default)]
-pub struct Region {
+pub struct TracedRegion {
     /// What the calling thread spent by itself before them.
     pub serial_seconds: f64,
-    /// The threads that would take part.
-    pub workers: usize,
+    /// The tasks of each worker that would take part, in its order.
+    pub ranges: Vec<Vec<usize>>,
     /// The time of each task.
     pub seconds: Vec<f64>,
+    /// For each task, the two that it waits for, or numbers past the last. Empty if none waits.
+    pub after: Vec<After>,
 }
 
 impl Trace {
@@ -34,12 +36,12 @@ impl Trace {
         self.lock().serial_since = Some(Instant::now());
         let result = call();
         let serial_seconds = self.serial_seconds();
-        self.lock().regions.push(Region { serial_seconds, ..Region::default() });
+        self.lock().regions.push(TracedRegion { serial_seconds, ..TracedRegion::default() });
         result
     }
 
     /// Those of all recorded calls, in order.
-    pub fn regions(&self) -> Vec<Region> {
+    pub fn regions(&self) -> Vec<TracedRegion> {
         self.lock().regions.clone()
     }
 
@@ -55,15 +57,21 @@ impl Trace {
     #[inline(never)]
     pub(super) fn run(
         &self,
-        tasks: usize,
+        tasks: Tasks<'_>,
         workers: usize,
         flush_denormals: bool,
         task: &TaskBody<'_>,
     ) -> Result<()> {
-        let mut region = Region { serial_seconds: self.serial_seconds(), workers, seconds: Vec::new() };
+        let (serial_seconds, (ranges, step)) = (self.serial_seconds(), tasks.ranges(workers));
+        let mut region = TracedRegion {
+            serial_seconds,
+            ranges: ranges.map(|range| range.step_by(step).collect()).collect(),
+            seconds: Vec::with_capacity(tasks.count()),
+            after: if let Tasks::Dependent(after) = tasks { after.to_vec() } else { Vec::new() },
+        };
         let (mut scratch, mut outcome) = (Scratch::borrow(), Ok(()));
         with_float_state(flush_denormals, &mut || {
-            outcome = (0..tasks).try_for_each(|index| {
+            outcome = (0..tasks.count()).try_for_each(|index| {
                 let start = Instant::now();
                 task(index, &mut scratch).map(|()| region.seconds.push(start.elapsed().as_secs_f64()))
             });

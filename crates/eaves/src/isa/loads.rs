@@ -111,7 +111,7 @@ pub fn microkernels(backend: Backend) -> Result<Vec<Load>> {
             add(&format!("gemv_qk {name}"), items, Box::new(run));
             let (rows, mut weights, mut out) = (listed(), ones(ROWS * DECODE_TILE), ones(ROWS * WIDTH));
             let run = move || {
-                let mut weighing = Weighing { weights: &mut weights, rescale: &[0.5; ROWS], out: &mut out };
+                let mut weighing = Weighing { weights: &mut weights, queries: ROWS, out: &mut out };
                 kernel.gemv_pv(&stream(&rows), &mut weighing, &mut Lookahead::none());
             };
             add(&format!("gemv_pv {name}"), items, Box::new(run));

@@ -5,7 +5,7 @@ use crate::base::{Matrix, MatrixMut, Rows, RowsMut};
 use crate::micro::linear::Tokens;
 use crate::micro::{
     Column, DropoutPattern, Gemm, Lanes, Lookahead, MapOp, OnlineSoftmax, PackedQueries, Pairing, Ramp,
-    RowStats, RowSummary, Stream, Weighing,
+    RowStats, RowSummary, State, Stream, Weighing,
 };
 use crate::simd::UnitConfig;
 
@@ -29,6 +29,7 @@ macro_rules! with_routines {
             pairs::weight_scales(weights: &[T], width: usize, value_steps: &[T], factors: &mut [Lanes<T>; 2]);
             probe::read_through(a: &Rows<'_>, b: &Rows<'_>, passes: u64) -> T;
             probe::scalar_burst(rounds: u64) -> f64;
+            scan::clear_hidden(rows: &Rows<'_>, bits: &mut [u64]);
             scan::summarise(rows: &Rows<'_>, granule: usize, hides_low_bias: bool, summaries: &mut [RowSummary]) -> bool;
             score::hide_outside(scores: &mut [T], width: usize, first: &Lanes<i32>, end: &Lanes<i32>);
             score::add_bias(scores: &mut [T], bias: &[T]);
@@ -39,7 +40,8 @@ macro_rules! with_routines {
             score::softcap_backward(gradient: &mut [T], capped: &[T], cap: T);
             softmax::column_max(scores: &[T], width: usize, max: &mut Lanes<T>);
             softmax::exponentiate(scores: &mut [T], width: usize, state: &mut OnlineSoftmax<T>, max_then_rescale: &mut Lanes<T>);
-            softmax::exponentiate_rows(scores: &mut [T], keys: usize, state: &mut OnlineSoftmax<T>, rescale: &mut Lanes<T>);
+            softmax::exponentiate_rows(scores: &mut [T], keys: usize, max: &mut [T], sum: &mut [T]);
+            softmax::merge(into: &mut State<'_, T>, other: &State<'_, T>, rows: usize);
             softmax::softmax_backward(scores: &mut [T], gradient: &mut [T], width: usize, rows: &RowStats<T>, factors: [T; 2]);
         }
     };

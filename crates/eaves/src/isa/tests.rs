@@ -250,14 +250,14 @@ fn check_gemv<T: Real, E: Element>(isa: &Isa<T>, kind: &Kernel, stored: &[E], va
         let (mut weights, mut out) = (integers::<T>(queries * DECODE_TILE, 3), q.clone());
         weights.chunks_mut(DECODE_TILE).for_each(|row| row[keys..].fill(T::ZERO));
         let sums = product(&leading(&weights, DECODE_TILE, keys), &doubled, [queries, keys, width]);
-        let mut weighing = Weighing { weights: &mut weights, rescale: &factors, out: &mut out };
+        let mut weighing = Weighing { weights: &mut weights, queries, out: &mut out };
         kernel.gemv_pv(&stream, &mut weighing, &mut Lookahead::none());
         // Integer weights are within half a step of a peak of 14, and meet the format's largest level twice.
         let largest = with_block_format!(E::DTYPE, |B| largest_level(&B::LAYOUT), _ => 0.0);
         let tolerance = keys as f64 * 14.0 * 2.0 * largest / 65_000.0;
         let results = leading(&out, stride, width).into_iter().zip(leading(&q, stride, width));
         for (at, (got, before)) in results.enumerate() {
-            let want = sums[at] + before * factors[at / width].to_f64();
+            let want = sums[at] + before;
             assert!((got - want).abs() <= tolerance, "{kind:?} {}: {got}, not {want}", E::DTYPE);
         }
     }
@@ -354,9 +354,21 @@ fn the_online_softmax_sums_alike_wherever_a_tile_starts<T: Real>(isa: &Isa<T>) {
     // The same scores as decode lays them out.
     let mut rows = vec![T::HIDDEN; width * DECODE_TILE];
     (0..scores.len()).for_each(|at| rows[at % width * DECODE_TILE + at / width] = scores[at]);
-    let mut state = OnlineSoftmax { max: [T::ONE; _], sum: [T::of(3.0); _] };
-    isa.routines.exponentiate_rows(&mut rows, 23, &mut state, &mut [T::ZERO; _]);
-    assert_close(&state.sum, (0..width).map(sum));
+    let ([mut own_max, mut own_sum], mut values) = ([[T::ZERO; MAX_STRIP]; 2], vec![T::ONE; width * width]);
+    isa.routines.exponentiate_rows(&mut rows, 23, &mut own_max, &mut own_sum);
+
+    // Merged with the state that prefill started from, whose values are zero.
+    let mut state = State { weighted: &mut values, max: &mut own_max, sum: &mut own_sum, stride: width };
+    let (weighted, max_before, sum_before) =
+        (&mut vec![T::ZERO; width * width], &mut [T::ONE; MAX_STRIP], &mut [T::of(3.0); MAX_STRIP]);
+    let largest = wide(&state.max[..width]);
+    isa.routines.merge(
+        &mut state,
+        &State { weighted, max: max_before, sum: sum_before, stride: width },
+        width,
+    );
+    assert_close(state.sum, (0..width).map(sum));
+    assert_close(state.weighted, (0..width * width).map(|at| (largest[at / width] - max[at / width]).exp()));
 }
 
 fn score_operations_and_their_derivatives<T: Real>(isa: &Isa<T>) {
@@ -461,6 +473,12 @@ fn summaries_cover_what_is_visible_and_what_must_be_read<T: Real>(isa: &Isa<T>) 
             isa.routines.summarise(row, 64, false, &mut got);
             let ends = (shown.first().map_or(0, |run| run.0), shown.last().map_or(0, |run| run.1));
             assert_eq!(((got[0].first, got[0].end), got[0].visible, got[0].mixed), (ends, visible, mixed));
+            assert_eq!(got[0].shown, flags.iter().filter(|&&shown| shown).count());
+
+            let mut bits = [u64::MAX, u64::MAX, 0, u64::MAX, u64::MAX];
+            isa.routines.clear_hidden(row, &mut bits);
+            let is_kept = |key: usize| flags.get(key) == Some(&true) && key / 64 != 2;
+            assert!((0..5 * 64).all(|key| (bits[key / 64] >> (key % 64) & 1 == 1) == is_kept(key)));
         }
     }
 }

@@ -59,11 +59,12 @@ impl<'a> Inputs<'a> {
     #[inline(always)]
     pub(super) fn operands(&self, item: usize, first_head: usize) -> Operands<'a> {
         let spec = self.mask.spec;
+        let picks = self.mask.gathered(item).map(|gathered| gathered.keys(spec, first_head));
         Operands {
             first_head,
             q: self.q.item(item),
-            k: self.k.head(item, spec.kv_head(spec.k, first_head)),
-            v: self.v.head(item, spec.kv_head(spec.v, first_head)),
+            k: self.k.head(item, spec.kv_head(spec.k, first_head)).picking(picks),
+            v: self.v.head(item, spec.kv_head(spec.v, first_head)).picking(picks),
         }
     }
 }

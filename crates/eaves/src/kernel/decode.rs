@@ -7,71 +7,122 @@ use std::ops::Range;
 
 use super::blocks::Visible;
 use super::forward::Workspace;
+use super::prefetch::Prefetching;
 use super::product::Gemv;
 use super::profile::Loop;
 use super::state::State;
 use super::tile::{ScoreLayout, TileIndex};
-use super::{Context, Filter};
+use super::tree::Tree;
+use super::{Context, Filter, repair};
 use crate::base::{Real, Rows, cut, overlap};
 use crate::exec::Room;
 use crate::isa::Product;
 use crate::kv::Sequence;
-use crate::mask::Queries;
-use crate::micro::{DECODE_TILE, Lookahead, MAX_STRIP, OnlineSoftmax, PackedQueries, Weighing};
+use crate::mask::{Queries, Tile};
+use crate::micro::{DECODE_TILE, Lookahead, PackedQueries, Weighing};
+use crate::plan::Task;
 
 /// What [`attend`] places in its room.
 pub(super) const ROOM_BYTES: usize =
     2 * Room::bytes::<Rows<'_>>(2) + Room::bytes::<Rows<'_>>(1) + Room::bytes::<Visible>(1);
 
-/// Attends to one chunk of keys.
+/// What goes on from tile to tile.
+struct Decoder<'d, 'a, T: 'static> {
+    context: &'d Context<'a, T>,
+    queries: &'d Queries,
+    /// The product that the queries are packed for.
+    packed: Option<Product>,
+    /// The keys and values of this tile, and of the next if that is to be prefetched.
+    now: &'d mut [Rows<'a>; 2],
+    next: &'d mut [Rows<'a>; 2],
+    prefetches: bool,
+    other_rows: &'d mut Rows<'a>,
+    room: Room<'d>,
+}
+
+/// Attends to a task's keys. Each tile is a chunk, so that a task may be as small as that.
 #[inline(never)]
 pub(super) fn attend<T: Real>(
     context: &Context<'_, T>,
-    queries: &Queries,
-    keys: Range<usize>,
-    (product, filter): (Product, Filter<T>),
+    (task, queries): (&Task, &Queries),
     buffers: &mut Workspace<&mut [T]>,
     room: &mut Room<'_>,
-    result: &mut State<'_, T>,
+    tree: &mut Tree<'_, T>,
 ) {
-    let (routines, rows) = (context.routines, queries.len());
-    let [k_format, v_format] = [context.k.source.format, context.v.source.format];
-    let [qk, pv] = [k_format, v_format].map(|format| Gemv::new(product, format));
-    let (factor, factors) =
-        (T::of(context.spec.score_factor(queries.first_head)), &mut buffers.q_scales[..rows]);
-    let mut room = room.lend();
-    let [other_rows] = room.lists();
-    qk.pack(context, queries.list(&context.q, other_rows), factor, buffers.q, factors);
-    context.packed(rows, context.spec.k.width, context.spec.k.width * context.spec.q_dtype.size());
-    result.weighted[..rows * result.stride].fill(T::ZERO);
-    let (mut softmax, mut rescale) = (OnlineSoftmax::EMPTY, [T::ZERO; MAX_STRIP]);
-    let (scores, each) = (&mut buffers.scores[..rows * DECODE_TILE], queries.rows.len());
-    let q_stride = qk.packed_stride(context, context.spec.k.width);
+    let (mut room, mut prefetching) = (room.lend(), Prefetching::borrow());
+    let (now, next, [other_rows]) = (room.lists(), room.lists(), room.lists());
+    let mut decoder =
+        Decoder { context, queries, packed: None, now, next, prefetches: false, other_rows, room };
+    for segment in cut(task.keys.clone(), context.mask.segment_keys()) {
+        let mask = context.mask.strip(queries, segment.start);
+        let mut tiles = cut(overlap(&segment, &mask.keys), DECODE_TILE).filter_map(|keys| mask.tile(&keys));
+        let (mut current, mut is_listed) = (tiles.next(), false);
+        while let Some(tile) = current {
+            current = tiles.next();
+            decoder.prefetches = prefetching.begin_tile();
+            if !is_listed {
+                list_both([&context.k, &context.v], tile.keys.clone(), decoder.now);
+            }
+            if decoder.prefetches {
+                let following = current.as_ref().map(|next| ([&context.k, &context.v], next.keys.clone()));
+                let (sequences, later) = following
+                    .or_else(|| context.after(&tile.keys, &mask.keys))
+                    .unwrap_or(([&context.k, &context.v], 0..0));
+                list_both(sequences, later, decoder.next);
+            }
+            let state = &mut tree.push(tile.keys.start / DECODE_TILE);
+            repair::attend(
+                context,
+                (queries, &tile.keys),
+                task.method.kernel,
+                buffers,
+                state,
+                &mut |kernel, filter, buffers, state| {
+                    decoder.attend_tile(&tile, (kernel.product(), filter), buffers, state);
+                },
+            );
+            prefetching.end_tile(tile.keys.len());
+            std::mem::swap(&mut decoder.now, &mut decoder.next);
+            is_listed = decoder.prefetches;
+        }
+    }
+}
 
-    let mask = context.mask.strip(queries, keys.start);
-    let mut tiles =
-        cut(overlap(&keys, &mask.keys), DECODE_TILE).filter_map(|keys| mask.tile(&keys)).peekable();
-    let (mut now, mut next) = (room.lists(), room.lists());
-    let first = tiles.peek().map_or(0..0, |first| first.keys.clone());
-    list_both([&context.k, &context.v], first, now);
+impl<T: Real> Decoder<'_, '_, T> {
+    fn attend_tile(
+        &mut self,
+        tile: &Tile,
+        (product, filter): (Product, Filter<T>),
+        buffers: &mut Workspace<&mut [T]>,
+        result: &mut State<'_, T>,
+    ) {
+        let (context, queries, other_rows) = (self.context, self.queries, &mut *self.other_rows);
+        let (routines, rows, count) = (context.routines, queries.len(), tile.keys.len());
+        let [k_format, v_format] = [context.k.source.format, context.v.source.format];
+        let [qk, pv] = [k_format, v_format].map(|format| Gemv::new(product, format));
+        let factors = &mut buffers.q_scales[..rows];
+        if self.packed.replace(product) != Some(product) {
+            let factor = T::of(context.spec.score_factor(queries.first_head));
+            qk.pack(context, queries.list(&context.q, other_rows), factor, buffers.q, factors);
+            context.packed(rows, context.spec.k.width, context.spec.k.width * context.spec.q_dtype.size());
+        }
+        result.weighted[..rows * result.stride].fill(T::ZERO);
+        let (scores, each) = (&mut buffers.scores[..rows * DECODE_TILE], queries.rows.len());
+        let (q_stride, [k, v]) = (qk.packed_stride(context, context.spec.k.width), &*self.now);
 
-    while let Some(tile) = tiles.next() {
-        let following = tiles.peek().map(|next| ([&context.k, &context.v], next.keys.clone()));
-        let (sequences, later) = following
-            .or_else(|| context.after(&tile.keys, &mask.keys))
-            .unwrap_or(([&context.k, &context.v], 0..0));
-        list_both(sequences, later, next);
-        let (count, [k, v]) = (tile.keys.len(), &*now);
-        let is_latent = values_lie_in_keys(k, v);
         // Long runs come fastest with the next keys and values on their way at once. Small pages and several key heads do
         // better if each product prefetches only for the next, which keeps less waiting in L2.
+        let is_latent = values_lie_in_keys(k, v);
         let (qk_work, pv_work) = (rows * count * context.spec.k.width, rows * count * context.spec.v.width);
-        let by_product = !is_latent && !is_one_run(k);
+        let by_product = self.prefetches && !is_latent && !is_one_run(k);
         let mut ahead = match by_product {
-            true => Lookahead::for_heads(&now[1..], queries.kv_heads, qk_work),
-            false => {
-                Lookahead::for_heads(&next[..2 - usize::from(is_latent)], queries.kv_heads, qk_work + pv_work)
-            }
+            true => Lookahead::for_heads(&self.now[1..], queries.kv_heads, qk_work),
+            false if self.prefetches => Lookahead::for_heads(
+                &self.next[..2 - usize::from(is_latent)],
+                queries.kv_heads,
+                qk_work + pv_work,
+            ),
+            false => Lookahead::none(),
         };
 
         for (index, scores) in scores.chunks_mut(each * DECODE_TILE).enumerate() {
@@ -88,23 +139,22 @@ pub(super) fn attend<T: Real>(
             context.multiplied(Loop::Qk, context.k.source, [each, count, fetched]);
         }
 
-        let index =
-            TileIndex { context, queries, tile: &tile, layout: ScoreLayout::KeysInLanes, visible: None };
+        let index = TileIndex { context, queries, tile, layout: ScoreLayout::KeysInLanes, visible: None };
         if !index.is_plain() || count < DECODE_TILE {
-            change_scores(&index, scores, buffers.by_query, buffers.by_key, &mut room);
+            change_scores(&index, scores, buffers.by_query, buffers.by_key, &mut self.room);
         }
-        routines.exponentiate_rows(scores, count, &mut softmax, &mut rescale);
+        routines.exponentiate_rows(scores, count, result.max, result.sum);
         index.apply_dropout(scores);
-        context.exponentiated(rows * count, &tile);
+        context.exponentiated(rows * count, tile);
 
         if by_product {
-            ahead = Lookahead::for_heads(&next[..1], queries.kv_heads, pv_work);
+            ahead = Lookahead::for_heads(&self.next[..1], queries.kv_heads, pv_work);
         }
         for (index, weights) in scores.chunks_mut(each * DECODE_TILE).enumerate() {
             let list =
                 if index == 0 { v } else { context.v.skip_heads(index).list(tile.keys.clone(), other_rows) };
             let out = &mut result.weighted[index * each * result.stride..];
-            let mut weighing = Weighing { weights, rescale: &rescale[index * each..][..each], out };
+            let mut weighing = Weighing { weights, queries: each, out };
             let fetched =
                 pv.with_stream(context, (list, v_format, false), filter, buffers.v, &mut |values| {
                     pv.micro(context).gemv_pv(values, &mut weighing, &mut ahead);
@@ -115,9 +165,7 @@ pub(super) fn attend<T: Real>(
                 [each, count, if is_latent { 0 } else { fetched }],
             );
         }
-        std::mem::swap(&mut now, &mut next);
     }
-    result.record(0, rows, &softmax);
 }
 
 /// Apart, because most tiles need none of it.

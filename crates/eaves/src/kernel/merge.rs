@@ -48,7 +48,7 @@ impl Merge<'_> {
                         part.values(row).fill(T::ZERO);
                     }
                 }
-                total.merge(routines, shape.rows, &mut part);
+                routines.merge(&mut total, &part, shape.rows);
             }
             // SAFETY: each task has rows of its own, and `for_each` runs each once.
             unsafe { self.targets.write(routines, &mut total, (item, &queries), T::ONE, None) };

@@ -9,14 +9,15 @@ mod dropout;
 mod forward;
 mod masking;
 mod merge;
+mod prefetch;
 mod prefill;
 mod product;
 mod profile;
 mod repair;
 mod score;
-mod split;
 mod state;
 mod tile;
+mod tree;
 mod write;
 
 pub(crate) use backward::{Backward, GradientBuffers, SavedTensors};

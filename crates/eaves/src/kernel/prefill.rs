@@ -22,13 +22,14 @@ use super::forward::Workspace;
 use super::product::{self, PackedStrip, Packer, Panel, ScoreTile, Sums, TileStep};
 use super::state::State;
 use super::tile::{ScoreLayout, TileIndex};
-use super::{Context, Filter};
+use super::tree::Tree;
+use super::{Context, Filter, repair};
 use crate::base::{Plane, Real, Rows, cut, hull, overlap};
 use crate::exec::Room;
 use crate::isa::KEY_TILE;
 use crate::mask::{Queries, StripMask, Tile};
 use crate::micro::{Lookahead, MAX_STRIP, OnlineSoftmax};
-use crate::plan::Method;
+use crate::plan::{Method, Task};
 
 struct Strip<'a> {
     queries: Queries,
@@ -58,9 +59,49 @@ pub(super) fn room_bytes<T: Real>(queries: &Queries, method: Method) -> usize {
     for_strips + 2 * Room::bytes::<Rows<'_>>(2) + Room::bytes::<Rows<'_>>(1) + Room::bytes::<Visible>(1)
 }
 
-/// Attends to one chunk of keys. The filter is on the values.
-#[inline(never)]
+/// Attends to a task's keys, a chunk at a time.
+#[inline]
 pub(super) fn attend<T: Real>(
+    context: &Context<'_, T>,
+    (task, queries): (&Task, &Queries),
+    buffers: &mut Workspace<&mut [T]>,
+    room: &mut Room<'_>,
+    tree: &mut Tree<'_, T>,
+) {
+    let mut attend = |keys: Range<usize>| {
+        let state = &mut tree.push(keys.start / task.method.chunk);
+        repair::attend(
+            context,
+            (queries, &keys),
+            task.method.kernel,
+            buffers,
+            state,
+            &mut |kernel, filter, buffers, state| {
+                attend_chunk(
+                    context,
+                    queries,
+                    keys.clone(),
+                    (Method { kernel, ..task.method }, filter),
+                    buffers,
+                    room,
+                    state,
+                );
+            },
+        );
+    };
+    match task.chunks() {
+        [first, last] if first == last => attend(task.keys.clone()),
+        // All of the task's groups have the same mask.
+        _ => context
+            .mask
+            .chunks(&task.queries, task.keys.clone(), task.method.chunk)
+            .for_each(|(keys, _)| attend(keys)),
+    }
+}
+
+/// The filter is on the values.
+#[inline(never)]
+fn attend_chunk<T: Real>(
     context: &Context<'_, T>,
     queries: &Queries,
     keys: Range<usize>,

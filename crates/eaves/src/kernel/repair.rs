@@ -9,56 +9,43 @@ use std::ops::Range;
 use super::forward::Workspace;
 use super::masking::{KeyBits, seen_among};
 use super::state::State;
-use super::{Context, Filter, decode, prefill, product};
+use super::{Context, Filter, product};
 use crate::base::{Real, Rows, cut};
-use crate::exec::Room;
-use crate::isa::KEY_TILE;
+use crate::isa::{KEY_TILE, Kernel};
 use crate::kv::Sequence;
 use crate::mask::Queries;
-use crate::plan::{Method, Phase};
 
 /// Columns of the values whose left-out keys are gathered at once.
 const COLUMNS: usize = 64;
 
+/// One attempt at the chunk, with this kernel and this filter on the values.
+pub(super) type Attempt<'a, T> =
+    dyn FnMut(&'static Kernel, Filter<T>, &mut Workspace<&mut [T]>, &mut State<'_, T>) + 'a;
+
 pub(super) fn attend<T: Real>(
     context: &Context<'_, T>,
-    queries: &Queries,
-    keys: Range<usize>,
-    method: Method,
+    (queries, keys): (&Queries, &Range<usize>),
+    kernel: &'static Kernel,
     buffers: &mut Workspace<&mut [T]>,
-    room: &mut Room<'_>,
     result: &mut State<'_, T>,
+    attempt: &mut Attempt<'_, T>,
 ) {
-    let (routines, rows, product) = (context.routines, queries.len(), product::of::<T>(method.kernel));
-    for filter in [Filter::All, Filter::Below(product.largest())] {
-        match method.phase {
-            Phase::Decode => decode::attend(
+    let (routines, rows, product) = (context.routines, queries.len(), product::of::<T>(kernel));
+    attempt(kernel, Filter::All, buffers, result);
+    let is_finite = routines.all_finite(&result.weighted[..rows * result.stride]);
+    if !is_finite {
+        let filter = Filter::Below(product.largest());
+        attempt(kernel, filter, buffers, result);
+        for (index, group) in queries.groups().enumerate() {
+            let sums = &mut result.weighted[index * group.len() * result.stride..];
+            add_left_out(
                 context,
-                queries,
+                (&group, context.v.skip_heads(index)),
                 keys.clone(),
-                (method.kernel.product(), filter),
-                buffers,
-                room,
-                result,
-            ),
-            Phase::Prefill => {
-                prefill::attend(context, queries, keys.clone(), (method, filter), buffers, room, result)
-            }
-        }
-        if filter != Filter::All {
-            for (index, group) in queries.groups().enumerate() {
-                let sums = &mut result.weighted[index * group.len() * result.stride..];
-                add_left_out(
-                    context,
-                    (&group, context.v.skip_heads(index)),
-                    keys.clone(),
-                    filter,
-                    buffers.v,
-                    sums,
-                );
-            }
-        } else if routines.all_finite(&result.weighted[..rows * result.stride]) {
-            break;
+                filter,
+                buffers.v,
+                sums,
+            );
         }
     }
 
@@ -67,13 +54,12 @@ pub(super) fn attend<T: Real>(
     let failed = |result: &mut State<'_, T>, row: usize| {
         let sum = result.get(row).sum;
         let tiny = sum != T::ZERO && result.values(row).iter().all(|value| value.abs() < smallest);
-        tiny || !sum.is_finite() || !routines.all_finite(result.values(row))
+        tiny || !sum.is_finite() || !is_finite && !routines.all_finite(result.values(row))
     };
     if (0..rows).any(|row| failed(result, row)) {
         let fallback = std::mem::take(&mut buffers.fallback);
-        let mut exact = result.shape().over(fallback);
-        let in_floats = Method { kernel: context.geometry.floats, ..method };
-        attend(context, queries, keys, in_floats, buffers, room, &mut exact);
+        let mut exact = result.alike(fallback);
+        attend(context, (queries, keys), context.geometry.floats, buffers, &mut exact, attempt);
         for row in 0..rows {
             if failed(result, row) {
                 result.values(row).copy_from_slice(exact.values(row));

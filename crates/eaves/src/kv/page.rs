@@ -48,18 +48,18 @@ impl Page {
         unsafe { slice::from_raw_parts(first, count) }
     }
 
-    /// Takes a copy in place of a page that is shared.
-    pub fn unshare(&mut self) -> Result<()> {
+    /// Its lines, to write. A page that is shared is first replaced by a copy.
+    pub fn unshared(&mut self) -> Result<&mut [Line]> {
         if self.lines_mut().is_none() {
             let mut copy = Self::zeroed(size_of_val(self.lines()))?;
             copy.lines_mut().expect("a new page").copy_from_slice(self.lines());
             *self = copy;
         }
-        Ok(())
+        Ok(self.lines_mut().expect("a page with one holder"))
     }
 
     /// `None` while the page is shared.
-    pub fn lines_mut(&mut self) -> Option<&mut [Line]> {
+    fn lines_mut(&mut self) -> Option<&mut [Line]> {
         let (first, count) = self.body();
         // SAFETY: a count of one means that this, which is borrowed mutably, is the only holder.
         (self.header().holders.load(Acquire) == 1).then(|| unsafe { slice::from_raw_parts_mut(first, count) })

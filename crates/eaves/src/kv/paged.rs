@@ -1,5 +1,7 @@
 //! A cache's keys, or its values, in pages that are separate allocations.
 
+use std::ops::Range;
+
 use super::center::Keys;
 use super::page::Page;
 use super::{Format, Source, rotate};
@@ -7,12 +9,15 @@ use crate::base::{
     Plane, PlaneMut, Real, Result, Rows, RowsMut, Tensor, TensorMut, ViewMut, collected, copied, cut, error,
     filled, push,
 };
+use crate::exec::{Scratch, Team};
 use crate::isa::{Isa, KEY_TILE};
 use crate::micro::MAX_STRIP;
 use crate::spec::each;
 
 /// Tokens in a page: one prefill tile, so that f32 pages are multiplied where they lie.
 const PAGE: usize = KEY_TILE;
+/// Storing a number in a new page takes as long as this many multiply-adds.
+const CONVERSION_WORK: f64 = 8.0;
 
 /// Which rows of an array of `[items, heads, tokens, width]`, or of `[heads, tokens, width]` with one item after another,
 /// an append takes: `added` for each item, which go after those `held`.
@@ -23,7 +28,18 @@ pub(crate) struct Counts<'a> {
     pub packed: bool,
 }
 
-type Store<'a> = dyn FnMut(&Rows<'_>, RowsMut<'_>, [usize; 2]) -> Result<()> + 'a;
+type Store<'a> = dyn Fn(&Rows<'_>, RowsMut<'_>, [usize; 2], &mut Scratch) -> Result<()> + Sync + 'a;
+
+/// What an append adds to one page.
+struct PageAppend<'p> {
+    item: usize,
+    tokens: Range<usize>,
+    /// The row of the given array that has the first of them.
+    first_row: usize,
+    /// The page that is partly filled already, or else the one that the task makes.
+    held: Option<&'p mut Page>,
+    made: Option<Page>,
+}
 
 /// A head that is to have another centre.
 pub(crate) struct Move {
@@ -133,36 +149,59 @@ impl PagedRows {
         each(self.scales.as_deref(), head).unwrap_or(1.0)
     }
 
-    /// A page that no other item shares: the one there is, a copy of it, or the next.
+    /// A page that no other item shares: the one there is, or a copy of it.
     fn own_page(&mut self, item: usize, index: usize) -> Result<PlaneMut<'_>> {
-        let (bytes, shape, pages) = (self.page_bytes(), self.page_shape(), &mut self.pages[item]);
-        match pages.get_mut(index) {
-            Some(page) => page.unshare()?,
-            None => push(pages, Page::zeroed(bytes)?)?,
-        }
-        let lines = pages[index].lines_mut().expect("a page that was just made or unshared");
-        Ok(PlaneMut::dense(lines, self.format.dtype(), shape))
+        let shape = self.page_shape();
+        Ok(PlaneMut::dense(self.pages[item][index].unshared()?, self.format.dtype(), shape))
     }
 
     /// Has `store` fill the rows that an append adds. It gets a strip of one head at a time, with its item and head.
-    fn extend(&mut self, from: &Tensor<'_>, counts: Counts<'_>, store: &mut Store<'_>) -> Result<()> {
-        let (mut list, mut start) = (Rows::new(), 0);
-        for (item, (&length, count)) in counts.held.iter().zip(counts.added).enumerate() {
-            for tokens in cut(length..length + count, MAX_STRIP) {
-                let given = start + tokens.start - length..start + tokens.end - length;
-                let (plane, first) = (from.item(if counts.packed { 0 } else { item }), tokens.start % PAGE);
-                for head in 0..self.heads {
-                    let (mut page, mut rows) = (self.own_page(item, tokens.start / PAGE)?, Rows::new());
+    /// Each page is a task, whose thread is then the first to touch its memory.
+    fn extend(
+        &mut self,
+        from: &Tensor<'_>,
+        counts: Counts<'_>,
+        team: Team<'_>,
+        store: &Store<'_>,
+    ) -> Result<()> {
+        let (bytes, shape, dtype) = (self.page_bytes(), self.page_shape(), self.format.dtype());
+        let (mut appends, mut start, mut added) = (Vec::new(), 0, 0.0);
+        for (item, (pages, (&length, &count))) in
+            self.pages.iter_mut().zip(counts.held.iter().zip(counts.added)).enumerate()
+        {
+            let mut held = pages.get_mut(length / PAGE);
+            for tokens in cut(length..length + count, PAGE) {
+                let first_row = start + tokens.start - length;
+                push(&mut appends, PageAppend { item, tokens, first_row, held: held.take(), made: None })?;
+            }
+            (start, added) = (start + if counts.packed { count } else { 0 }, added + count as f64);
+        }
+        let team = team.sized_for(added * (self.heads * self.width) as f64 * CONVERSION_WORK);
+        team.share_out(appends.iter_mut(), &|_, append, scratch| {
+            let page = match &mut append.held {
+                Some(page) => page,
+                None => append.made.insert(Page::zeroed(bytes)?),
+            };
+            let (mut page, mut lists) =
+                (PlaneMut::dense(page.unshared()?, dtype, shape), [Rows::new(), Rows::new()]);
+            let (plane, [given, stored]) =
+                (from.item(if counts.packed { 0 } else { append.item }), &mut lists);
+            for tokens in cut(append.tokens.clone(), MAX_STRIP) {
+                let (row, first) =
+                    (append.first_row + tokens.start - append.tokens.start, tokens.start % PAGE);
+                for head in 0..shape[0] {
                     store(
-                        list.clear().run(&plane, head, given.clone()),
-                        page.list(&mut rows, head..head + 1, first..first + tokens.len()),
-                        [item, head],
+                        given.clear().run(&plane, head, row..row + tokens.len()),
+                        page.list(stored, head..head + 1, first..first + tokens.len()),
+                        [append.item, head],
+                        scratch,
                     )?;
                 }
             }
-            start += if counts.packed { *count } else { 0 };
-        }
-        Ok(())
+            Ok(())
+        })?;
+        let made = collected(appends.into_iter().filter_map(|append| Some(Ok((append.item, append.made?)))))?;
+        made.into_iter().try_for_each(|(item, page)| push(&mut self.pages[item], page))
     }
 
     /// Has `load` fill all of `to` likewise. It gets no stored rows for those past each length.
@@ -192,16 +231,21 @@ impl PagedRows {
     }
 
     /// Stores an append's rows. One that would overflow is an error, whatever its centre.
-    pub fn write<T: Real>(&mut self, isa: &Isa<T>, from: &Tensor<'_>, counts: Counts<'_>) -> Result<()> {
+    pub fn write<T: Real>(
+        &mut self,
+        isa: &Isa<T>,
+        from: &Tensor<'_>,
+        counts: Counts<'_>,
+        team: Team<'_>,
+    ) -> Result<()> {
         let (routines, stride) = (isa.routines, isa.geometry.padded(self.width));
         let may_overflow = self.rotated || self.scales.is_some() || !self.format.has_range_of(from.dtype());
-        let mut buffer = filled(from.rows().min(MAX_STRIP) * stride, T::ZERO)?;
         // The pages are lent out for writing, and the rest is read meanwhile.
         let (scales, centers) = (self.scales.take(), std::mem::take(&mut self.centers));
         let form = Self { scales, centers, pages: Vec::new(), ..*self };
-        let written = self.extend(from, counts, &mut |given, stored, [item, head]| {
-            let (rows, factor) =
-                (&mut buffer[..given.starts().len() * stride], T::of(1.0 / form.scale(head)));
+        let written = self.extend(from, counts, team, &|given, stored, [item, head], scratch| {
+            let ([rows], factor) =
+                (scratch.carve([given.starts().len() * stride])?, T::of(1.0 / form.scale(head)));
             routines.widen(given, T::ONE, rows, stride);
             if form.rotated {
                 rotate(rows, stride, form.width);
@@ -232,8 +276,8 @@ impl PagedRows {
     }
 
     /// As [`write`](Self::write), for rows that are in the stored form already.
-    pub fn write_stored(&mut self, from: &Tensor<'_>, counts: Counts<'_>) -> Result<()> {
-        self.extend(from, counts, &mut |given, mut stored, _| {
+    pub fn write_stored(&mut self, from: &Tensor<'_>, counts: Counts<'_>, team: Team<'_>) -> Result<()> {
+        self.extend(from, counts, team, &|given, mut stored, _, _| {
             stored.copy_from(given);
             Ok(())
         })

@@ -46,7 +46,7 @@ impl<'a> Source<'a> {
     /// The keys of one item and head.
     pub fn head(&self, item: usize, head: usize) -> Sequence<'_> {
         let whole = if let Place::Array(array) = &self.place { Some(array.item(item)) } else { None };
-        Sequence { source: self, whole, item, head }
+        Sequence { source: self, whole, item, head, picks: None }
     }
 }
 
@@ -57,6 +57,8 @@ pub(crate) struct Sequence<'a> {
     whole: Option<Plane<'a>>,
     item: usize,
     head: usize,
+    /// Where each key is stored, if it has only some of those.
+    picks: Option<&'a [u32]>,
 }
 
 impl<'a> Sequence<'a> {
@@ -66,7 +68,13 @@ impl<'a> Sequence<'a> {
         Self { head: self.head + heads, ..*self }
     }
 
-    /// The array that holds a key, and the key's row in it.
+    /// The sequence of only these keys, if any are given.
+    #[inline]
+    pub fn picking(self, picks: Option<&'a [u32]>) -> Self {
+        Self { picks, ..self }
+    }
+
+    /// The array that holds a stored key, and the key's row in it.
     fn locate(&self, key: usize) -> (Plane<'a>, usize) {
         match &self.source.place {
             Place::Array(array) => (self.whole.unwrap_or_else(|| array.item(self.item)), key),
@@ -80,6 +88,10 @@ impl<'a> Sequence<'a> {
     /// Fills `list` with these keys' rows.
     pub fn list<'r>(&self, keys: Range<usize>, list: &'r mut Rows<'a>) -> &'r Rows<'a> {
         list.clear();
+        if let Some(picks) = self.picks {
+            self.list_picked(picks.get(keys).unwrap_or_default(), list);
+            return list;
+        }
         if let Some(whole) = self.whole.as_ref().filter(|_| !keys.is_empty()) {
             return list.run(whole, self.head, keys);
         }
@@ -97,10 +109,20 @@ impl<'a> Sequence<'a> {
         list
     }
 
-    /// Lists these keys of this many heads, one after another, to prefetch them. Of pages, only the first head is listed.
+    #[inline(never)]
+    fn list_picked(&self, picks: &[u32], list: &mut Rows<'a>) {
+        if let Some(whole) = &self.whole {
+            return list.picked(whole, self.head, picks);
+        }
+        for (plane, row) in picks.iter().map(|&key| self.locate(key as usize)) {
+            list.run(&plane, self.head, row..row + 1);
+        }
+    }
+
+    /// Lists these keys of this many heads, one after another, to prefetch them. Of pages or picks, only the first head is listed.
     pub fn list_heads(&self, heads: usize, keys: Range<usize>, list: &mut Rows<'a>) {
         self.list(keys.clone(), list);
-        if let Some(whole) = &self.whole {
+        if let (Some(whole), None) = (&self.whole, self.picks) {
             (1..heads).for_each(|later| _ = list.run(whole, self.head + later, keys.clone()));
         }
     }
@@ -108,7 +130,7 @@ impl<'a> Sequence<'a> {
     /// These keys where they lie, if that is in one run; see [`Plane::matrix`].
     pub fn matrix<T: Real>(&self, keys: Range<usize>, dtype: DType) -> Option<Matrix<'a, T>> {
         let (plane, row) = self.locate(keys.start);
-        if row + keys.len() <= plane.rows() {
+        if self.picks.is_none() && row + keys.len() <= plane.rows() {
             plane.matrix(self.head, row..row + keys.len(), dtype)
         } else {
             None

@@ -74,7 +74,8 @@ impl Delta<'_> {
             if states.is_multiple_of(team.threads) { 1 } else { (4 * team.threads).div_ceil(states) };
         let columns = value_width.div_ceil(shares).min(STATE_ELEMENTS / width).max(1).next_multiple_of(step);
         let (parts, length) = (value_width.div_ceil(columns), (TASK_STEPS / width / columns).max(1));
-        team.sequentially(sequences.longest().div_ceil(length).max(1), &|round| {
+        let (rounds, mut round) = (sequences.longest().div_ceil(length), 0);
+        team.repeat(&mut || {
             team.for_each(states * parts, &|index, scratch| {
                 let (state_index, first) = (index / parts, index % parts * columns);
                 let task = Task {
@@ -85,7 +86,9 @@ impl Delta<'_> {
                 };
                 // SAFETY: the tasks of a round differ in their sequence, head or columns, and each runs once.
                 unsafe { self.run_task(&task, scratch) }
-            })
+            })?;
+            round += 1;
+            Ok(round < rounds)
         })
     }
 

@@ -36,6 +36,11 @@ impl Band {
         Self { queries, keys, offset: offset.clamp(-FARTHEST, FARTHEST), left, right }
     }
 
+    /// One that hides none of these keys.
+    pub fn whole(queries: usize, keys: usize) -> Self {
+        Self { queries, keys, offset: 0, left: 2 * FARTHEST, right: 2 * FARTHEST }
+    }
+
     /// Whether items may have different bands.
     pub fn differs_by_item(spec: &Spec<'_>) -> bool {
         let lists = [spec.variant.kv_lens, spec.variant.q_offset];

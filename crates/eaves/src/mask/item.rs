@@ -90,22 +90,36 @@ impl<'a> ItemMask<'a> {
 
     /// How many keys lie in tiles that any of these queries may see.
     pub fn count(&self, queries: &Queries) -> usize {
-        self.count_sample(queries, 1)
+        self.count_among(queries, 0..usize::MAX)
+    }
+
+    /// [`count`](Self::count), of only these keys.
+    pub fn count_among(&self, queries: &Queries, keys: Range<usize>) -> usize {
+        self.count_sample(queries, keys, 1)
     }
 
     /// [`count`](Self::count), judged by the first and last query alone.
     #[inline]
     pub fn estimate(&self, queries: &Queries) -> usize {
-        self.count_sample(queries, (queries.indices().len() - 1).max(1))
+        self.count_sample(queries, 0..usize::MAX, (queries.indices().len() - 1).max(1))
     }
 
     #[inline]
-    fn count_sample(&self, queries: &Queries, step: usize) -> usize {
-        let reach = self.band.reach(queries.indices());
+    fn count_sample(&self, queries: &Queries, keys: Range<usize>, step: usize) -> usize {
+        let reach = overlap(&self.band.reach(queries.indices()), &keys);
         if self.summaries().next().is_none() {
             return reach.len();
         }
         cut(reach, self.segment_keys()).map(|keys| self.sample(queries, keys.start, step).count(&keys)).sum()
+    }
+
+    /// A bound on the keys that a single one of these queries sees.
+    pub(super) fn most_shown(&self, queries: &Queries) -> usize {
+        let most = self.summaries().map(|summary| {
+            let [heads, rows] = summary.distinct(queries.heads(), queries.indices());
+            heads.flat_map(|head| rows.clone().map(move |row| summary.shown(head, row))).fold(0, usize::max)
+        });
+        most.fold(usize::MAX, usize::min)
     }
 
     /// False only if none of these heads' queries sees any of the keys. It stops at the first row that may.
@@ -129,7 +143,7 @@ impl<'a> ItemMask<'a> {
     }
 
     /// The keys over which one [`StripMask`] holds: a power of two.
-    fn segment_keys(&self) -> usize {
+    pub fn segment_keys(&self) -> usize {
         self.summaries().map(|summary| summary.shape.segment_keys()).fold(1 << (usize::BITS - 2), usize::min)
     }
 }

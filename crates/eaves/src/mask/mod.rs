@@ -9,6 +9,7 @@
 
 mod band;
 mod blocks;
+mod gathered;
 mod item;
 mod queries;
 mod strip;
@@ -17,6 +18,7 @@ mod terms;
 
 pub(crate) use band::Band;
 pub use blocks::BlockState;
+pub(crate) use gathered::{Gathered, groups};
 pub(crate) use item::ItemMask;
 pub(crate) use queries::Queries;
 pub(crate) use strip::{StripMask, Tile};
@@ -32,6 +34,8 @@ pub(crate) struct Mask<'a> {
     pub spec: &'a Spec<'a>,
     pub arrays: &'a Terms<Option<Tensor<'a>>>,
     pub summaries: &'a Terms<Option<Summary>>,
+    /// For each item, or one for all. Empty where no keys are listed, as in backward.
+    pub gathered: &'a [Option<Gathered>],
 }
 
 impl<'a> Mask<'a> {
@@ -41,6 +45,9 @@ impl<'a> Mask<'a> {
         if !self.is_dense() {
             return ItemMask { band, dense: Terms::NONE };
         }
+        if let Some(gathered) = self.gathered(index) {
+            return gathered.mask(self.spec);
+        }
         let dense = |array: &'a Option<Tensor<'a>>, summary: &'a Option<Summary>| {
             let (array, summary) = (array.as_ref()?, summary.as_ref()?);
             Some((array.item(index), summary.item(array.distinct_item(index))))
@@ -48,6 +55,11 @@ impl<'a> Mask<'a> {
         let (mask, bias) =
             (dense(&self.arrays.mask, &self.summaries.mask), dense(&self.arrays.bias, &self.summaries.bias));
         ItemMask { band, dense: Terms { mask, bias } }
+    }
+
+    #[inline]
+    pub fn gathered(&self, item: usize) -> Option<&'a Gathered> {
+        self.gathered.get(item).or(self.gathered.first())?.as_ref()
     }
 
     /// The same call without its dense mask and bias.

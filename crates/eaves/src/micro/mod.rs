@@ -26,7 +26,7 @@ pub(crate) use map::{Column, MapOp};
 pub(crate) use pairs::Pairing;
 pub(crate) use scan::{GRANULES, RowSummary, low_bias_limit};
 pub(crate) use score::{DropoutPattern, Ramp};
-pub(crate) use softmax::{OnlineSoftmax, RowStats};
+pub(crate) use softmax::{OnlineSoftmax, RowStats, State};
 
 /// The most queries in a strip: those that go through a tile of keys together.
 pub(crate) const MAX_STRIP: usize = 64;

@@ -26,6 +26,8 @@ pub(crate) struct RowSummary {
     pub visible: u128,
     /// Granules where the row must be read: they hide or bias a key within `first..end`.
     pub mixed: u128,
+    /// The visible keys, or more.
+    pub shown: usize,
 }
 
 /// A bias of this or less counts as low. Each is exact in every type that it is for.
@@ -60,6 +62,17 @@ pub(crate) fn summarise<S: Simd>(
         }
     }
     found.low_bias
+}
+
+/// Clears the bit of each key that any of the rows hides, up to the end of their last word.
+#[inline(always)]
+pub(crate) fn clear_hidden<S: Simd>(simd: S, rows: &Rows<'_>, bits: &mut [u64]) {
+    for &row in rows.starts() {
+        for (key, bits) in (0..rows.width()).step_by(64).zip(&mut *bits).filter(|(_, bits)| **bits != 0) {
+            // SAFETY: the row comes from `rows`, and `key` is within it.
+            *bits &= unsafe { flags(simd, rows, row, key, S::Real::HIDDEN) }.0;
+        }
+    }
 }
 
 #[derive(Default)]
@@ -97,14 +110,14 @@ unsafe fn summarise_row<S: Simd>(
                 run_end = unsafe { end_of_run(simd, rows, row, start) };
             }
         }
-        let (mut first, mut end, mut plain) = (usize::MAX, 0, 0);
+        let (mut first, mut end, mut plain, mut shown) = (usize::MAX, 0, 0, 0);
         if stop <= run_end {
             if leading == S::Real::ZERO {
-                (first, end, plain) = (start, stop, stop - start);
+                (first, end, plain, shown) = (start, stop, stop - start, stop - start);
             }
         } else if !(leading == S::Real::ZERO || leading <= floor) {
             // A real bias must be read anyway, so the rest of its granule is not worth scanning.
-            (first, end) = (start, stop);
+            (first, end, shown) = (start, stop, stop - start);
         } else {
             let mut key = start;
             while key < stop {
@@ -114,6 +127,7 @@ unsafe fn summarise_row<S: Simd>(
                     first = first.min(key + visible.trailing_zeros() as usize);
                     end = key + 64 - visible.leading_zeros() as usize;
                     plain += zero.count_ones() as usize;
+                    shown += visible.count_ones() as usize;
                 }
                 key += 64;
             }
@@ -129,6 +143,7 @@ unsafe fn summarise_row<S: Simd>(
                 first: summary.first.min(first),
                 end,
                 visible: summary.visible | bit,
+                shown: summary.shown + shown,
                 ..summary
             };
             gap = if end == stop { 0 } else { bit };

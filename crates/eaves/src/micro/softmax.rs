@@ -19,6 +19,48 @@ impl<T: Real> OnlineSoftmax<T> {
     pub const EMPTY: Self = Self { max: [T::HIDDEN; MAX_STRIP], sum: [T::ZERO; MAX_STRIP] };
 }
 
+/// Attention over some of the keys, before it is normalised.
+pub(crate) struct State<'s, T> {
+    /// `[row][stride]`: the values, weighted by `exp(score - max)`.
+    pub weighted: &'s mut [T],
+    /// Each row's largest score and its sum of weights, in whole vectors.
+    pub max: &'s mut [T],
+    pub sum: &'s mut [T],
+    pub stride: usize,
+}
+
+/// Takes in the first `rows` rows of a state over other keys. One over no keys changes no bit.
+#[inline(always)]
+pub(crate) fn merge<S: Simd>(
+    simd: S,
+    into: &mut State<'_, S::Real>,
+    other: &State<'_, S::Real>,
+    rows: usize,
+) {
+    let stride = into.stride;
+    across!(lane in rows, {
+        let maxima = [simd.get(into.max, lane), simd.get(other.max, lane)];
+        let max = simd.max(maxima[0], maxima[1]);
+        // Infinite maxima that are equal have no difference.
+        let mut gaps = maxima;
+        for gap in &mut gaps {
+            *gap = simd.select(simd.equal(*gap, max), simd.zero(), simd.sub(*gap, max));
+        }
+        let [own, theirs] = math::exp_each(simd, S::Real::EXP2, gaps);
+        let sum = simd.mul_add(simd.get(into.sum, lane), own, simd.mul(simd.get(other.sum, lane), theirs));
+        simd.set(into.max, lane, max);
+        simd.set(into.sum, lane, sum);
+        let (own, theirs) = (simd.to_array(own), simd.to_array(theirs));
+        for ((row, own), theirs) in (lane..rows.min(lane + S::LANES)).zip(own).zip(theirs) {
+            let (own, theirs, columns) = (simd.splat(own), simd.splat(theirs), row * stride..(row + 1) * stride);
+            let (Some(sums), Some(parts)) = (into.weighted.get_mut(columns.clone()), other.weighted.get(columns)) else { fault() };
+            for (sums, part) in sums.chunks_exact_mut(S::LANES).zip(parts.chunks_exact(S::LANES)) {
+                simd.set(sums, 0, simd.mul_add(simd.get(sums, 0), own, simd.mul(simd.get(part, 0), theirs)));
+            }
+        }
+    });
+}
+
 /// Sets `max` to the largest score of each lane.
 #[inline(always)]
 pub(crate) fn column_max<S: Simd>(simd: S, scores: &[S::Real], width: usize, max: &mut Lanes<S::Real>) {
@@ -209,22 +251,22 @@ fn advance<S: Simd>(
     rescale
 }
 
-/// [`exponentiate`] for decode, where each query has a row of `DECODE_TILE` scores. It takes the
-/// vectors that hold the first `keys`, and zeroes the rest.
+/// Decode's softmax over one tile, in which each query has a row of `DECODE_TILE` scores. It takes the vectors that hold
+/// the first `keys`, zeroes the rest, and sets each row's maximum and sum, in whole vectors.
 #[inline(always)]
 pub(crate) fn exponentiate_rows<S: Simd>(
     simd: S,
     scores: &mut [S::Real],
     keys: usize,
-    state: &mut OnlineSoftmax<S::Real>,
-    rescale: &mut Lanes<S::Real>,
+    max: &mut [S::Real],
+    sum: &mut [S::Real],
 ) {
     // Step by step through all rows, so that their long chains of dependent steps overlap.
     let rows = scores.as_chunks_mut::<DECODE_TILE>().0;
     let (mut sums, used) = ([S::Real::ZERO; MAX_LANES], keys.min(DECODE_TILE).next_multiple_of(S::LANES));
     for (vector, rows) in rows.chunks_mut(S::LANES).enumerate() {
         let lane = vector * S::LANES;
-        let mut maxima = simd.to_array(simd.get(&state.max, lane));
+        let mut maxima = [S::Real::HIDDEN; MAX_LANES];
         for (row, max) in rows.iter().zip(&mut maxima) {
             let (row, mut largest, mut at) = (&row[..used.min(DECODE_TILE)], [simd.splat(*max); 2], 0);
             while S::fits(row, at + S::LANES) {
@@ -248,7 +290,8 @@ pub(crate) fn exponentiate_rows<S: Simd>(
             to_weights::<S, 1>(simd, &mut row[done.min(used.min(DECODE_TILE))..], shift, &mut sums);
             *sum = simd.sum(sums);
         }
-        simd.set(rescale, lane, advance(simd, state, lane, simd.get(&maxima, 0), simd.get(&sums, 0)));
+        simd.set(max, lane, simd.get(&maxima, 0));
+        simd.set(sum, lane, simd.get(&sums, 0));
     }
 }
 

@@ -47,7 +47,7 @@ pub(crate) struct Block {
     pub keys: Range<usize>,
     /// Whether it is one cell, whose gradients no block has added to before.
     pub is_first: bool,
-    grid: Grid,
+    pub(super) grid: Grid,
     /// Which of the grid's two passes over the rows it makes.
     passes: Range<usize>,
 }
@@ -99,7 +99,7 @@ impl<'a> Rounds<'a> {
     }
 
     /// Each item's grid, with how many items have one of its size.
-    fn grids(&self) -> impl Iterator<Item = (Grid, usize)> {
+    pub(super) fn grids(&self) -> impl Iterator<Item = (Grid, usize)> {
         let items = self.mask.spec.busy_items();
         let alike = if self.grids_differ() { 1 } else { items.max(1) };
         (0..items / alike).map(move |item| (Grid::new(self.mask, item), alike))
@@ -130,14 +130,15 @@ impl<'a> Rounds<'a> {
         if self.sharing.items { self.mask.spec.items.div_ceil(self.items_per_task()) } else { 1 }
     }
 
-    /// Whether groups that cost the same go round the threads evenly.
+    /// Whether groups that cost the same go round the threads evenly, and twice, so that a slow core can take fewer.
     fn allows_large_blocks(&self) -> bool {
         let Some(threads) = self.threads else { return false };
         let alike = |count: usize, differ: bool| if differ { 1 } else { count };
         let groups = alike(self.mask.spec.items, self.mask.differs_by_item())
             .saturating_mul(alike(self.mask.spec.groups(), self.mask.differs_by_head()));
         let idle = (threads - groups % threads) % threads;
-        !self.sharing.items && !self.sharing.groups && idle * (IDLE_ONE_IN - 1) <= groups
+        let is_even = threads == 1 || groups >= 2 * threads && idle * (IDLE_ONE_IN - 1) <= groups;
+        !self.sharing.items && !self.sharing.groups && is_even
     }
 
     /// Large blocks have a round each, even the hidden ones, and cells only have one for each diagonal.
@@ -187,7 +188,7 @@ impl<'a> Rounds<'a> {
 
 /// The rounds of a call, whose blocks are made one round at a time.
 pub(crate) struct RoundPlan<'a> {
-    rounds: Rounds<'a>,
+    pub(super) rounds: Rounds<'a>,
     /// Each repeat of a round counts as a round.
     pub count: usize,
     /// Where grids differ: the rounds and the index of each item that has more than one, the longest first. So the many
@@ -212,16 +213,16 @@ impl RoundPlan<'_> {
         cut(items, per_task).chain(lasting.iter().map(|&(_, item)| item..item + 1))
     }
 
-    pub fn blocks(&self, round: usize) -> Result<Vec<Block>> {
-        let (rounds, mut blocks) = (&self.rounds, Vec::new());
+    pub(super) fn add_blocks(&self, round: usize, blocks: &mut Vec<Block>) -> Result<()> {
+        let rounds = &self.rounds;
         let (own, allows_large_blocks) = (round / rounds.repeats(), rounds.allows_large_blocks());
         for items in self.items(round) {
             let (grid, first) = (Grid::new(rounds.mask, items.start), rounds.mask.item(items.start));
             let task = TaskItems { rounds, items, round: own, grid, first };
             let is_large = allows_large_blocks && !rounds.hides_most_large_blocks(&grid);
-            if is_large { task.add_large_block(&mut blocks) } else { task.add_cells(&mut blocks) }?;
+            if is_large { task.add_large_block(blocks) } else { task.add_cells(blocks) }?;
         }
-        Ok(blocks)
+        Ok(())
     }
 }
 

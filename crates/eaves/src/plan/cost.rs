@@ -17,6 +17,11 @@ const SOFTMAX_WORK: usize = 64;
 const GROUP_WORK: f64 = 15_000.0;
 /// Below this, a finer cut costs more than its better balance gains.
 const SMALL_TASK_WORK: f64 = (1 << 18) as f64;
+/// All threads wait while a task is planned, so the more there are, the larger the smallest task.
+const PLANNING_WORK: f64 = (1 << 14) as f64;
+/// A task takes one part in this many of what is left of its thread's share. A core that is this much slower than the
+/// others still ends with them.
+const SHRINKING: f64 = 3.0;
 /// The most points at which a group's cost is sampled.
 const SAMPLES: usize = 4096;
 
@@ -36,29 +41,48 @@ pub(super) fn nearest(count: f64) -> usize {
     (count + 0.5) as usize
 }
 
-/// A call's work, as it is handed out.
-#[derive(Clone, Copy)]
+/// A call's work, as it is handed out: one thread's share after another.
 pub(super) struct Budget {
     pub threads: usize,
     /// See [`pair_work`] and [`task_limit`].
     pub pair: f64,
     pub limit: f64,
-    pub total: f64,
-    pub left: f64,
+    /// Each thread's part of the whole call.
+    pub share: f64,
+    /// The work of a task that is not worth cutting.
+    small: f64,
+    /// What the present thread has yet to get, and the threads after it.
+    left: f64,
+    later_threads: usize,
 }
 
 impl Budget {
-    /// What the next task should cost, for balance.
-    pub fn fair(&self) -> f64 {
-        if self.threads == 1 {
-            return f64::INFINITY;
-        }
-        (self.left / (2 * self.threads) as f64).max(SMALL_TASK_WORK.min(self.share()))
+    pub fn new(total: f64, threads: usize, pair: f64, limit: f64) -> Self {
+        let share = total / threads as f64;
+        let small = SMALL_TASK_WORK.max(threads as f64 * PLANNING_WORK).min(share);
+        Self { threads, pair, limit, share, small, left: share, later_threads: threads - 1 }
     }
 
-    /// Each thread's part of the whole call.
-    pub fn share(&self) -> f64 {
-        self.total / self.threads as f64
+    /// What the next task should cost, for balance.
+    pub fn fair(&self) -> f64 {
+        match self.left {
+            _ if self.threads == 1 => f64::INFINITY,
+            left if left < 2.0 * self.small => left.max(0.0) + self.small / 4.0,
+            left => (left / SHRINKING).max(self.small),
+        }
+    }
+
+    /// Goes on to the next thread, if most of a task of this work would lie in its share.
+    pub fn moves_on_before(&mut self, work: f64) -> bool {
+        let moves_on = self.later_threads > 0 && self.left < (work / 2.0).max(self.small / 4.0);
+        if moves_on {
+            (self.left, self.later_threads) = (self.left + self.share, self.later_threads - 1);
+        }
+        moves_on
+    }
+
+    pub fn spend(&mut self, work: f64) {
+        self.left -= work;
     }
 
     /// What rows cost if each meets each of these keys.

@@ -5,14 +5,17 @@
 //! fair share, its keys are split too, as in Flash-Decoding (Dao et al., 2023), into runs of chunks. Neither cut
 //! changes a bit of the result, so both may follow the thread count.
 //!
-//! A fair share is a part of the work that is left, as in guided self-scheduling (Polychronopoulos and Kuck,
-//! 1987): tasks shrink towards the end, and threads end together.
+//! Each thread gets a run of tasks with an equal share of the work, so it has the same heads and keys from call to call.
+//! A task takes a part of what is left of that share, as in guided self-scheduling (Polychronopoulos and Kuck, 1987):
+//! tasks shrink towards the end, where threads steal from each other, and so they end together.
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::cost::{Budget, RowCosts, nearest, pair_work, task_limit};
 use super::method::{BLOCK_STRIPS, Method, Phase};
-use crate::base::{MOST_ROWS, Result, cut, push, reserve};
+use crate::base::{MOST_ROWS, Result, cut, out_of_memory, push, reserve};
 use crate::exec::threads_worth_waking;
 use crate::isa::{Geometry, KEY_TILE};
 use crate::kv::Format;
@@ -21,8 +24,6 @@ use crate::micro::MAX_STRIP;
 
 /// The least L2 that a core of today has.
 const L2_BYTES: usize = 1 << 19;
-/// For each thread, a bound on the elements of the softmax states that wait to be merged.
-const SPLIT_ELEMENTS: usize = 1 << 20;
 /// Bounds on the groups that one task takes one after another, and on their multiply-adds: enough that the first, which nothing prefetched,
 /// hardly matters.
 const MOST_REPEATS: usize = 256;
@@ -35,8 +36,6 @@ const SMALL_HEADS_ELEMENTS: usize = 1 << 14;
 const HALF_STRIP_COST: usize = 16;
 /// With more strips than this for each thread, one strip more or less hardly matters.
 const FEW_STRIPS: usize = 4;
-/// With more tasks than this for each thread, their order hardly matters.
-const FEW_TASKS: usize = 8;
 
 #[derive(Clone)]
 pub(crate) struct Task {
@@ -44,7 +43,8 @@ pub(crate) struct Task {
     pub queries: Queries,
     pub keys: Range<usize>,
     pub method: Method,
-    pub split: Option<Split>,
+    /// For a task that has only some of its block's keys.
+    pub branch: Option<Branch>,
     /// It does the same for this many groups, one after another, so that small ones share its fixed cost and prefetch each other.
     pub repeats: usize,
     /// An estimate of its multiply-adds.
@@ -52,6 +52,13 @@ pub(crate) struct Task {
 }
 
 impl Task {
+    /// The indices of its first chunk and its last.
+    #[inline]
+    pub fn chunks(&self) -> [usize; 2] {
+        let last = self.keys.end.saturating_sub(1).max(self.keys.start);
+        [self.keys.start, last].map(|key| key >> self.method.chunk.trailing_zeros())
+    }
+
     /// The item and the queries of each repeat. Heads follow each other, and then items.
     #[inline]
     pub fn each_repeat(&self, heads: usize) -> impl Iterator<Item = (usize, Queries)> {
@@ -75,25 +82,24 @@ pub(crate) struct Storage {
     pub token_major: bool,
 }
 
-/// For a task that has only some of its block's keys: where it and its siblings leave their results.
-#[derive(Clone)]
-pub(crate) struct Split {
-    /// A slot for each, in the order of their keys.
-    pub siblings: Range<usize>,
-    pub own: usize,
+/// One of the two sides that meet in a join, where their softmax states are merged.
+#[derive(Clone, Copy)]
+pub(crate) struct Branch {
+    pub join: usize,
+    /// Whether its keys come before the other's.
+    pub is_first: bool,
 }
 
 /// The tasks of a call.
 #[derive(Default)]
 pub(crate) struct Schedule {
     pub tasks: Vec<Task>,
-    /// Tasks that would keep an interrupt waiting. Where there may be one, they run one at a time and
-    /// [`by_chunks`](Self::by_chunks), so that only one's softmax states are ever held.
-    pub long_tasks: Vec<Task>,
-    /// The multiply-adds of all of them.
+    /// Where each thread's run of them ends.
+    pub runs: SmallVec<[usize; 4]>,
+    /// For each join, the one that its result goes on to.
+    pub joins: Vec<Option<Branch>>,
+    /// The multiply-adds of all tasks.
     pub work: f64,
-    /// One for each task that has a [`Split`].
-    pub slots: usize,
     /// Whether the arrays are too large to be in L2 already, where prefetching would only cost time.
     pub prefetches: bool,
 }
@@ -134,13 +140,9 @@ impl Schedule {
         let threads = threads.min(threads_worth_waking(work));
         (schedule.work, schedule.prefetches) = (work, bytes > (threads * L2_BYTES) as f64);
 
-        let mut cutter = Cutter {
-            schedule,
-            budget: Budget { threads, pair, limit: task_limit(spec, geometry), total: work, left: work },
-            lanes: geometry.lanes,
-            state_elements: spec.v.width + 2,
-            split_room: SPLIT_ELEMENTS * threads,
-        };
+        schedule.runs.try_reserve(threads).map_err(|_| out_of_memory(threads * size_of::<usize>()))?;
+        let budget = Budget::new(work, threads, pair, task_limit(spec, geometry));
+        let mut cutter = Cutter { schedule, budget, lanes: geometry.lanes };
         kv_groups.visit(&mut |kv_group, items, groups| {
             let per_item = groups.len() / kv_group.kv_heads;
             let (mut done, all) = (0, items.len() * per_item);
@@ -156,7 +158,7 @@ impl Schedule {
                     },
                     keys: kv_group.keys.clone(),
                     method: kv_group.method,
-                    split: None,
+                    branch: None,
                     repeats: 1,
                     work: kv_group.work,
                 };
@@ -165,50 +167,13 @@ impl Schedule {
             Ok(())
         })?;
         let mut schedule = cutter.schedule;
-        // Where a light task may come before a heavy one and they are few, the heaviest go first.
-        if threads > 1 && schedule.tasks.len() <= FEW_TASKS * threads {
-            schedule.tasks.sort_unstable_by(|a, b| b.work.total_cmp(&a.work));
-        }
+        schedule.runs.push(schedule.tasks.len());
         Ok(schedule)
     }
 
-    /// One of the long tasks, as a task for each of its chunks.
-    pub fn by_chunks(&self, mask: Mask<'_>, index: usize) -> Result<Self> {
-        let whole = &self.long_tasks[index];
-        let mut part = Self { work: self.work, prefetches: true, ..Self::default() };
-        part.push_runs(&mask.item(whole.item), whole, &mut |_| (false, 0.0))?;
-        Ok(part)
-    }
-
-    /// Splits a task into runs of its visible chunks. `extends` is told each chunk's visible keys in turn, and says
-    /// whether the chunk joins the run before it, and its cost. Within a run, keys are prefetched without a break.
-    #[inline(never)]
-    fn push_runs(
-        &mut self,
-        mask: &ItemMask<'_>,
-        whole: &Task,
-        extends: &mut dyn FnMut(usize) -> (bool, f64),
-    ) -> Result<()> {
-        let first = self.tasks.len();
-        for (keys, count) in mask.chunks(&whole.queries, whole.keys.clone(), whole.method.chunk) {
-            match (extends(count), self.tasks[first..].last_mut()) {
-                ((true, work), Some(run)) => (run.keys.end, run.work) = (keys.end, run.work + work),
-                ((_, work), _) => push(&mut self.tasks, Task { keys, work, ..whole.clone() })?,
-            }
-        }
-        match &mut self.tasks[first..] {
-            // Rows that see nothing must still be written.
-            [] => push(&mut self.tasks, whole.clone())?,
-            [_] => {}
-            runs => {
-                let siblings = self.slots..self.slots + runs.len();
-                self.slots = siblings.end;
-                for (run, own) in runs.iter_mut().zip(siblings.clone()) {
-                    run.split = Some(Split { siblings: siblings.clone(), own });
-                }
-            }
-        }
-        Ok(())
+    /// Whether no other task has earlier keys of the same rows.
+    pub fn has_first_keys(&self, task: &Task) -> bool {
+        std::iter::successors(task.branch, |branch| self.joins[branch.join]).all(|branch| branch.is_first)
     }
 }
 
@@ -312,12 +277,25 @@ struct Cutter {
     schedule: Schedule,
     budget: Budget,
     lanes: usize,
-    /// The size of one row's softmax state.
-    state_elements: usize,
-    split_room: usize,
 }
 
 impl Cutter {
+    #[inline]
+    fn add(&mut self, task: Task) -> Result<()> {
+        let work = task.work;
+        self.end_runs_before(work);
+        push(&mut self.schedule.tasks, task)?;
+        self.budget.spend(work);
+        self.end_runs_before(0.0);
+        Ok(())
+    }
+
+    fn end_runs_before(&mut self, work: f64) {
+        while self.budget.moves_on_before(work) {
+            self.schedule.runs.push(self.schedule.tasks.len());
+        }
+    }
+
     /// Adds the tasks of one or more of the `alike` groups that start with `whole`, and returns how many.
     #[inline]
     fn cut(&mut self, kv_group: &KvGroup<'_>, whole: Task, alike: usize) -> Result<usize> {
@@ -325,9 +303,7 @@ impl Cutter {
         if cost <= self.budget.limit && kv_group.rows <= kv_group.largest && kv_group.work <= fair {
             let repeats =
                 ((fair / kv_group.work).min(REPEATS_WORK / cost) as usize).clamp(1, alike.min(MOST_REPEATS));
-            let work = kv_group.work * repeats as f64;
-            self.budget.left -= work;
-            push(&mut self.schedule.tasks, Task { repeats, work, ..whole })?;
+            self.add(Task { repeats, work: kv_group.work * repeats as f64, ..whole })?;
             return Ok(repeats);
         }
         // From the last rows to the first, which under a causal mask leaves the light ones for the end.
@@ -371,14 +347,8 @@ impl Cutter {
                 for_each_chunk * count_chunks(&widest) as f64,
                 kv_group.largest,
             ));
-            let chunks = count_chunks(&task);
-            let states = chunks.saturating_mul(task.queries.len() * self.state_elements);
-            // The last blocks need the room most, so one takes it only if all like it that are left could too.
-            if chunks > 1 && states as f64 * (self.budget.left / task.work).max(1.0) <= self.split_room as f64
-            {
-                self.split_room -= states;
-                self.split(kv_group, &task)?;
-                return Ok(task.queries.rows.start);
+            if count_chunks(&task) > 1 {
+                return self.split_block(kv_group, task);
             }
         }
 
@@ -390,19 +360,17 @@ impl Cutter {
         let prompt_rows = (self.budget.limit / self.budget.pair / visible(&widest).max(1) as f64) as usize;
         let fair_rows = kv_group.costs.rows_within(end, fair, kv_group.largest) + least / 2;
         let task = block(fair_rows.min(kv_group.largest).min(prompt_rows.max(strip)));
-        let (rows, is_long) = (
-            task.queries.rows.clone(),
-            self.budget.full_cost(&task.queries, visible(&task)) > 2.0 * self.budget.limit,
-        );
-        self.budget.left -= task.work;
-        push(if is_long { &mut self.schedule.long_tasks } else { &mut self.schedule.tasks }, task)?;
-        Ok(rows.start)
+        if self.budget.full_cost(&task.queries, visible(&task)) > 2.0 * self.budget.limit {
+            return self.split_block(kv_group, task);
+        }
+        let start = task.queries.rows.start;
+        self.add(task).map(|()| start)
     }
 
     /// The smallest block: a strip, or less where whole strips would not go round the threads evenly.
     fn least_rows(&self, kv_group: &KvGroup<'_>) -> usize {
         let (strip, share) =
-            (kv_group.method.strip, nearest(self.budget.share() / kv_group.costs.heaviest()).max(1));
+            (kv_group.method.strip, nearest(self.budget.share / kv_group.costs.heaviest()).max(1));
         match share.div_ceil(strip) {
             strips @ ..=FEW_STRIPS if self.budget.threads > 1 => {
                 share.div_ceil(strips).next_multiple_of(self.lanes)
@@ -411,17 +379,45 @@ impl Cutter {
         }
     }
 
-    /// Adds a block as runs of chunks, each of a fair cost.
-    fn split(&mut self, kv_group: &KvGroup<'_>, block: &Task) -> Result<()> {
-        let (mut budget, mut room) = (self.budget, 0.0);
-        self.budget.left -= block.work;
-        self.schedule.push_runs(kv_group.mask, block, &mut |keys| {
-            let cost = budget.full_cost(&block.queries, keys);
-            let fits = cost <= room;
-            room = if fits { room } else { budget.fair().min(budget.limit) } - cost;
-            budget.left -= cost;
-            (fits, cost)
-        })
+    /// Adds a block as subtrees of its chunks, each of a fair cost, and returns where its rows start.
+    fn split_block(&mut self, kv_group: &KvGroup<'_>, mut block: Task) -> Result<usize> {
+        let (keys, visible) = (block.keys.clone(), kv_group.mask.count(&block.queries));
+        let work_per_key = block.work / visible.max(1) as f64;
+        self.split((kv_group.mask, work_per_key), &mut block, (keys, visible), None)?;
+        Ok(block.queries.rows.start)
+    }
+
+    /// Adds the tasks of these keys of a block, of which so many are visible. `task` is a pattern for them.
+    fn split(
+        &mut self,
+        (mask, work_per_key): (&ItemMask<'_>, f64),
+        task: &mut Task,
+        (keys, visible): (Range<usize>, usize),
+        branch: Option<Branch>,
+    ) -> Result<()> {
+        (task.keys, task.work, task.branch) = (keys.clone(), visible as f64 * work_per_key, branch);
+        let [first, last] = task.chunks();
+        let fits = task.work <= self.budget.fair()
+            && self.budget.full_cost(&task.queries, visible) <= self.budget.limit;
+        if first == last || fits {
+            return self.add(task.clone());
+        }
+        let height = (first ^ last).ilog2();
+        let middle = (last >> height << height) * task.method.chunk;
+        let halves = [keys.start..middle, middle..keys.end]
+            .map(|keys| (keys.clone(), mask.count_among(&task.queries, keys)));
+        let branches = if halves.iter().all(|(_, visible)| *visible > 0) {
+            let join = self.schedule.joins.len();
+            push(&mut self.schedule.joins, branch)?;
+            [true, false].map(|is_first| Some(Some(Branch { join, is_first })))
+        } else {
+            // A hidden half gets no task, unless both are: rows that see nothing must still be written.
+            if halves[1].1 == 0 { [Some(branch), None] } else { [None, Some(branch)] }
+        };
+        for (half, branch) in halves.into_iter().zip(branches) {
+            branch.map_or(Ok(()), |branch| self.split((mask, work_per_key), task, half, branch))?;
+        }
+        Ok(())
     }
 }
 

@@ -26,7 +26,7 @@ impl Axis {
     /// Large cells repay their packing better, and small ones feed more threads.
     fn new(length: usize, groups: usize) -> Self {
         // Calls with several heads mostly have several items too, which the cut may not depend on.
-        let plenty = if groups < 4 { 64 } else { 16 };
+        let plenty = if groups < 4 { 64 } else { 32 };
         let step = match length {
             _ if groups * length >= plenty * MOST_ROWS => MOST_ROWS,
             ..=256 if groups == 1 => MAX_STRIP,
@@ -65,6 +65,11 @@ impl Grid {
 
     pub fn rounds(&self) -> usize {
         self.rows.cells().max(self.keys.cells())
+    }
+
+    /// Its rows and its columns.
+    pub fn lines(&self) -> usize {
+        self.rows.cells() + self.keys.cells()
     }
 
     /// The cells in one round.

@@ -4,7 +4,7 @@
 
 use crate::base::DType;
 use crate::isa::{Geometry, Kernel, Product};
-use crate::micro::MAX_STRIP;
+use crate::micro::{DECODE_TILE, MAX_STRIP};
 use crate::spec::{Compute, Spec};
 
 /// The most strips in a block. More would spread the cost of fetching keys no further to speak of.
@@ -32,7 +32,7 @@ pub(crate) struct Method {
     pub phase: Phase,
     /// The most rows that go through a tile of keys together.
     pub strip: usize,
-    /// Keys are summed in chunks that start at multiples of this, and the chunks merged in order. That
+    /// Keys are summed in chunks that start at multiples of this, and the chunks merged in a fixed order. That
     /// keeps long sums accurate, and lets threads share one item's keys.
     pub chunk: usize,
 }
@@ -54,11 +54,11 @@ impl Method {
         } else {
             (geometry.floats, Phase::Prefill)
         };
-        let strip = match phase {
-            Phase::Decode => MAX_STRIP,
-            Phase::Prefill => kernel.strip,
+        let (strip, chunk) = match phase {
+            Phase::Decode => (MAX_STRIP, DECODE_TILE),
+            Phase::Prefill => (kernel.strip, if rows <= MAX_STRIP { 512 } else { 2048 }),
         };
-        Self { kernel, phase, strip, chunk: if rows <= MAX_STRIP { 512 } else { 2048 } }
+        Self { kernel, phase, strip, chunk }
     }
 
     /// Whether the caller's choice lets a product round q or k.

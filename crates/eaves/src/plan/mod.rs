@@ -8,13 +8,17 @@
 mod backward;
 mod cost;
 mod forward;
+mod gather;
 mod grid;
 mod method;
+mod stages;
 mod summarise;
 #[cfg(test)]
 mod tests;
 
 pub(crate) use backward::{Block, Rounds, Sharing};
-pub(crate) use forward::{Schedule, Split, Storage, Task};
+pub(crate) use forward::{Branch, Schedule, Storage, Task};
+pub(crate) use gather::gather;
 pub(crate) use method::{Method, Phase};
+pub(crate) use stages::Stages;
 pub(crate) use summarise::{summarise, summarise_blocks};

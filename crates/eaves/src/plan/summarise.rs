@@ -1,9 +1,8 @@
 //! Reading a dense mask, a block mask or a bias on the call's threads.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError};
 
-use crate::base::{Result, Tensor, collected};
+use crate::base::{Result, Tensor};
 use crate::exec::Team;
 use crate::isa::AnyIsa;
 use crate::mask::{Summary, SummaryShape};
@@ -52,17 +51,14 @@ fn fill(mut summary: Summary, keys: usize, team: Team<'_>, read: &Reader<'_>) ->
     let (shape, segments) = summary.parts_mut();
     let (rows, per_task) =
         (segments.len() / shape.segments_per_row, (TASK_ELEMENTS / keys.max(1)).clamp(1, 1024));
-    let parts =
-        collected(segments.chunks_mut(per_task * shape.segments_per_row).map(|part| Ok(Mutex::new(part))))?;
-    let has_low_bias = AtomicBool::new(false);
-    team.sized_for(rows as f64 * (keys as f64 + ROW_WORK)).for_each(parts.len(), &|task, _| {
-        let mut part = parts[task].lock().unwrap_or_else(PoisonError::into_inner);
-        if read(shape, task * per_task, &mut part)? {
+    let (parts, has_low_bias) =
+        (segments.chunks_mut(per_task * shape.segments_per_row), AtomicBool::new(false));
+    team.sized_for(rows as f64 * (keys as f64 + ROW_WORK)).share_out(parts, &|task, part, _| {
+        if read(shape, task * per_task, part)? {
             has_low_bias.store(true, Relaxed);
         }
         Ok(())
     })?;
-    drop(parts);
     summary.drop_repeated_rows();
     summary.has_low_bias = has_low_bias.into_inner();
     Ok(summary)

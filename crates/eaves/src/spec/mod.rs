@@ -86,6 +86,11 @@ impl<'a> Spec<'a> {
         [self.heads, self.queries.div_ceil(rows), self.keys.div_ceil(keys)]
     }
 
+    /// The type that is computed in.
+    pub fn real_dtype(&self) -> DType {
+        if self.is_double() { DType::F64 } else { DType::F32 }
+    }
+
     pub fn is_double(&self) -> bool {
         self.q_dtype == DType::F64
     }

@@ -53,10 +53,8 @@ pub fn share_out<T>(
     work: impl Fn(T) + Sync,
 ) {
     let (count, tasks) = (tasks.len(), Mutex::new(tasks));
-    threads.run(count, &|_| {
-        let task = tasks.lock().unwrap_or_else(PoisonError::into_inner).next();
-        task.map(&work);
-    });
+    let next = || tasks.lock().unwrap_or_else(PoisonError::into_inner).next();
+    threads.run(count.min(threads.threads()), &|_| std::iter::from_fn(next).for_each(&work));
 }
 
 impl Attention {

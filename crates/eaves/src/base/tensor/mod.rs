@@ -90,6 +90,11 @@ impl<'a> Tensor<'a> {
         Self::new(view, batch, last, Layout::Batched, true)
     }
 
+    /// A single item.
+    pub fn of(whole: Plane<'a>) -> Self {
+        Self { batch: SmallVec::new(), layout: Layout::Batched, whole }
+    }
+
     /// An array of three axes as a batch of matrices, which each are one head.
     pub fn of_matrices(view: &View<'a>) -> Self {
         let Self { layout, mut whole, .. } = Self::whole(view);
@@ -257,6 +262,11 @@ impl<'a> Plane<'a> {
         self.origin = self.origin.wrapping_offset((columns.start as isize).wrapping_mul(self.columns.stride));
         self.columns.size = columns.len();
         self
+    }
+
+    /// Broadcasts a single head to this many.
+    pub fn for_heads(self, size: usize) -> Self {
+        if self.heads.size == 1 { Self { heads: Axis { size, stride: 0 }, ..self } } else { self }
     }
 
     /// The same elements, with the rows as columns.

@@ -100,6 +100,15 @@ impl<'a> Rows<'a> {
         self
     }
 
+    /// Lists these rows of one head.
+    pub fn picked(&mut self, plane: &Plane<'a>, head: usize, rows: &[u32]) {
+        self.clear().adopt(plane);
+        for (start, &row) in self.starts[..rows.len()].iter_mut().zip(rows) {
+            start.write(plane.row(head, row as usize));
+        }
+        self.count = rows.len();
+    }
+
     /// Lists one head's rows of a sequence whose pages are the items of `pages`, as the `item`th row of `table` says.
     pub fn paged(
         &mut self,

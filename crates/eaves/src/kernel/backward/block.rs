@@ -114,7 +114,7 @@ struct GroupBackward<'s, T: 'static> {
 
 impl<T: Real> Backward<'_, T> {
     /// # Safety
-    /// - Only blocks of one round may run at the same time, each once.
+    /// - Each block may run once, after those that its stage says, and after all of earlier stages.
     /// - The rounds must have been planned for the sharing of these gradients.
     pub unsafe fn run(&self, block: &Block, parameters: &mut SparseSum, scratch: &mut Scratch) -> Result<()> {
         let (spec, watch) = (self.inputs.mask.spec, Stopwatch::start(self.profile));

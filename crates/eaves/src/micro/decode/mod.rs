@@ -56,11 +56,11 @@ pub(crate) struct PackedQueries<'a, T> {
     pub factors: &'a [T],
 }
 
-/// `out[query] = out[query] * rescale[query] + sum of weights[query][key] * value`. The rows of `out` are whole
+/// `out[query] += sum of weights[query][key] * value`. The rows of `out` are whole
 /// vectors, and the weights past the last key are zero. The product may overwrite them.
 pub(crate) struct Weighing<'a, T> {
     pub weights: &'a mut [T],
-    pub rescale: &'a [T],
+    pub queries: usize,
     pub out: &'a mut [T],
 }
 

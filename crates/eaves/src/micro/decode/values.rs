@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{DECODE_TILE, Stream, TOGETHER, Weighing, in_groups, lanes_from};
+use super::{DECODE_TILE, Stream, Weighing, in_groups, lanes_from};
 use crate::base::{DType, Real, fault};
 use crate::micro::lookahead::{Lookahead, Pace};
 use crate::simd::Simd;
@@ -43,7 +43,6 @@ pub(super) trait Values<S: Simd> {
 pub(super) struct Sums<T> {
     pub keys: Range<usize>,
     pub weights: *const T,
-    rescale: *const T,
     out: *mut T,
     stride: usize,
     pub column: usize,
@@ -68,7 +67,7 @@ impl<T: Real> Sums<T> {
         unsafe {
             let at = self.out.add(query * self.stride + self.column + vector * S::LANES);
             let before = simd.load(at);
-            let mut after = simd.mul_add(before, simd.splat(*self.rescale.add(query)), sum);
+            let mut after = simd.add(before, sum);
             if may_overlap {
                 let fresh = lanes_from(simd, self.done as isize - (vector * S::LANES) as isize);
                 after = simd.select(fresh, after, before);
@@ -86,29 +85,28 @@ impl<T: Real> Sums<T> {
 pub(super) unsafe fn pv<S: Simd, O: Values<S>>(
     simd: S,
     values: &Stream<'_, S::Real>,
-    Weighing { weights, rescale, out }: &mut Weighing<'_, S::Real>,
+    Weighing { weights, queries, out }: &mut Weighing<'_, S::Real>,
     per_query: usize,
     ahead: &mut Lookahead<'_>,
 ) {
     let (stride, ahead) = (
         values.check::<S>(
             (O::reads(values.rows.dtype()), O::NARROWEST * S::LANES),
-            rescale.len(),
+            *queries,
             out.len(),
             weights.len(),
         ),
         &mut ahead.pace(),
     );
-    let (weights, out, ones) = (weights.as_ptr(), out.as_mut_ptr(), [S::Real::ONE; TOGETHER]);
-    let (count, together) = (values.rows.starts().len(), O::keys_together(rescale.len(), stride));
+    let (weights, out) = (weights.as_ptr(), out.as_mut_ptr());
+    let (count, together) = (values.rows.starts().len(), O::keys_together(*queries, stride));
     let mut keys = 0..count.min(together);
     loop {
         // SAFETY: `check` covered the buffers for all queries.
         unsafe {
-            in_groups!(rescale.len(), first => pv_group(simd, values, Sums {
+            in_groups!(*queries, first => pv_group(simd, values, Sums {
                 keys: keys.clone(),
                 weights: weights.add(first * per_query),
-                rescale: if keys.start == 0 { rescale.as_ptr().add(first) } else { ones.as_ptr() },
                 out: out.add(first * stride),
                 stride,
                 column: 0,

@@ -1,13 +1,31 @@
 //! Many threads stay busy, and no task is longer than it need be.
 
+use std::collections::BTreeSet;
+
 use super::*;
+use crate::exec::{Next, Queue};
 use crate::plan::cost::task_limit;
 
-/// The sum of the costs, and when the last ends if each goes to the thread that is free first.
-fn simulate(costs: impl Iterator<Item = usize>) -> (usize, usize) {
-    let mut clocks = [0; THREADS];
-    costs.for_each(|cost| *clocks.iter_mut().min().unwrap() += cost);
-    (clocks.iter().sum(), clocks.into_iter().max().unwrap())
+/// The sum of the costs, and when the last ends, if each thread takes its next task from the queue as it comes free.
+fn simulate(tasks: Tasks<'_>, cost: impl Fn(usize) -> usize) -> (usize, usize) {
+    let (queue, mut work, mut end) = (Queue::new(tasks, THREADS).unwrap(), 0, 0);
+    // A thread that waits comes after those that end a task at the same time.
+    let mut free: BTreeSet<_> = (0..THREADS).map(|thread| (0, false, thread, None)).collect();
+    while let Some((now, _, thread, ended)) = free.pop_first() {
+        ended.into_iter().for_each(|task| queue.end(task));
+        match queue.take(thread) {
+            Next::Run(task) => {
+                let cost = cost(task);
+                work += cost;
+                free.insert((now + cost, false, thread, Some(task)));
+            }
+            Next::Wait => {
+                _ = free.insert((free.iter().find(|own| own.3.is_some()).unwrap().0, true, thread, None))
+            }
+            Next::Leave => end = now,
+        }
+    }
+    (work, end)
 }
 
 #[track_caller]
@@ -18,15 +36,18 @@ fn assert_busy(setup: &Setup<'_>, (work, end): (usize, usize), least: f64) {
 
 fn assert_forward_busy(sizes: Sizes, variant: &Variant<'_>, dense: Option<&View<'_>>) {
     on_each_geometry(sizes, variant, dense, |setup| {
-        assert_busy(setup, simulate(setup.tasks(THREADS).iter().map(|task| setup.task_cost(task))), 0.85);
+        let Schedule { tasks, runs, .. } = setup.schedule(THREADS);
+        assert_busy(setup, simulate(Tasks::Runs(&runs), |index| setup.task_cost(&tasks[index])), 0.85);
     });
 }
 
 fn assert_backward_busy(sizes: Sizes, is_causal: bool, least: f64) {
     on_each_geometry(sizes, &causal(is_causal), None, |setup| {
-        let rounds = setup.rounds(Sharing::default());
-        let each = rounds.iter().map(|blocks| simulate(blocks.iter().map(|block| setup.block_cost(block))));
-        assert_busy(setup, each.fold((0, 0), |sum, round| (sum.0 + round.0, sum.1 + round.1)), least);
+        let stages = setup.stages(THREADS, Sharing::default());
+        let each = stages
+            .iter()
+            .map(|stage| simulate(stage.tasks(), |index| setup.block_cost(&stage.blocks[index])));
+        assert_busy(setup, each.fold((0, 0), |sum, stage| (sum.0 + stage.0, sum.1 + stage.1)), least);
     });
 }
 
@@ -54,6 +75,46 @@ fn any_number_of_queries_over_many_keys_keeps_threads_busy() {
 }
 
 #[test]
+fn a_small_models_decode_step_has_a_task_for_each_key_head_and_tile() {
+    for [heads, key_heads, keys] in [[14, 2, 2048], [9, 3, 2048], [16, 8, 1024]] {
+        on_each_geometry([1, heads, key_heads, 1, keys], &causal(true), None, |setup| {
+            let tasks = setup.tasks(THREADS);
+            if tasks[0].method.decodes() {
+                assert!(
+                    tasks.len() * 10 >= key_heads * keys / KEY_TILE * 7,
+                    "{}: {}",
+                    setup.name,
+                    tasks.len()
+                );
+            }
+        });
+    }
+}
+
+#[test]
+fn a_thread_keeps_its_keys_from_step_to_step() {
+    let owners = |setup: &Setup<'_>| {
+        let Schedule { tasks, runs, .. } = setup.schedule(8);
+        let tiles = tasks.iter().enumerate().flat_map(|(index, task)| {
+            let owner = runs.partition_point(|&end| end <= index);
+            let heads = task.each_repeat(32).map(|(_, queries)| queries.first_head);
+            heads.flat_map(move |head| {
+                cut(task.keys.clone(), KEY_TILE).map(move |keys| (head, keys.start, owner))
+            })
+        });
+        tiles.collect::<BTreeSet<_>>()
+    };
+    for (key_heads, keys) in [(8, 3000), (4, 4096), (16, 1023)] {
+        on_each_geometry([1, 32, key_heads, 1, keys], &causal(true), None, |before| {
+            on_each_geometry([1, 32, key_heads, 1, keys + 1], &causal(true), None, |after| {
+                let [before, after] = [before, after].map(owners);
+                assert!(before.intersection(&after).count() * 10 >= before.len() * 9, "{key_heads}, {keys}");
+            });
+        });
+    }
+}
+
+#[test]
 fn one_long_item_among_short_ones_is_shared_whether_lengths_or_a_mask_say_so() {
     const KEYS: usize = 1 << 17;
     for (long, queries) in [(0, 1), (20, 1), (39, 1), (0, 300), (39, 300)] {
@@ -76,9 +137,13 @@ fn a_dense_mask_whose_first_rows_are_the_heavy_ones_keeps_threads_busy() {
 
 #[test]
 fn backward_keeps_threads_busy_even_with_one_head() {
-    for sizes in
-        [[1, 1, 1, 8192, 8192], [1, 1, 1, 32_768, 32_768], [1, 8, 1, 8192, 8192], [4, 12, 12, 1024, 1024]]
-    {
+    for sizes in [
+        [1, 1, 1, 8192, 8192],
+        [1, 1, 1, 32_768, 32_768],
+        [1, 8, 1, 8192, 8192],
+        [4, 12, 12, 1024, 1024],
+        [2, 8, 8, 512, 512],
+    ] {
         assert_backward_busy(sizes, false, 0.85);
     }
     for sizes in [[1, 1, 1, 32_768, 32_768], [1, 2, 2, 16_384, 16_384], [8, 16, 16, 2048, 2048]] {
@@ -102,8 +167,7 @@ fn no_task_keeps_an_interrupt_waiting() {
     for (queries, threads) in [(1, 1), (100, 1), (5000, 1), (1, THREADS), (100, THREADS), (5000, THREADS)] {
         on_each_geometry([1, 1, 1, queries, 1 << 27], &causal(false), None, |setup| {
             let (schedule, limit) = (setup.schedule(threads), task_limit(setup.mask.spec, &setup.geometry));
-            let first = schedule.long_tasks.first().map(|_| schedule.by_chunks(setup.mask, 0).unwrap().tasks);
-            for task in schedule.tasks.iter().chain(first.iter().flatten()) {
+            for task in &schedule.tasks {
                 assert!((setup.task_cost(task) * 2 * WIDTH) as f64 <= 2.0 * limit, "{}", setup.name);
             }
         });

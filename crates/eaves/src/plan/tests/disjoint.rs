@@ -1,15 +1,28 @@
 //! Tasks that may run at the same time write disjoint memory, which the kernels' `unsafe` relies on.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::*;
 use crate::kernel::GradientBuffers;
+use crate::plan::Branch;
 use crate::{Compute, ViewMut};
 
-/// Checks that each row is written by one task, or by one set of siblings that has each key once.
+/// Where the state of these tasks goes, once they have met as one task would have merged their chunks.
+fn root(tasks: &[&Task], joins: &[Option<Branch>]) -> Option<Branch> {
+    let [first, .., last] = tasks else { return tasks[0].branch };
+    let height = (first.chunks()[0] ^ last.chunks()[1]).ilog2();
+    let (left, right) = tasks.split_at(tasks.partition_point(|task| task.chunks()[0] >> height & 1 == 0));
+    assert!(left.iter().all(|task| task.chunks()[1] >> height & 1 == 0));
+    let [left, right] = [left, right].map(|side| root(side, joins).unwrap());
+    assert!(left.join == right.join && left.is_first && !right.is_first);
+    joins[left.join]
+}
+
+/// Checks that each row is written by one task, or by the branches of one tree, which has each key once.
 fn check_rows(setup: &Setup<'_>, threads: usize) -> Vec<Task> {
-    let (spec, mut rows, mut tasks) =
-        (setup.mask.spec, HashMap::<_, Vec<&Task>>::new(), setup.tasks(threads));
+    let (spec, mut rows) = (setup.mask.spec, HashMap::<_, Vec<&Task>>::new());
+    let Schedule { mut tasks, joins, runs, .. } = setup.schedule(threads);
+    assert!(runs.is_sorted() && runs.len() <= threads && runs.last() == Some(&tasks.len()));
     tasks.sort_by_key(|task| task.keys.start);
     for task in &tasks {
         for (item, queries) in task.each_repeat(spec.heads) {
@@ -22,11 +35,7 @@ fn check_rows(setup: &Setup<'_>, threads: usize) -> Vec<Task> {
         let span = setup.mask.item(item).band.span(query);
         let seen: usize = tasks.iter().map(|task| overlap(&task.keys, &span).len()).sum();
         assert!(seen == span.len() && tasks.is_sorted_by(|a, b| a.keys.end <= b.keys.start));
-        let slots: Vec<_> = tasks.iter().filter_map(|task| Some(task.split.as_ref()?.own)).collect();
-        match &tasks[0].split {
-            Some(split) => assert!(slots.len() == tasks.len() && split.siblings.clone().eq(slots)),
-            None => assert_eq!(tasks.len(), 1, "{}", setup.name),
-        }
+        assert!(root(&tasks, &joins).is_none(), "{}", setup.name);
     }
     tasks
 }
@@ -93,7 +102,7 @@ fn written(spec: &Spec<'_>, gradients: &GradientBuffers<'_>, block: &Block) -> V
 }
 
 #[test]
-fn the_blocks_of_a_round_add_to_different_elements_however_the_inputs_are_broadcast() {
+fn blocks_that_add_to_the_same_elements_wait_for_each_other_however_the_inputs_are_broadcast() {
     let (queries, keys) = (150, 300);
     for [heads, k_heads, v_heads] in [[5, 1, 1], [4, 4, 4], [6, 2, 3]] {
         // One bit for each axis that may be broadcast.
@@ -119,7 +128,7 @@ fn the_blocks_of_a_round_add_to_different_elements_however_the_inputs_are_broadc
                 .collect();
             let (gradients, _) = GradientBuffers::new(spec, std::array::from_fn(|index| Some(&views[index])));
 
-            let mask = Mask { spec, arrays: &Terms::NONE, summaries: &Terms::NONE };
+            let mask = Mask { spec, arrays: &Terms::NONE, summaries: &Terms::NONE, gathered: &[] };
             let setup = Setup {
                 name: format!("{shapes:?}"),
                 mask,
@@ -127,12 +136,21 @@ fn the_blocks_of_a_round_add_to_different_elements_however_the_inputs_are_broadc
                 token_major: false,
             };
             let sharing = Sharing::of(spec, gradients.layouts());
-            for blocks in [1, THREADS].into_iter().flat_map(|threads| setup.rounds_on(threads, sharing)) {
-                let mut writers = HashMap::new();
-                for (index, block) in blocks.iter().enumerate() {
-                    for address in written(spec, &gradients, block) {
-                        assert_eq!(*writers.entry(address).or_insert(index), index, "{}", setup.name);
+            for stage in [2, THREADS].into_iter().flat_map(|threads| setup.stages(threads, sharing)) {
+                let (mut writers, mut earlier) = (HashMap::new(), Vec::<HashSet<usize>>::new());
+                for (index, block) in stage.blocks.iter().enumerate() {
+                    let mut own = HashSet::from([index]);
+                    if let Tasks::Dependent(after) = stage.tasks() {
+                        own.extend(after[index].iter().filter_map(|&before| earlier.get(before)).flatten());
                     }
+                    for address in written(spec, &gradients, block) {
+                        assert!(
+                            own.contains(&writers.insert(address, index).unwrap_or(index)),
+                            "{}",
+                            setup.name
+                        );
+                    }
+                    earlier.push(own);
                 }
             }
         }

@@ -53,7 +53,6 @@ fn a_mask_of_keys_that_shows_both_ends_leaves_two_tiles_at_any_length() {
         let mask = View::new(&shown, &[tokens]).unwrap();
         on_each_geometry([1, 1, 1, tokens, tokens], &causal(false), Some(&mask), |setup| {
             let (item, schedule) = (setup.mask.item(0), setup.schedule(2));
-            assert!(schedule.long_tasks.is_empty());
             let scores = schedule.tasks.iter().flat_map(|task| {
                 let chunks = item.chunks(&task.queries, task.keys.clone(), task.method.chunk);
                 chunks.map(|(_, keys)| keys * task.queries.len())

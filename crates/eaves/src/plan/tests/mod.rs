@@ -10,9 +10,10 @@ use std::ops::Range;
 
 use super::backward::RoundPlan;
 use super::cost::FETCH_ROWS;
-use super::{Block, Rounds, Schedule, Sharing, Storage, Task, summarise};
+use super::stages::Stage;
+use super::{Block, Rounds, Schedule, Sharing, Stages, Storage, Task, summarise};
 use crate::base::{DType, Form, Layout, Tensor, View, cut, overlap};
-use crate::exec::{Team, Threading};
+use crate::exec::{Tasks, Team, Threading};
 use crate::isa::{AnyIsa, Backend, Geometry, KEY_TILE, every_geometry};
 use crate::kv::Format;
 use crate::mask::{Mask, Queries, Terms};
@@ -49,11 +50,17 @@ fn on_each_geometry(
     let array = dense.map(|view| Tensor::new(view, &[batch], [heads, queries, keys], Layout::Batched, true));
     let summaries =
         &Terms { mask: array.as_ref().map(|array| summarise(array, false, isa, team).unwrap()), bias: None };
-    let mask = Mask { spec, arrays: &Terms { mask: array, bias: None }, summaries };
+    let mask = Mask { spec, arrays: &Terms { mask: array, bias: None }, summaries, gathered: &[] };
     for (name, geometry) in every_geometry() {
         let name = format!("{sizes:?} on {name}, causal: {}", variant.causal);
         test(&Setup { name, mask, geometry, token_major: false });
     }
+}
+
+fn blocks(plan: &RoundPlan<'_>, round: usize) -> Vec<Block> {
+    let mut blocks = Vec::new();
+    plan.add_blocks(round, &mut blocks).unwrap();
+    blocks
 }
 
 fn causal(causal: bool) -> Variant<'static> {
@@ -66,10 +73,14 @@ impl Setup<'_> {
         Schedule::new(self.mask, storage, &self.geometry, threads).unwrap()
     }
 
-    /// The tasks, in the order that threads take them.
     fn tasks(&self, threads: usize) -> Vec<Task> {
-        let Schedule { long_tasks, tasks, .. } = self.schedule(threads);
-        [long_tasks, tasks].concat()
+        self.schedule(threads).tasks
+    }
+
+    fn stages(&self, threads: usize, sharing: Sharing) -> Vec<Stage> {
+        let plan = self.round_plan(threads, sharing);
+        let mut stages = Stages::new(&plan, threads).unwrap();
+        std::iter::from_fn(|| (!stages.is_finished()).then(|| stages.next_stage().unwrap())).collect()
     }
 
     fn rounds(&self, sharing: Sharing) -> Vec<Vec<Block>> {
@@ -78,7 +89,7 @@ impl Setup<'_> {
 
     fn rounds_on(&self, threads: usize, sharing: Sharing) -> Vec<Vec<Block>> {
         let plan = self.round_plan(threads, sharing);
-        (0..plan.count).map(|round| plan.blocks(round).unwrap()).collect()
+        (0..plan.count).map(|round| blocks(&plan, round)).collect()
     }
 
     fn round_plan(&self, threads: usize, sharing: Sharing) -> RoundPlan<'_> {

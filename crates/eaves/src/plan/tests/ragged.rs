@@ -20,11 +20,11 @@ fn counts(runs: &[Run], variant: &Variant<'_>, threads: usize) -> [usize; 4] {
     let forms = Forms { q, k, v: k, mask: None, block_mask: None, bias: None, page_table: None };
     let variant = Variant { varlen: Some((&cu_q, &cu_k)), ..variant.clone() };
     let spec = &Spec::new(&forms, &variant).unwrap();
-    let mask = Mask { spec, arrays: &Terms::NONE, summaries: &Terms::NONE };
+    let mask = Mask { spec, arrays: &Terms::NONE, summaries: &Terms::NONE, gathered: &[] };
     let setup = Setup { name: String::new(), mask, geometry: every_geometry()[0].1, token_major: false };
     let plan = setup.round_plan(threads, Sharing::default());
     let visits = (0..plan.count).map(|round| plan.items(round).count()).sum();
-    let blocks = (0..plan.count).map(|round| plan.blocks(round).unwrap().len()).sum();
+    let blocks = (0..plan.count).map(|round| blocks(&plan, round).len()).sum();
     [setup.tasks(threads).len(), plan.count, visits, blocks]
 }
 

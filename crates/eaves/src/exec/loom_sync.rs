@@ -6,15 +6,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::LockResult;
 use std::sync::atomic::Ordering::{self, SeqCst};
 
+use std::time::Duration;
+
 pub(super) use loom::sync::Mutex;
 use loom::sync::{MutexGuard, atomic};
 
-use super::{Worker, all_workers};
-
-loom::lazy_static! {
-    pub(super) static ref FIRST_WORKER: AtomicPtr<Worker> = AtomicPtr::default();
-    pub(super) static ref WORKER_COUNT: AtomicUsize = AtomicUsize::default();
-}
+pub(super) const MOST_THREADS: usize = 3;
 
 // Loom runs all the threads of a model on one real thread, so they share this and tests do not.
 std::thread_local!(static ENDED: Cell<bool> = const { Cell::new(false) });
@@ -23,23 +20,20 @@ loom::thread_local!(static WROTE_SEQ_CST: Cell<bool> = Cell::new(false));
 /// Unwinds a worker out of its endless loop.
 struct Ended;
 
-/// Runs `test` on a new pool, in every interleaving that has at most so many preemptions.
+/// Runs `test` in every interleaving that has at most so many preemptions.
 pub(super) fn explore(preemptions: usize, test: impl Fn() + Send + Sync + 'static) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound.get_or_insert(preemptions);
     model.check(move || {
         ENDED.set(false);
-        // Created before any thread, or their first use would order one caller before another.
-        let _ = (&*FIRST_WORKER, &*WORKER_COUNT);
         test();
-        // Loom would call the idle workers a deadlock.
-        loom::stop_exploring();
-        ENDED.set(true);
-        for worker in all_workers() {
-            drop(worker.sleep.lock());
-            worker.slot_changed.notify_all();
-        }
     });
+}
+
+/// From now on a thread that would sleep ends instead. Loom would call the idle workers a deadlock.
+pub(super) fn end_threads() {
+    loom::stop_exploring();
+    ENDED.set(true);
 }
 
 pub(super) fn spawn(serve: impl FnOnce() + Send + 'static) -> io::Result<()> {
@@ -51,7 +45,7 @@ pub(super) fn spawn(serve: impl FnOnce() + Send + 'static) -> io::Result<()> {
 }
 
 /// One look covers both outcomes of spinning.
-pub(super) fn spin_until(ready: impl Fn() -> bool) -> bool {
+pub(super) fn spin_until(_: Duration, ready: &mut impl FnMut() -> bool) -> bool {
     ready()
 }
 
@@ -59,19 +53,12 @@ pub(super) fn spin_until(ready: impl Fn() -> bool) -> bool {
 pub(super) struct Condvar(loom::sync::Condvar);
 
 impl Condvar {
-    pub fn wait_while<'a, T>(
-        &self,
-        mut guard: MutexGuard<'a, T>,
-        condition: impl Fn(&mut T) -> bool,
-    ) -> LockResult<MutexGuard<'a, T>> {
-        while condition(&mut guard) {
-            if ENDED.get() {
-                drop(guard);
-                resume_unwind(Box::new(Ended));
-            }
-            guard = self.0.wait(guard)?;
+    pub fn wait<'a, T>(&self, guard: MutexGuard<'a, T>) -> LockResult<MutexGuard<'a, T>> {
+        if ENDED.get() {
+            drop(guard);
+            resume_unwind(Box::new(Ended));
         }
-        Ok(guard)
+        self.0.wait(guard)
     }
 
     pub fn notify_all(&self) {
@@ -111,16 +98,6 @@ macro_rules! atomic {
                 self.0.store(value, order);
                 after_write(order);
             }
-
-            pub fn fetch_update(
-                &self,
-                write: Ordering,
-                read: Ordering,
-                update: impl FnMut($value) -> Option<$value>,
-            ) -> Result<$value, $value> {
-                before_load(read);
-                self.0.fetch_update(write, read, update).inspect(|_| after_write(write))
-            }
         }
     };
 }
@@ -145,13 +122,13 @@ impl AtomicUsize {
         Self(atomic::AtomicUsize::new(value))
     }
 
-    pub fn fetch_add(&self, step: usize, order: Ordering) -> usize {
-        let before = self.0.fetch_add(step, order);
-        after_write(order);
-        before
-    }
-
-    pub fn fetch_sub(&self, step: usize, order: Ordering) -> usize {
-        self.fetch_add(step.wrapping_neg(), order)
+    pub fn fetch_update(
+        &self,
+        write: Ordering,
+        read: Ordering,
+        update: impl FnMut(usize) -> Option<usize>,
+    ) -> Result<usize, usize> {
+        before_load(read);
+        self.0.fetch_update(write, read, update).inspect(|_| after_write(write))
     }
 }
