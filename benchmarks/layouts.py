@@ -32,6 +32,12 @@ def jobs() -> Iterator[Job]:
     yield "decode, a token-major cache", partial(step, *(swapped(x, 1, 2) for x in (k, v))), dense
     yield "decode, transposed keys", partial(step, swapped(k, 2, 3), v), dense
 
+    for heads, kv_heads, width in ((1, 1, 64), (8, 8, 64), (32, 8, 128), (128, 1, 128)):
+        q, (k, v) = torch.randn(1, heads, 1, width), torch.randn(2, 1, kv_heads, 100_000, width)
+        step, seen = partial(by_eaves, q, enable_gqa=True), torch.rand(1, 100_000) < 0.02
+        gathered = partial(step, *(x[:, :, seen[0]] for x in (k, v)))
+        yield f"2% of the keys, {heads}/{kv_heads} heads", partial(step, k, v, seen), gathered
+
     (q, k, v), bias = torch.randn(3, 2, 8, 512, 64), torch.randn(1, 8, 512, 512)
     large, hidden = partial(by_eaves, q, k, v), torch.ones(512, 512, dtype=torch.bool).triu(1)
     lowest, infinite = (bias[0, 0].mul(0).masked_fill(hidden, x) for x in (torch.finfo().min, -torch.inf))

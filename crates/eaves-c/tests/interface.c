@@ -151,7 +151,7 @@ static void a_rotated_cache_is_copied_as_it_is_stored(void) {
         CHECK(eaves_cache_new(1, 1, 4, 1, EAVES_F32, plain, plain, &caches[which]) == EAVES_OK);
         CHECK(eaves_cache_set_rotation(caches[which], 1, 0) == EAVES_OK);
     }
-    CHECK(eaves_cache_append(caches[0], F32(keys, 1, 1, 2, 4), F32(values, 1, 1, 2, 1), all) == EAVES_OK);
+    CHECK(eaves_cache_append_with(caches[0], F32(keys, 1, 1, 2, 4), F32(values, 1, 1, 2, 1), all, NULL) == EAVES_OK);
     FAILS(eaves_cache_set_rotation(caches[0], 0, 0), EAVES_ERROR_VALUE, "empty");
     FAILS(eaves_cache_read_stored(caches[0], ARRAY(EAVES_F16, stored_k, 1, 1, 2, 4), stored[1]), EAVES_ERROR_TYPE, "stores f32");
     CHECK(eaves_cache_read_stored(caches[0], stored[0], stored[1]) == EAVES_OK);

@@ -166,8 +166,12 @@ impl<'a> Team<'a> {
 #[cfg(all(test, not(loom)))]
 mod tests {
     use std::panic::{AssertUnwindSafe, catch_unwind};
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+    use std::thread;
+    use std::time::Duration;
 
     use super::*;
+    use crate::base::ErrorKind;
 
     /// Stands for a host whose threads must not unwind.
     struct Host;
@@ -178,11 +182,49 @@ mod tests {
         }
 
         fn run(&self, workers: usize, work: &(dyn Fn(usize) + Sync)) {
-            std::thread::scope(|scope| {
+            thread::scope(|scope| {
                 let threads: Vec<_> = (0..workers).map(|index| scope.spawn(move || work(index))).collect();
                 assert!(threads.into_iter().all(|thread| thread.join().is_ok()), "a worker unwound");
             });
         }
+    }
+
+    /// Runs worker 0 on the calling thread, as OpenMP does.
+    struct Pair;
+
+    impl Executor for Pair {
+        fn threads(&self) -> usize {
+            2
+        }
+
+        fn run(&self, _: usize, work: &(dyn Fn(usize) + Sync)) {
+            thread::scope(|scope| {
+                scope.spawn(|| work(1));
+                work(0);
+            });
+        }
+    }
+
+    #[test]
+    fn the_other_threads_go_on_while_the_caller_polls() {
+        let (ended, caller) = (AtomicUsize::new(0), thread::current().id());
+        let waits_for_others = || {
+            let (before, start) = (ended.load(Relaxed), Instant::now());
+            while ended.load(Relaxed) < before + 3 {
+                assert!(thread::current().id() == caller && start.elapsed().as_secs() < 60);
+                thread::yield_now();
+            }
+            true
+        };
+        let threading =
+            Threading { executor: Some(&Pair), interrupt: Some(&waits_for_others), ..Threading::default() };
+        let team = Team { threads: 2, ..Team::new(threading, true).unwrap() };
+        let outcome = team.for_each(1_000_000, &|_, _| {
+            thread::sleep(Duration::from_millis(1));
+            ended.fetch_add(1, Relaxed);
+            Ok(())
+        });
+        assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Interrupted);
     }
 
     #[test]

@@ -24,6 +24,7 @@ mod limits;
 mod linear;
 mod low_bias;
 mod prepared;
+mod scattered;
 mod stack;
 mod threads;
 mod wild;

@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
-use eaves::{DType, ErrorKind, Executor, Options, View, ViewMut};
+use eaves::{DType, ErrorKind, Executor, KvCache, Options, View, ViewMut};
 use proptest::prelude::*;
 
 use crate::backward::{check_backward, check_gradients, gradients, trainable};
@@ -43,7 +43,7 @@ fn threaded_cases() -> impl Strategy<Value = Case> {
     cases(prop_oneof![strategy::tile_edges(), strategy::chunk_edges(), strategy::many_queries()])
 }
 
-fn assert_same_on_any_threads(inputs: &Inputs, bits: impl Fn(&Options<'_>) -> Vec<u64>) {
+pub fn assert_same_on_any_threads(inputs: &Inputs, bits: impl Fn(&Options<'_>) -> Vec<u64>) {
     let host = Host::default();
     for path in inputs.case.paths() {
         let alone = bits(&path.clone().threads(1));
@@ -73,6 +73,50 @@ fn backward_bits_do_not_depend_on_the_threads() {
             gradients(&inputs, path).iter().flatten().flat_map(Tensor::bits).collect()
         });
     });
+}
+
+#[test]
+fn nor_do_those_of_decode_wherever_its_keys_are_cut() {
+    for (keys, window, run) in [(5000, None, 0), (9001, Some(6000), 0), (20_000, None, 300)] {
+        let mut case = Case::plain([1, 6, 2, 1, keys, 32, 32]);
+        case.variant.window.0 = window;
+        case.variant.mask = (run > 0).then_some(Pattern { spans: [false, false, false, true], run });
+        let inputs = case.inputs();
+        for path in case.paths() {
+            let [alone, shared @ ..] = [1, 2, 3, 7, 23, 64].map(|threads| {
+                let answer = inputs.run(&path.clone().threads(threads));
+                [answer.out.bits(), answer.stats.bits()]
+            });
+            assert!(shared.iter().all(|bits| *bits == alone), "{keys} keys");
+        }
+        inputs.check_forward();
+    }
+}
+
+#[test]
+fn nor_does_what_a_cache_stores() {
+    let inputs = Case::plain([3, 2, 2, 1, 700, 64, 32]).inputs();
+    let (k, v, host) = (inputs.k.view(), inputs.v.view(), Host::default());
+    for dtype in [DType::F32, DType::Q8_0] {
+        let stored = |options: &Options<'_>| {
+            let mut cache = KvCache::new(3, 2, 64, 32, dtype).unwrap();
+            cache.append_with(&k, &v, Some(&[5, 0, 128]), options).unwrap();
+            let earlier = cache.clone();
+            cache.append_with(&k, &v, Some(&[700, 300, 1]), options).unwrap();
+            [cache, earlier].map(|cache| {
+                let longest = *cache.lengths().iter().max().unwrap();
+                let [mut k, mut v] =
+                    [64, 32].map(|width| Tensor::full(DType::F32, &[3, 2, longest, width], 0.0));
+                cache.read(k.view_mut(), v.view_mut()).unwrap();
+                [k.bits(), v.bits()]
+            })
+        };
+        let alone = stored(&Options::new().threads(1));
+        assert!(
+            stored(&Options::new().threads(5)) == alone && stored(&Options::new().executor(&host)) == alone
+        );
+    }
+    assert!(host.regions.into_inner() > 0);
 }
 
 /// One thread takes these in several large blocks, and many take them cell by cell.
