@@ -80,7 +80,7 @@ def test_the_block_mask_of_flex_is_the_workloads_mask(pattern):
 
 @pytest.fixture
 def compile_as(monkeypatch):
-    return lambda function: monkeypatch.setattr(flex, "_compiled", lambda _: function)
+    return lambda function: monkeypatch.setattr(flex, "_compiled", lambda *_: function)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

@@ -7,10 +7,10 @@ import pytest
 
 from eaves._bench.roofline.ceilings import Ceilings, rate_text
 from eaves.cli import main
+from eaves.cli.drawing.labels import shortened
 from eaves.cli.report import Table
 from eaves.cli.roofline.chart import Dot, chart
 from eaves.cli.roofline.findings import share_text
-from eaves.cli.roofline.labels import shortened
 from eaves.cli.roofline.page import Section, page
 
 pytestmark = pytest.mark.usefixtures("trusted_figures")

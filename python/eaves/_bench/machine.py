@@ -3,6 +3,7 @@
 import platform
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -23,13 +24,22 @@ class Machine:
     threads: int
     packages: dict[str, str]
 
-    def describe(self) -> str:
+    def describe(self, counts: Sequence[int] = ()) -> str:
+        """`counts` are those of a run with several numbers of threads."""
+        threads = threads_text(*counts or [self.threads])
         packages = ", ".join(f"{name} {version}" for name, version in self.packages.items())
-        return f"{self.cpu}, {self.backend} back end, {threads_text(self.threads)}; {packages}."
+        return f"{self.cpu}, {self.backend} back end, {threads}; {packages}."
 
 
-def threads_text(threads: int) -> str:
-    return "1 thread" if threads == 1 else f"{threads} threads"
+def threads_text(*counts: int) -> str:
+    return "1 thread" if counts == (1,) else f"{', '.join(map(str, counts))} threads"
+
+
+def most_threads() -> int:
+    """eaves's own limit, or EAVES_NUM_THREADS: what it grants a call that has work for any number."""
+    plenty = 1 << 13
+    x = np.broadcast_to(np.zeros((64, 64), np.float32), (plenty, 1, 64, 64))
+    return eaves.explain(x, x, x, threads=plenty).threads
 
 
 def set_up(threads: int | None) -> Machine:

@@ -27,16 +27,19 @@ _COMPILE_SECONDS = 600
 
 
 def measure_all(
-    workloads: Sequence[Workload], threads: int, rounds: int, peer_options: PeerOptions
+    workloads: Sequence[Workload], threads: int, rounds: int, peer_options: PeerOptions, suffix: str = ""
 ) -> list[Measurement]:
-    """A workload that cannot run here is reported as left out, unless that leaves nothing to time."""
+    """A workload that cannot run here is reported as left out, unless that leaves nothing to time.
+
+    `suffix` follows its name on the progress bar.
+    """
     obstacles = [obstacle(w) for w in workloads]
     if all(obstacles):
         raise UsageError(f"{workloads[0].name}: {obstacles[0]}")
     results = []
     with runners(peer_options) as others, progress(rounds * obstacles.count(None)) as bar:
         for w, reason in zip(workloads, obstacles, strict=True):
-            bar.start(w.name)
+            bar.start(w.name + suffix)
             if reason:
                 results.append(Measurement(w, left_out=[f"not run: {reason}"]))
                 continue

@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """
     words = list(sys.argv[1:] if argv is None else argv)
     # What follows `ggml` may be another program's arguments, which stay as typed.
-    args = _parser().parse_args(words if words[:1] == ["ggml"] else spelling.with_whole_shapes(words))
+    args = _parser().parse_args(words if words[:1] == ["ggml"] else spelling.with_whole_lists(words))
     try:
         report = args.run(args)
         if isinstance(report, int):

@@ -31,6 +31,13 @@ def _seconds(text: str) -> int:
     return int(text)
 
 
+def _one_count(text: str) -> int:
+    first, *others = spelling.counts(text)
+    if others:
+        raise argparse.ArgumentTypeError(f"takes one count, got {text!r}; only `eaves bench` takes several")
+    return first
+
+
 def add_kernels(parser: argparse.ArgumentParser) -> None:
     own = parser.add_argument_group("contenders")
     own.add_argument(
@@ -63,7 +70,7 @@ def peer_options(args: argparse.Namespace) -> PeerOptions:
 
 
 def add_threads(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--threads", type=positive, metavar="N", help="for every library (default: all)")
+    parser.add_argument("--threads", type=_one_count, metavar="N", help="for every library (default: all)")
 
 
 def add_rounds(parser: argparse.ArgumentParser, default: str) -> None:

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from eaves._bench.peers import PEERS, installed_peers
 from eaves._bench.results import Measurement
 from eaves._bench.timing import Comparison, Timing, seconds_text
-from eaves._bench.workloads import WORKLOADS
+from eaves._bench.workloads import WORKLOADS, Workload
 from eaves.cli.report import Cell, Table
 
 SPREAD_LEGEND = (
@@ -62,9 +63,17 @@ def results_table(results: Sequence[Measurement]) -> Table:
     return table
 
 
+def changed_workloads(workloads: Sequence[Workload]) -> list[str]:
+    return [f"{w.name}: {w.describe()}." for w in workloads if w != WORKLOADS.get(w.name)]
+
+
+def absent_peers() -> list[str]:
+    packages = [name for peer in PEERS if peer not in installed_peers() for name in peer.packages]
+    return [f"To time more peers: pip install {' '.join(packages)}"] if packages else []
+
+
 def notes(results: Sequence[Measurement]) -> list[str]:
-    workloads = [result.workload for result in results]
-    lines = [f"{w.name}: {w.describe()}." for w in workloads if w != WORKLOADS.get(w.name)]
+    lines = changed_workloads([result.workload for result in results])
     lines += [f"{result.workload.name}: {reason}." for result in results for reason in result.left_out]
     timed = [result for result in results if result.timings]
     for kind in dict.fromkeys(x.products for x in timed if x.products != "f32"):

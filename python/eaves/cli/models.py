@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> Report:
+def run(args: argparse.Namespace, threads: int | None) -> Report:
     for package in ("torch", "transformers"):
         check_installed(package, "--model")
     source = located(args.model)  # before the imports, which take many seconds
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> Report:
 
     from eaves._bench.models.kinds import jobs_of
 
-    here, rounds = machine.set_up(args.threads), args.rounds or ROUNDS
+    here, rounds = machine.set_up(threads), args.rounds or ROUNDS
     jobs = jobs_of(source, args.context)
     names = list(dict.fromkeys(args.job or jobs))
     if unknown := [name for name in names if name not in jobs]:

@@ -25,6 +25,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def counts(text: str) -> tuple[int, ...]:
+    """Positive numbers between commas or spaces, in the order given and each once."""
+    parts = text.replace(",", " ").split() or [text]
+    return tuple(dict.fromkeys(map(positive, parts)))
+
+
 def name(text: str) -> str:
     """The names of workloads, patterns and jobs are in lower case, with hyphens."""
     return text.strip().lower().replace("_", "-")
@@ -49,11 +55,11 @@ def shape(text: str) -> tuple[int, ...]:
     return (*sizes[:3], *sizes[-2:])
 
 
-def with_whole_shapes(argv: Sequence[str]) -> list[str]:
-    """Rejoins a shape that the shell split at its spaces. No workload's name looks like a size."""
+def with_whole_lists(argv: Sequence[str]) -> list[str]:
+    """Rejoins a shape or thread counts that the shell split. No workload's name looks like a number."""
     words: list[str] = []
     for word in argv:
-        if words[-2:-1] == ["--shape"] and _SIZES.fullmatch(word):
+        if words[-2:-1] in (["--shape"], ["--threads"]) and _SIZES.fullmatch(word):
             words[-1] += f" {word}"
         else:
             words.append(word)

@@ -35,7 +35,7 @@ class Flex:
             return None
         if not self.may_compile:
             raise ContenderError("skipped", "--no-compile was given, though it can be PyTorch's fastest form")
-        call = call_of(functools.partial(_compiled(w), **options(w, inputs, block)), w, inputs, {})
+        call = call_of(functools.partial(_compiled(w, threads), **options(w, inputs, block)), w, inputs, {})
         try:
             call()
         except RuntimeError as error:  # no C++ compiler, or a CPU that torch has no template for
@@ -46,8 +46,8 @@ class Flex:
 
 
 @functools.lru_cache(maxsize=1)
-def _compiled(w: Workload) -> Callable[..., Array]:
-    """torch recompiles a function for only a few shapes, so each workload starts afresh."""
+def _compiled(w: Workload, threads: int) -> Callable[..., Array]:
+    """torch recompiles a function only a few times, so each workload and thread count starts afresh."""
     import torch
     from torch.nn.attention.flex_attention import flex_attention
 

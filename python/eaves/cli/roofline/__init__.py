@@ -1,7 +1,6 @@
 """`eaves roofline`."""
 
 import argparse
-import os
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -12,8 +11,7 @@ from eaves._bench.guard.runners import start_peers
 from eaves._bench.results import Measurement
 from eaves._bench.roofline.caches import find_caches
 from eaves._bench.roofline.survey import take_survey
-from eaves._core.files import replacing
-from eaves.cli import arguments, figures
+from eaves.cli import arguments, destination, figures
 from eaves.cli.report import Report, Table
 from eaves.cli.roofline import findings
 from eaves.cli.roofline.page import Section, page
@@ -46,7 +44,7 @@ def run(args: argparse.Namespace) -> Report:
     workloads = arguments.selected_workloads(args, _DEFAULT)
     paths = [path for path in (args.output, args.svg, args.loops_svg) if path is not None]
     for path in paths:
-        _check_destination(path)
+        destination.check(path)
     if len({path.resolve() for path in paths}) < len(paths):
         raise UsageError("--output, --svg and --loops-svg must name different files")
 
@@ -79,8 +77,7 @@ def run(args: argparse.Namespace) -> Report:
         texts[args.loops_svg] = loops[0].drawing
     paths = [path for path in paths if path in texts]
     for path in paths:
-        with replacing(path.resolve()) as file:
-            file.write(texts[path].encode())
+        destination.write(path, texts[path])
 
     data: dict[str, object] = {
         "machine": asdict(here),
@@ -110,12 +107,3 @@ def _calls_table(results: Sequence[Measurement]) -> Table:
     workloads = [result.workload for result in results]
     table.add_section([[w.name, w.describe(), f"{w.flops() / w.least_bytes():.1f}"] for w in workloads])
     return table
-
-
-def _check_destination(path: Path) -> None:
-    """Fails before the measuring, not after it."""
-    folder = path.resolve().parent
-    if path.exists() and not path.is_file():
-        raise UsageError(f"cannot write {path}: it is not a regular file")
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise UsageError(f"cannot write {path}: {folder} is not a writable folder")

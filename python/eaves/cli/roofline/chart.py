@@ -1,14 +1,14 @@
 """Draws dots under ceilings, as an SVG that needs nothing from outside."""
 
 import itertools
-import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from eaves._bench.roofline.ceilings import Ceilings
-from eaves.cli.roofline import svg
-from eaves.cli.roofline.labels import Box, Layout, Point, shortened, text_width
-from eaves.cli.roofline.svg import GREY, GRID, INK
+from eaves.cli.drawing import svg
+from eaves.cli.drawing.axes import LogAxis, grid
+from eaves.cli.drawing.labels import Box, Layout, Point, shortened, text_width
+from eaves.cli.drawing.svg import GREY, INK
 
 _WIDTH, _LEFT, _RIGHT = 800, 64, 776  # narrow, so that the text stays legible in a small window
 _ROW, _MOST_LETTERS = 20, 88
@@ -41,24 +41,6 @@ class Dot:
     roof: float | None = None  # the rate to draw a line to
 
 
-@dataclass(frozen=True)
-class _LogAxis:
-    low: float
-    high: float
-    start: float  # pixels
-    end: float
-
-    def __call__(self, value: float) -> float:
-        share = math.log(value / self.low) / math.log(self.high / self.low)
-        return self.start + share * (self.end - self.start)
-
-    def ticks(self) -> list[float]:
-        decades = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
-        steps = (1, 2, 5) if abs(self(10) - self(1)) > 140 else (1,)
-        values = (step * 10.0**decade for decade in decades for step in steps)
-        return [value for value in values if self.low <= value <= self.high]
-
-
 def chart(
     title: str,
     x_title: str,
@@ -78,13 +60,13 @@ def chart(
     ridges = [ceilings.gflops["f32"] / max(bandwidths), max(peaks) / min(bandwidths)]
     across = [dot.intensity for dot in dots]
     low, high = min([ridges[0] / 12, *(x / 2 for x in across)]), max([ridges[1], *across]) * 6
-    x = _LogAxis(low, high, frame.left, frame.right)
+    x = LogAxis(low, high, frame.left, frame.right)
     rates = [*peaks, *(rate for dot in dots for rate in (dot.gflops, dot.roof) if rate)]
-    y = _LogAxis(min(rates) / 1.7, max(rates) * 1.4, frame.bottom, frame.top)
+    y = LogAxis(min(rates) / 1.7, max(rates) * 1.4, frame.bottom, frame.top)
     parts = [
         svg.text(shortened(title, _MOST_LETTERS), (_LEFT, 18), INK, 'font-weight="bold"'),
         *legend,
-        *_axes(x, y, x_title),
+        *grid(x, y, x.ticks(), x_title, "GFLOP/s (counted work over measured time)"),
         *_contents(list(_roofs(ceilings, bold, x, y)), dots, marks, x, y, Layout(frame)),
     ]
     return svg.document(title, _WIDTH, int(frame.bottom) + 50, parts)
@@ -102,19 +84,7 @@ def _legend(marks: Mapping[str, Mark], names: Mapping[str, str]) -> tuple[list[s
     return parts, level + _ROW
 
 
-def _axes(x: _LogAxis, y: _LogAxis, x_title: str) -> Iterator[str]:
-    middle = 'text-anchor="middle"'
-    for value in x.ticks():
-        yield svg.line((x(value), y.end), (x(value), y.start), GRID)
-        yield svg.text(f"{value:g}", (x(value), y.start + 14), GREY, middle)
-    for value in y.ticks():
-        yield svg.line((x.start, y(value)), (x.end, y(value)), GRID)
-        yield svg.text(f"{value:g}", (x.start - 6, y(value)), GREY, 'text-anchor="end"')
-    yield svg.text(x_title, ((x.start + x.end) / 2, y.start + 36), INK, middle)
-    yield svg.text("GFLOP/s (counted work over measured time)", (14, (y.start + y.end) / 2), INK, middle, -90)
-
-
-def _roofs(ceilings: Ceilings, bold: Collection[str], x: _LogAxis, y: _LogAxis) -> Iterator[Roof]:
+def _roofs(ceilings: Ceilings, bold: Collection[str], x: LogAxis, y: LogAxis) -> Iterator[Roof]:
     highest, widest = max(ceilings.gflops.values()), max(ceilings.gigabytes_per_second.values())
     for name, label in ceilings.product_labels().items():
         peak = ceilings.gflops[name]
@@ -129,8 +99,8 @@ def _contents(
     roofs: Sequence[Roof],
     dots: Sequence[Dot],
     marks: Mapping[str, Mark],
-    x: _LogAxis,
-    y: _LogAxis,
+    x: LogAxis,
+    y: LogAxis,
     layout: Layout,
 ) -> Iterator[str]:
     """Lines and dots first, so that the labels can keep clear of them all."""

@@ -3,9 +3,9 @@
 from eaves._bench.machine import threads_text
 from eaves._bench.roofline.loops import Profile
 from eaves._bench.roofline.survey import Survey
+from eaves.cli.drawing.labels import shortened
 from eaves.cli.roofline.chart import Dot, chart
 from eaves.cli.roofline.findings import share_text
-from eaves.cli.roofline.labels import shortened
 
 
 def calls_chart(cpu: str, survey: Survey) -> str:

@@ -4,7 +4,7 @@ import cmath
 import math
 from html import escape
 
-from eaves.cli.roofline.labels import FONT_SIZE, Point, text_width
+from eaves.cli.drawing.labels import FONT_SIZE, Point, text_width
 
 INK, GRID, GREY, PAPER = "#1f2328", "#e6e8eb", "#59636e", "#fff"
 
