@@ -51,6 +51,7 @@ class Region:
     """See `probe::TracedRegion`."""
 
     serial_seconds: float
+    workers: int
     ranges: Sequence[Sequence[int]]
     seconds: Sequence[float]
     after: Sequence[Sequence[int]]
@@ -72,8 +73,8 @@ class Machine:
         total, asleep = 0.0, self.asleep
         for region in regions:
             total += region.serial_seconds
-            if len(region.ranges) > 1:
-                total += self._share(region, self._starts(len(region.ranges), asleep), memory_share)
+            if region.workers > 1:
+                total += self._share(region, self._starts(region.workers, asleep), memory_share)
                 asleep = None
             else:
                 total += sum(region.seconds)
@@ -91,17 +92,21 @@ class Machine:
         costs, queues = self.spinning, [deque(tasks) for tasks in region.ranges]
         free = sorted((start, worker) for worker, start in enumerate(starts))
         ends, memory_free, last = [math.inf] * len(region.seconds), 0.0, 0.0
+        line_free: dict[int, float] = {}
 
         def can_start(task: int, now: float) -> bool:
             return not region.after or all(ends[x] <= now for x in region.after[task] if x < len(ends))
 
         while free:
             now, worker = heapq.heappop(free)
-            in_order = enumerate(queues[worker:] + queues[:worker])
+            own = worker * len(queues) // region.workers
+            in_order = enumerate(queues[own:] + queues[:own])
             distance, queue = next(((i, x) for i, x in in_order if x and can_start(x[0], now)), (0, None))
             if queue:
                 task = queue.popleft()
-                now += costs.task + costs.steal * (distance / LOADS_AT_ONCE + (distance > 0))
+                now += costs.task + costs.steal * distance / LOADS_AT_ONCE
+                if distance or len(queues) < region.workers:  # its line comes from another core, in turns
+                    now = line_free[id(queue)] = max(now, line_free.get(id(queue), 0)) + costs.steal
                 now += 2 * costs.steal * bool(region.after)
                 memory_free = max(memory_free, now) + region.seconds[task] * memory_share
                 ends[task] = max(now + region.seconds[task] / self.speeds[worker], memory_free)
@@ -111,7 +116,7 @@ class Machine:
             else:
                 last = now if worker == 0 or now > starts[worker] else last  # none waits for a late one
         # The last worker looks at every range, and the caller at every worker's mark.
-        return last + costs.join + 2 * costs.steal * (len(queues) - 2) / LOADS_AT_ONCE
+        return last + costs.join + costs.steal * (len(queues) + region.workers - 2) / LOADS_AT_ONCE
 
 
 def typical(traces: Sequence[Sequence[Region]]) -> list[Region]:

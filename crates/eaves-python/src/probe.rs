@@ -17,7 +17,7 @@ use crate::{Object, host};
 /// Name, seconds, operations, array bytes and scratch bytes.
 type LoopTotal = (&'static str, f64, f64, f64, f64);
 /// The fields of [`probe::TracedRegion`].
-type Region = (f64, Vec<Vec<usize>>, Vec<f64>, Vec<[usize; 2]>);
+type Region = (f64, usize, Vec<Vec<usize>>, Vec<f64>, Vec<[usize; 2]>);
 
 /// Multiplies vectors in registers on every thread, and returns the operations done. The caller times it.
 #[pyfunction]
@@ -71,7 +71,11 @@ pub fn trace<'py>(
 ) -> PyResult<Vec<Region>> {
     let trace = Trace::default();
     probed([q, k, v], options, gradients, Probe::Tasks(&trace))?;
-    Ok(trace.regions().into_iter().map(|x| (x.serial_seconds, x.ranges, x.seconds, x.after)).collect())
+    Ok(trace
+        .regions()
+        .into_iter()
+        .map(|x| (x.serial_seconds, x.workers, x.ranges, x.seconds, x.after))
+        .collect())
 }
 
 /// The costs of a fork, a wake, a join, a steal and a task in eaves's own pool, after it has been idle.

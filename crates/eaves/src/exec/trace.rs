@@ -22,7 +22,9 @@ struct Record {
 pub struct TracedRegion {
     /// What the calling thread spent by itself before them.
     pub serial_seconds: f64,
-    /// The tasks of each worker that would take part, in its order.
+    /// The threads that would take part.
+    pub workers: usize,
+    /// The tasks of each range, in order.
     pub ranges: Vec<Vec<usize>>,
     /// The time of each task.
     pub seconds: Vec<f64>,
@@ -65,6 +67,7 @@ impl Trace {
         let (serial_seconds, (ranges, step)) = (self.serial_seconds(), tasks.ranges(workers));
         let mut region = TracedRegion {
             serial_seconds,
+            workers,
             ranges: ranges.map(|range| range.step_by(step).collect()).collect(),
             seconds: Vec::with_capacity(tasks.count()),
             after: if let Tasks::Dependent(after) = tasks { after.to_vec() } else { Vec::new() },

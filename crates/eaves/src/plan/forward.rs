@@ -36,6 +36,8 @@ const SMALL_HEADS_ELEMENTS: usize = 1 << 14;
 const HALF_STRIP_COST: usize = 16;
 /// With more strips than this for each thread, one strip more or less hardly matters.
 const FEW_STRIPS: usize = 4;
+/// A run with this many times its share holds the call up.
+const LUMPY: f64 = 1.08;
 
 #[derive(Clone)]
 pub(crate) struct Task {
@@ -168,7 +170,21 @@ impl Schedule {
         })?;
         let mut schedule = cutter.schedule;
         schedule.runs.push(schedule.tasks.len());
+        if threads > 1 && schedule.is_lumpy(cutter.budget.share) {
+            schedule.tasks.sort_unstable_by(|a, b| b.work.total_cmp(&a.work));
+            schedule.runs.drain(..schedule.runs.len() - 1);
+        }
         Ok(schedule)
+    }
+
+    /// Whether blocks of rows are too coarse to fill the runs evenly. All threads then share one run, heaviest first.
+    fn is_lumpy(&self, share: f64) -> bool {
+        let mut start = 0;
+        self.runs.iter().any(|&end| {
+            let run = &self.tasks[std::mem::replace(&mut start, end)..end];
+            run.iter().map(|task| task.work).sum::<f64>() > share * LUMPY
+                && run.iter().any(|task| !task.method.decodes())
+        })
     }
 
     /// Whether no other task has earlier keys of the same rows.
