@@ -11,7 +11,6 @@ import argparse
 import heapq
 import math
 import statistics
-import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +18,8 @@ from dataclasses import dataclass, replace
 from eaves import _native
 from eaves._bench.inputs import make_inputs, obstacle
 from eaves._bench.peers.ours import attention_arguments
+from eaves._bench.probes import keys_probe
+from eaves._bench.timing import seconds_of
 from eaves._bench.workloads import WORKLOADS, Workload
 
 SLOW_SPEED = 0.4  # of an efficiency core, beside a performance core
@@ -119,38 +120,38 @@ class Machine:
         return last + costs.join + costs.steal * (len(queues) + region.workers - 2) / LOADS_AT_ONCE
 
 
-def typical(traces: Sequence[Sequence[Region]]) -> list[Region]:
-    """The median of each time in several traces of one call."""
+def fastest(traces: Sequence[Sequence[Region]]) -> list[Region]:
+    """The least of each time in several traces of one call: on a shared machine, noise only adds."""
     return [
         replace(
             alike[0],
-            serial_seconds=statistics.median(region.serial_seconds for region in alike),
-            seconds=[statistics.median(x) for x in zip(*(region.seconds for region in alike), strict=True)],
+            serial_seconds=min(region.serial_seconds for region in alike),
+            seconds=[min(x) for x in zip(*(region.seconds for region in alike), strict=True)],
         )
         for alike in zip(*traces, strict=True)
     ]
 
 
-def observe(w: Workload, counts: Sequence[int], rounds: int) -> tuple[dict[int, list[Region]], float]:
-    """The trace for each count of threads, and the real time on two, all taken in turns."""
-    q, k, v, options = attention_arguments(w, make_inputs(w), 2)
+def observe(w: Workload, counts: Sequence[int], rounds: int) -> tuple[dict[int, list[Region]], float, float]:
+    """The trace for each count of threads, and on two real ones the call's time and the bytes read in a second."""
+    inputs = make_inputs(w)
+    (q, k, v, options), read = attention_arguments(w, inputs, 2), keys_probe(w, inputs, 2)
     options, gradients = options | {"seed": 0}, [x.detach().clone() for x in (q, k, v)] if w.train else None
     traces: dict[int, list[list[Region]]] = {count: [] for count in counts}
-    real = []
+    real, reading = math.inf, math.inf
     for _ in range(rounds):
         for count, own in traces.items():
             regions = _native.trace(q, k, v, options | {"threads": count}, gradients)
             own.append([Region(*fields) for fields in regions])
-        _native.profile(q, k, v, options, False, gradients)  # wakes the other core
-        start = time.perf_counter()
-        _native.profile(q, k, v, options, False, gradients)
-        real.append(time.perf_counter() - start)
-    return {count: typical(own) for count, own in traces.items()}, statistics.median(real)
+        reading = min(reading, read.timer())
+        for _ in range(2):
+            real = min(real, seconds_of(lambda: _native.profile(q, k, v, options, False, gradients)))
+    return {count: fastest(own) for count, own in traces.items()}, real, read.amount / reading
 
 
 def row(w: Workload, machine: Machine, rounds: int) -> list[str] | None:
     count, size = len(machine.speeds), w.least_bytes()
-    traces, real = observe(w, [1, 2, count], rounds)
+    traces, real, bandwidth = observe(w, [1, 2, count], rounds)
     awake = replace(machine, asleep=None)
     if (alone := awake.replay(traces[1], size)) < LONG_SECONDS:
         return None
@@ -158,7 +159,7 @@ def row(w: Workload, machine: Machine, rounds: int) -> list[str] | None:
     return [
         w.name,
         f"{alone * 1e3:.1f} ms",
-        f"{awake.replay(traces[2], size) / real - 1:+.0%}",
+        f"{replace(awake, bytes_per_second=bandwidth).replay(traces[2], size) / real - 1:+.0%}",
         str(sum(len(region.seconds) for region in traces[count])),
         f"{sum(region.serial_seconds for region in traces[count]) * 1e6:.0f} us",
         f"{sum(sum(region.seconds) for region in traces[count]) / alone:.2f}",

@@ -373,6 +373,14 @@ eaves_status eaves_cache_append(struct eaves_cache *cache,
                                 const struct eaves_array *v,
                                 struct eaves_integers counts);
 
+// As `eaves_cache_append`, which runs on the calling thread, but on several. That pays for a prompt. Of the options,
+// only `threads`, `executor` and `should_stop` apply.
+eaves_status eaves_cache_append_with(struct eaves_cache *cache,
+                                     const struct eaves_array *k,
+                                     const struct eaves_array *v,
+                                     struct eaves_integers counts,
+                                     const struct eaves_options *options);
+
 // As `eaves_cache_append`, but bit for bit from what `eaves_cache_read_stored` gave, in a cache of the same type,
 // scales, rotation and centres.
 eaves_status eaves_cache_append_stored(struct eaves_cache *cache,

@@ -119,8 +119,8 @@ impl<'a> Call<'a> {
         let (inputs, schedule) = (self.inputs(&plan.summaries, &plan.gathered), &plan.schedule);
         let forward = Forward::new(isa, inputs, schedule, targets, self.options.profile)?;
         self.team.sized_for(schedule.work).run(Tasks::Runs(&schedule.runs), &|index, scratch| {
-            // SAFETY: the task is this schedule's, and `run` runs each index once.
-            unsafe { forward.run(&schedule.tasks[index], scratch) }
+            // SAFETY: `run` runs each index once.
+            unsafe { forward.run(index, scratch) }
         })
     }
 }

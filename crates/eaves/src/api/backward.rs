@@ -64,7 +64,7 @@ impl<'a> Call<'a> {
         let call = Call::new(saved.q, saved.k, saved.v, &options);
         let call = call.as_ref().map_err(Clone::clone)?;
         let shapes = [saved.out.shape(), saved.stats.shape()];
-        let [out, stats] = shapes.map(|shape| self.team.zeros::<f32>(shape.iter().product()));
+        let [out, stats] = shapes.map(|shape| self.team.filled(shape.iter().product(), 0_f32));
         let (mut out, mut stats) = (out?, stats?);
         let outputs =
             Outputs::new(ViewMut::new(&mut out, shapes[0])?).stats(ViewMut::new(&mut stats, shapes[1])?);
@@ -143,7 +143,7 @@ impl<'a> Call<'a> {
             if T::is(gradient.dtype()) && Tensor::whole(gradient.view()).has_dense_rows() {
                 fill(gradient, None, isa, self.team)?;
             } else {
-                *buffer = self.team.zeros(gradient.shape().iter().product())?;
+                *buffer = self.team.filled(gradient.shape().iter().product(), T::ZERO)?;
                 *staged = Some(ViewMut::new(buffer, gradient.shape())?);
             }
         }

@@ -350,7 +350,7 @@ impl KvCache {
         options: &Options<'_>,
     ) -> Result<()> {
         let ([keys_rotated, values_rotated], team) = (self.rotation(), options.team()?);
-        let room_for = |shape: &[usize]| team.zeros::<T>(shape.iter().product());
+        let room_for = |shape: &[usize]| team.filled(shape.iter().product(), T::ZERO);
         let (mut queries, rotated_q);
         let q = if keys_rotated {
             queries = room_for(q.shape())?;

@@ -9,14 +9,14 @@ use super::queue::Queue;
 use super::region::Region;
 use super::sync::MOST_THREADS;
 use super::{Executor, Scratch, TaskBody, Tasks, Trace, pool};
-use crate::base::{Real, Result, collected, ensure, error, reserve};
+use crate::base::{Result, collected, ensure, error, filled, reserve};
 
 /// Starting and joining a thread that spins costs about a microsecond, in which a core does a quarter of these multiply-adds.
 const WORK_PER_THREAD: f64 = 200_000.0;
 /// Less work than this ends well within a poll interval on any CPU, so the clock is not read.
 const WORK_WORTH_POLLING: f64 = 2e7;
-/// Elements that one task zeroes.
-const ZEROED_AT_ONCE: usize = 1 << 15;
+/// Filling a byte of fresh memory takes as long as this many multiply-adds.
+const FILLING_WORK: f64 = 8.0;
 
 fn thread_cap() -> Result<usize> {
     static CAP: OnceLock<Result<usize>> = OnceLock::new();
@@ -120,18 +120,22 @@ impl<'a> Team<'a> {
         })
     }
 
-    /// Zeros that many threads have written, so that their pages are faulted in at once and lie on all NUMA nodes.
-    pub fn zeros<T: Real>(&self, len: usize) -> Result<Vec<T>> {
-        let mut zeros = Vec::new();
-        reserve(&mut zeros, len)?;
-        let parts = zeros.spare_capacity_mut()[..len].chunks_mut(ZEROED_AT_ONCE);
-        self.sized_for(len as f64 * 8.0).share_out(parts, &|_, part, _| {
-            part.fill(MaybeUninit::new(T::ZERO));
+    /// Copies of a value that many threads have written, so that their pages are faulted in at once and lie on all NUMA nodes.
+    pub fn filled<T: Copy + Send + Sync>(&self, len: usize, value: T) -> Result<Vec<T>> {
+        let team = self.sized_for(len as f64 * size_of::<T>() as f64 * FILLING_WORK);
+        if team.threads == 1 {
+            return filled(len, value);
+        }
+        let mut copies = Vec::new();
+        reserve(&mut copies, len)?;
+        let parts = copies.spare_capacity_mut()[..len].chunks_mut(len.div_ceil(4 * team.threads));
+        team.share_out(parts, &|_, part, _| {
+            part.fill(MaybeUninit::new(value));
             Ok(())
         })?;
         // SAFETY: every task has run, or there would have been an error.
-        unsafe { zeros.set_len(len) };
-        Ok(zeros)
+        unsafe { copies.set_len(len) };
+        Ok(copies)
     }
 
     /// Runs each task once, in the call's floating-point state. The first error or panic ends the run, and comes out

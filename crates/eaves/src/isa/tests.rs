@@ -255,9 +255,7 @@ fn check_gemv<T: Real, E: Element>(isa: &Isa<T>, kind: &Kernel, stored: &[E], va
         // Integer weights are within half a step of a peak of 14, and meet the format's largest level twice.
         let largest = with_block_format!(E::DTYPE, |B| largest_level(&B::LAYOUT), _ => 0.0);
         let tolerance = keys as f64 * 14.0 * 2.0 * largest / 65_000.0;
-        let results = leading(&out, stride, width).into_iter().zip(leading(&q, stride, width));
-        for (at, (got, before)) in results.enumerate() {
-            let want = sums[at] + before;
+        for (got, want) in leading(&out, stride, width).into_iter().zip(sums) {
             assert!((got - want).abs() <= tolerance, "{kind:?} {}: {got}, not {want}", E::DTYPE);
         }
     }

@@ -42,8 +42,10 @@ pub(super) struct Prefetch<'a> {
     pub out: Plane<'a>,
     /// The task's.
     pub keys: Range<usize>,
-    /// Its next group of heads, which has the same rows and keys.
+    /// Its next group of heads, which has the same rows and keys. In decode, the last is followed by the next task's.
     pub next: Option<Operands<'a>>,
+    /// That task's keys.
+    pub other_keys: Option<Range<usize>>,
 }
 
 /// Where one group's queries, keys and values are.
@@ -142,11 +144,14 @@ impl<'a, T: Real> Context<'a, T> {
     ) -> Option<([&Sequence<'a>; 2], Range<usize>)> {
         let prefetch = self.prefetch.as_ref()?;
         let seen = overlap(seen, &prefetch.keys);
-        let (sequences, first) = match keys.end < seen.end {
-            true => ([&self.k, &self.v], keys.end),
-            false => (prefetch.next.as_ref().map(|next| [&next.k, &next.v])?, seen.start),
+        let (sequences, later) = match keys.end < seen.end {
+            true => ([&self.k, &self.v], keys.end..seen.end),
+            false => (
+                prefetch.next.as_ref().map(|next| [&next.k, &next.v])?,
+                prefetch.other_keys.clone().unwrap_or(seen),
+            ),
         };
-        Some((sequences, first..seen.end.min(first + KEY_TILE)))
+        Some((sequences, later.start..later.end.min(later.start + KEY_TILE)))
     }
 
     /// Copies rows into `copy` as `T`, padded with zeros to `stride`.

@@ -49,46 +49,63 @@ pub(super) fn attend<T: Real>(
     room: &mut Room<'_>,
     tree: &mut Tree<'_, T>,
 ) {
-    let (mut room, mut prefetching) = (room.lend(), Prefetching::borrow());
+    let mut room = room.lend();
     let (now, next, [other_rows]) = (room.lists(), room.lists(), room.lists());
     let mut decoder =
         Decoder { context, queries, packed: None, now, next, prefetches: false, other_rows, room };
-    for segment in cut(task.keys.clone(), context.mask.segment_keys()) {
-        let mask = context.mask.strip(queries, segment.start);
-        let mut tiles = cut(overlap(&segment, &mask.keys), DECODE_TILE).filter_map(|keys| mask.tile(&keys));
-        let (mut current, mut is_listed) = (tiles.next(), false);
-        while let Some(tile) = current {
-            current = tiles.next();
-            decoder.prefetches = prefetching.begin_tile();
-            if !is_listed {
-                list_both([&context.k, &context.v], tile.keys.clone(), decoder.now);
-            }
-            if decoder.prefetches {
-                let following = current.as_ref().map(|next| ([&context.k, &context.v], next.keys.clone()));
-                let (sequences, later) = following
-                    .or_else(|| context.after(&tile.keys, &mask.keys))
-                    .unwrap_or(([&context.k, &context.v], 0..0));
-                list_both(sequences, later, decoder.next);
-            }
-            let state = &mut tree.push(tile.keys.start / DECODE_TILE);
-            repair::attend(
-                context,
-                (queries, &tile.keys),
-                task.method.kernel,
-                buffers,
-                state,
-                &mut |kernel, filter, buffers, state| {
-                    decoder.attend_tile(&tile, (kernel.product(), filter), buffers, state);
-                },
-            );
-            prefetching.end_tile(tile.keys.len());
-            std::mem::swap(&mut decoder.now, &mut decoder.next);
-            is_listed = decoder.prefetches;
-        }
+    // What is not finite in a tile is not finite in the total, so one look serves for all of them.
+    decoder.attend_tiles(task, false, buffers, tree);
+    if !tree.is_finite() {
+        tree.clear();
+        decoder.attend_tiles(task, true, buffers, tree);
     }
 }
 
 impl<T: Real> Decoder<'_, '_, T> {
+    #[inline(never)]
+    fn attend_tiles(
+        &mut self,
+        task: &Task,
+        repairs: bool,
+        buffers: &mut Workspace<&mut [T]>,
+        tree: &mut Tree<'_, T>,
+    ) {
+        let (context, queries, mut prefetching) = (self.context, self.queries, Prefetching::borrow());
+        let own = [&context.k, &context.v];
+        for segment in cut(task.keys.clone(), context.mask.segment_keys()) {
+            let mask = context.mask.strip(queries, segment.start);
+            let mut tiles =
+                cut(overlap(&segment, &mask.keys), DECODE_TILE).filter_map(|keys| mask.tile(&keys));
+            let (mut current, mut is_listed) = (tiles.next(), false);
+            while let Some(tile) = current {
+                (current, self.prefetches) = (tiles.next(), prefetching.begin_tile());
+                if !is_listed {
+                    list_both(own, tile.keys.clone(), self.now);
+                }
+                if self.prefetches {
+                    let following = current.as_ref().map(|next| (own, next.keys.clone()));
+                    let (sequences, later) =
+                        following.or_else(|| context.after(&tile.keys, &mask.keys)).unwrap_or((own, 0..0));
+                    list_both(sequences, later, self.next);
+                }
+                let (chunk, state) = ((queries, &tile.keys), &mut tree.push(tile.keys.start / DECODE_TILE));
+                repair::attend(
+                    context,
+                    chunk,
+                    (task.method.kernel, repairs),
+                    buffers,
+                    state,
+                    &mut |kernel, filter, buffers, state| {
+                        self.attend_tile(&tile, (kernel.product(), filter), buffers, state);
+                    },
+                );
+                prefetching.end_tile(tile.keys.len());
+                std::mem::swap(&mut self.now, &mut self.next);
+                is_listed = self.prefetches;
+            }
+        }
+    }
+
     fn attend_tile(
         &mut self,
         tile: &Tile,
@@ -106,7 +123,9 @@ impl<T: Real> Decoder<'_, '_, T> {
             qk.pack(context, queries.list(&context.q, other_rows), factor, buffers.q, factors);
             context.packed(rows, context.spec.k.width, context.spec.k.width * context.spec.q_dtype.size());
         }
-        result.weighted[..rows * result.stride].fill(T::ZERO);
+        if result.stride > context.spec.v.width {
+            result.weighted[..rows * result.stride].fill(T::ZERO);
+        }
         let (scores, each) = (&mut buffers.scores[..rows * DECODE_TILE], queries.rows.len());
         let (q_stride, [k, v]) = (qk.packed_stride(context, context.spec.k.width), &*self.now);
 

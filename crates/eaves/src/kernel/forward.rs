@@ -104,7 +104,7 @@ pub(crate) struct Forward<'a, T: 'static> {
     targets: &'a Targets<'a>,
     profile: Option<&'a Profile>,
     joins: Joins<'a, T>,
-    prefetches: bool,
+    schedule: &'a Schedule,
 }
 
 impl<'a, T: Real> Forward<'a, T> {
@@ -115,20 +115,15 @@ impl<'a, T: Real> Forward<'a, T> {
         targets: &'a Targets<'a>,
         profile: Option<&'a Profile>,
     ) -> Result<Self> {
-        Ok(Self {
-            isa,
-            inputs,
-            targets,
-            profile,
-            joins: Joins::new(&schedule.joins)?,
-            prefetches: schedule.prefetches,
-        })
+        Ok(Self { isa, inputs, targets, profile, joins: Joins::new(&schedule.joins)?, schedule })
     }
 
     /// # Safety
-    /// - The task must be of the schedule that this was made for.
-    /// - Each may be run only once.
-    pub unsafe fn run(&self, task: &Task, scratch: &mut Scratch) -> Result<()> {
+    /// Each task may be run only once.
+    pub unsafe fn run(&self, index: usize, scratch: &mut Scratch) -> Result<()> {
+        let task = &self.schedule.tasks[index];
+        // A thread mostly goes on with the next task of its run.
+        let following = self.schedule.tasks.get(index + 1).filter(|_| task.method.decodes());
         let (watch, geometry) = (Stopwatch::start(self.profile), &self.isa.geometry);
         let (mut buffers, mut room) =
             lengths::<T>(self.inputs.mask, geometry, task).carve::<T>(scratch, room_bytes::<T>(task))?;
@@ -137,13 +132,21 @@ impl<'a, T: Real> Forward<'a, T> {
         let (mut next, _configured) = (None, self.isa.microkernels(task.method.kernel).configure());
         while let Some((item, queries)) = groups.next() {
             let operands = next.unwrap_or_else(|| self.inputs.operands(item, queries.first_head));
-            next = groups.peek().map(|(item, queries)| self.inputs.operands(*item, queries.first_head));
+            let other = following.filter(|_| groups.peek().is_none());
+            next = (groups.peek().map(|(item, queries)| (*item, queries.first_head)))
+                .or(other.map(|other| (other.item, other.queries.first_head)))
+                .map(|(item, first_head)| self.inputs.operands(item, first_head));
             let mut context =
                 Context::new((self.isa, task.method.kernel), &self.inputs, item, operands, &watch);
             // Decode chooses for itself.
-            if self.prefetches || task.method.decodes() {
+            if self.schedule.prefetches || task.method.decodes() {
                 let out = self.targets.out.layout().item(item);
-                context.prefetch = Some(Prefetch { out, keys: task.keys.clone(), next });
+                context.prefetch = Some(Prefetch {
+                    out,
+                    keys: task.keys.clone(),
+                    next,
+                    other_keys: other.map(|other| other.keys.clone()),
+                });
             }
             // SAFETY: the caller's promise.
             unsafe { self.run_group(&context, (task, &queries), &mut buffers, &mut room, states) }?;

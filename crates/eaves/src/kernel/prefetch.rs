@@ -9,10 +9,14 @@ use std::time::Instant;
 /// A trial times this many tiles as usual, and after one that is neither way, as many the other way.
 const SAMPLES: usize = 5;
 const TRIAL: u32 = 2 * SAMPLES as u32 + 1;
-/// The tiles from one trial to the next double, from the first of these to the second, while the choice holds.
-const INTERVALS: [u32; 2] = [32, 512];
-/// The other way must take at most this share of the time, in two trials in a row.
-const CLEAR_GAIN: f32 = 0.97;
+/// The least and most tiles from one trial to the next. They double after one that agrees with the choice.
+const INTERVALS: [u32; 2] = [32, 1024];
+/// The weight of the latest trial in the running mean.
+const WEIGHT: f32 = 0.3;
+/// What one trial counts for at most, either way.
+const LARGEST_GAIN: f32 = 0.3;
+/// WebAssembly may have none.
+const HAS_CLOCK: bool = !cfg!(target_family = "wasm");
 
 thread_local! {
     static KEPT: Cell<Choice> = const { Cell::new(Choice::FIRST) };
@@ -20,9 +24,8 @@ thread_local! {
 
 #[derive(Clone, Copy)]
 struct Choice {
-    prefetches: bool,
-    /// Whether the last trial went against that.
-    is_in_doubt: bool,
+    /// The share of the time that prefetching saves, as a running mean of the trials.
+    gain: f32,
     interval: u32,
     /// The tiles until the next trial has ended.
     left: u32,
@@ -32,15 +35,18 @@ struct Choice {
 
 impl Choice {
     const FIRST: Self = Self {
-        prefetches: true,
-        is_in_doubt: false,
+        gain: LARGEST_GAIN / 4.0,
         interval: INTERVALS[0],
         left: INTERVALS[0],
         seconds: [0.0; TRIAL as usize],
     };
 
+    fn prefetches(&self) -> bool {
+        self.gain >= 0.0
+    }
+
     fn prefetches_next(&self) -> bool {
-        self.prefetches != (self.left <= SAMPLES as u32)
+        self.prefetches() != (self.left <= SAMPLES as u32)
     }
 
     /// Counts a tile that was part of a trial.
@@ -51,10 +57,12 @@ impl Choice {
             self.left -= 1;
             return;
         }
-        let other_wins = median(&self.seconds[..SAMPLES]) < CLEAR_GAIN * median(&self.seconds[SAMPLES + 1..]);
-        self.prefetches ^= other_wins && self.is_in_doubt;
-        self.is_in_doubt = other_wins && !self.is_in_doubt;
-        self.interval = if other_wins { INTERVALS[0] } else { INTERVALS[1].min(2 * self.interval) };
+        let [other, usual] = [&self.seconds[..SAMPLES], &self.seconds[SAMPLES + 1..]].map(median);
+        let lead =
+            ((other - usual) / other.max(usual).max(f32::MIN_POSITIVE)).clamp(-LARGEST_GAIN, LARGEST_GAIN);
+        self.gain += WEIGHT * (if self.prefetches() { lead } else { -lead } - self.gain);
+        self.interval =
+            if lead < 0.0 { self.interval / 4 } else { 2 * self.interval }.clamp(INTERVALS[0], INTERVALS[1]);
         self.left = self.interval;
     }
 }
@@ -79,7 +87,7 @@ impl Prefetching {
     /// Whether the tile that now begins prefetches.
     #[inline]
     pub fn begin_tile(&mut self) -> bool {
-        self.start = (self.choice.left < TRIAL).then(Instant::now);
+        self.start = (HAS_CLOCK && self.choice.left < TRIAL).then(Instant::now);
         self.choice.prefetches_next()
     }
 
@@ -87,7 +95,7 @@ impl Prefetching {
     pub fn end_tile(&mut self, keys: usize) {
         match self.start {
             Some(start) => self.choice.record(start.elapsed().as_secs_f32() / keys as f32),
-            None => self.choice.left -= 1,
+            None => self.choice.left -= u32::from(HAS_CLOCK),
         }
     }
 }
@@ -105,7 +113,7 @@ mod tests {
 
     /// The share of tiles that prefetch, where each takes the given time.
     fn share(choice: &mut Choice, seconds: impl Fn(usize, bool) -> f32) -> f32 {
-        const TILES: usize = 20_000;
+        const TILES: usize = 50_000;
         let prefetched = (0..TILES).filter(|&tile| {
             let prefetches = choice.prefetches_next();
             if choice.left < TRIAL {
@@ -134,7 +142,7 @@ mod tests {
     }
 
     #[test]
-    fn a_tie_changes_nothing() {
-        assert!(share(&mut { Choice::FIRST }, |_, prefetches| if prefetches { 1.01 } else { 1.0 }) > 0.98);
+    fn a_clock_that_stands_still_changes_nothing() {
+        assert!(share(&mut { Choice::FIRST }, |_, _| 0.0) > 0.98);
     }
 }

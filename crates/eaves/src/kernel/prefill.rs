@@ -73,7 +73,7 @@ pub(super) fn attend<T: Real>(
         repair::attend(
             context,
             (queries, &keys),
-            task.method.kernel,
+            (task.method.kernel, true),
             buffers,
             state,
             &mut |kernel, filter, buffers, state| {

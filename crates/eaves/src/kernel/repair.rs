@@ -22,17 +22,19 @@ const COLUMNS: usize = 64;
 pub(super) type Attempt<'a, T> =
     dyn FnMut(&'static Kernel, Filter<T>, &mut Workspace<&mut [T]>, &mut State<'_, T>) + 'a;
 
+/// Unless it `repairs`, a result that is not finite may be wrong.
+#[inline]
 pub(super) fn attend<T: Real>(
     context: &Context<'_, T>,
     (queries, keys): (&Queries, &Range<usize>),
-    kernel: &'static Kernel,
+    (kernel, repairs): (&'static Kernel, bool),
     buffers: &mut Workspace<&mut [T]>,
     result: &mut State<'_, T>,
     attempt: &mut Attempt<'_, T>,
 ) {
     let (routines, rows, product) = (context.routines, queries.len(), product::of::<T>(kernel));
     attempt(kernel, Filter::All, buffers, result);
-    let is_finite = routines.all_finite(&result.weighted[..rows * result.stride]);
+    let is_finite = !repairs || routines.all_finite(&result.weighted[..rows * result.stride]);
     if !is_finite {
         let filter = Filter::Below(product.largest());
         attempt(kernel, filter, buffers, result);
@@ -59,7 +61,7 @@ pub(super) fn attend<T: Real>(
     if (0..rows).any(|row| failed(result, row)) {
         let fallback = std::mem::take(&mut buffers.fallback);
         let mut exact = result.alike(fallback);
-        attend(context, (queries, keys), context.geometry.floats, buffers, &mut exact, attempt);
+        attend(context, (queries, keys), (context.geometry.floats, repairs), buffers, &mut exact, attempt);
         for row in 0..rows {
             if failed(result, row) {
                 result.values(row).copy_from_slice(exact.values(row));

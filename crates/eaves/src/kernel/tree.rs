@@ -11,6 +11,9 @@ use super::state::{State, StateShape};
 use crate::base::{Real, Result, collected, copied};
 use crate::plan::Branch;
 
+/// A height above all others.
+const ROOT: usize = 1 << (usize::BITS - 1);
+
 /// One task's states that are yet to be merged: a stack, as in a binary counter.
 pub(super) struct Tree<'t, T: 'static> {
     context: &'t Context<'t, T>,
@@ -55,6 +58,18 @@ impl<'t, T: Real> Tree<'t, T> {
         }
     }
 
+    /// Merges all states so far, and says whether their values are finite. No chunk may follow.
+    #[inline]
+    pub fn is_finite(&mut self) -> bool {
+        self.merge_below(ROOT);
+        self.last_chunk.is_none()
+            || self.context.routines.all_finite(&self.stack[..self.rows * self.shape.stride])
+    }
+
+    pub fn clear(&mut self) {
+        (self.heights, self.last_chunk) = (0, None);
+    }
+
     /// The state of all chunks of the block, unless another task has yet to end. Then that one gets it.
     #[inline]
     pub fn finish(
@@ -62,7 +77,7 @@ impl<'t, T: Real> Tree<'t, T> {
         joins: &Joins<'_, T>,
         mut branch: Option<Branch>,
     ) -> Result<Option<State<'t, T>>> {
-        self.merge_below(1 << (usize::BITS - 1));
+        self.merge_below(ROOT);
         let own = &mut self.stack[..self.shape.len()];
         if self.last_chunk.is_none() {
             self.shape.over(own).clear();

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use super::{Band, ItemMask, Mask, Queries, Summary, Terms};
 use crate::base::{Line, Plane, PlaneMut, Real, Result, Rows, Tensor, filled, reserve};
+use crate::exec::Team;
 use crate::isa::{AnyIsa, Isa, KEY_TILE, with_isa};
 use crate::spec::{Spec, Variant};
 
@@ -73,14 +74,20 @@ impl Gathered {
     }
 
     /// From the [`list`](Self::list) of each group, if they are short enough.
-    pub fn new(mask: Mask<'_>, item: usize, mut lists: Vec<Vec<u32>>, isa: AnyIsa) -> Result<Option<Self>> {
+    pub fn new(
+        mask: Mask<'_>,
+        item: usize,
+        mut lists: Vec<Vec<u32>>,
+        isa: AnyIsa,
+        team: Team<'_>,
+    ) -> Result<Option<Self>> {
         let (own, longest) = (mask.item(item), lists.iter().map(Vec::len).max().unwrap_or(0));
         if longest == 0 || !pays(mask, &own, longest) {
             return Ok(None);
         }
         let is_plain = mask.spec.queries == 1 && !mask.differs_by_head() && own.dense.bias.is_none();
         let bias = (!is_plain)
-            .then(|| with_isa!(isa, |real| Bias::new(mask, &own, &lists, (real, isa))))
+            .then(|| with_isa!(isa, |real| Bias::new(mask, &own, &lists, (real, isa), team)))
             .transpose()?;
         for list in &mut lists {
             reserve(list, longest - list.len())?;
@@ -154,6 +161,7 @@ impl Bias {
         own: &ItemMask<'_>,
         lists: &[Vec<u32>],
         (_, isa): (&Isa<T>, AnyIsa),
+        team: Team<'_>,
     ) -> Result<Self> {
         let (spec, longest) = (mask.spec, lists.iter().map(Vec::len).max().unwrap_or(0));
         let shape = [if mask.differs_by_head() { spec.heads } else { 1 }, spec.queries, longest];
@@ -175,7 +183,7 @@ impl Bias {
             }
         }
         let array = Tensor::of(Plane::dense(&lines, T::DTYPE, shape));
-        let mut summary = Summary::blank(&array)?;
+        let mut summary = Summary::blank(&array, team.at_most(1))?;
         let (layout, segments) = summary.parts_mut();
         layout.read(isa, (&array, false), 0, segments);
         Ok(Self { lines, shape, summary })

@@ -8,7 +8,8 @@
 use std::ops::Range;
 
 use super::blocks::Blocks;
-use crate::base::{Plane, Result, Rows, Tensor, cut, filled, hull};
+use crate::base::{Plane, Result, Rows, Tensor, cut, hull};
+use crate::exec::Team;
 use crate::isa::{AnyIsa, KEY_TILE, with_isa};
 use crate::micro::{GRANULES, RowSummary};
 use crate::spec::Spec;
@@ -43,16 +44,16 @@ pub(super) struct ItemSummary<'a> {
 
 impl Summary {
     /// One that has yet to be [read](SummaryShape::read). `distinct` is the array without its broadcast items, heads and rows.
-    pub fn blank(distinct: &Tensor<'_>) -> Result<Self> {
+    pub fn blank(distinct: &Tensor<'_>, team: Team<'_>) -> Result<Self> {
         let (rows, keys) = (distinct.rows(), distinct.width());
         let most = if distinct.repeats_along_rows() { 1 } else { (keys / KEY_TILE / rows.max(1)).max(1) };
         let granule = keys.div_ceil(most).div_ceil(GRANULES).next_power_of_two().max(KEY_TILE);
-        Self::sized(distinct, keys, granule, None)
+        Self::sized(distinct, keys, granule, None, team)
     }
 
     /// The same for the call's block mask, which has yet to be [read](SummaryShape::read_blocks).
-    pub fn blank_for_blocks(distinct: &Tensor<'_>, spec: &Spec<'_>) -> Result<Self> {
-        Self::sized(distinct, spec.keys, KEY_TILE, spec.variant.block_size)
+    pub fn blank_for_blocks(distinct: &Tensor<'_>, spec: &Spec<'_>, team: Team<'_>) -> Result<Self> {
+        Self::sized(distinct, spec.keys, KEY_TILE, spec.variant.block_size, team)
     }
 
     fn sized(
@@ -60,13 +61,14 @@ impl Summary {
         keys: usize,
         granule: usize,
         block_size: Option<[usize; 2]>,
+        team: Team<'_>,
     ) -> Result<Self> {
         let (heads, rows) = (distinct.heads(), distinct.rows());
         let segments_per_row = keys.div_ceil(granule * GRANULES).max(1);
         let count = (distinct.items() * heads * rows).saturating_mul(segments_per_row);
         let shape =
             SummaryShape { heads, rows, segments_per_row, shift: granule.trailing_zeros(), block_size };
-        Ok(Self { segments: filled(count, RowSummary::default())?, shape, has_low_bias: false })
+        Ok(Self { segments: team.filled(count, RowSummary::default())?, shape, has_low_bias: false })
     }
 
     /// What is to be filled in, which threads may share by rows.
@@ -74,10 +76,14 @@ impl Summary {
         (self.shape, &mut self.segments)
     }
 
-    /// Keeps one row for each head if all of its rows say the same, as in a padding mask that was written out.
-    pub fn drop_repeated_rows(&mut self) {
+    /// Keeps one row for each head if all of its rows say the same, as in a padding mask that was written out. Within each
+    /// part of this many rows, they must be [known to](SummaryShape::rows_repeat).
+    pub fn drop_repeated_rows(&mut self, part: usize) {
         let SummaryShape { rows, segments_per_row: row, .. } = self.shape;
-        if rows > 1 && self.segments.chunks(rows * row).all(|head| head[row..] == head[..head.len() - row]) {
+        let mut seams = (part..self.segments.len() / row).step_by(part);
+        if rows > 1
+            && seams.all(|at| self.shape.rows_repeat(at - 1, &self.segments[(at - 1) * row..][..2 * row]))
+        {
             let heads = self.segments.len() / (rows * row);
             (0..heads * row)
                 .for_each(|at| self.segments[at] = self.segments[at / row * rows * row + at % row]);
@@ -108,6 +114,15 @@ impl Summary {
 impl SummaryShape {
     pub(super) fn segment_keys(&self) -> usize {
         GRANULES << self.shift
+    }
+
+    /// Whether each of the rows from `first` on is like the one before it, if that is of the same head.
+    pub fn rows_repeat(&self, first: usize, part: &[RowSummary]) -> bool {
+        let (rows, each) = (part.chunks(self.segments_per_row), self.rows);
+        rows.clone()
+            .zip(rows.skip(1))
+            .zip(first + 1..)
+            .all(|((before, own), at)| before == own || at % each == 0)
     }
 
     /// Fills `part` with the summaries of the distinct rows from `first` on, counted over items and heads.

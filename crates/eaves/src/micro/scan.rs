@@ -1,6 +1,7 @@
 //! Summarising a row of a dense mask or bias.
 
 use std::cmp::Ordering;
+use std::hint::select_unpredictable;
 use std::ops::Shl;
 
 use half::{bf16, f16};
@@ -36,6 +37,37 @@ pub(crate) const fn low_bias_limit(dtype: DType) -> f64 {
     if matches!(dtype, DType::F16) { -57344.0 } else { -1_073_741_824.0 }
 }
 
+/// One of a list's rows, with its form.
+#[derive(Clone, Copy)]
+struct Row {
+    start: *const u8,
+    dtype: DType,
+    width: usize,
+    step: isize,
+    is_dense: bool,
+}
+
+/// Runs `$body` for one row, in a copy of its own for the usual forms, whose loops then see constants.
+macro_rules! with_row {
+    ($rows:ident, $start:expr, |$row:ident| $body:expr) => {{
+        let (start, width, is_dense) = ($start, $rows.width(), $rows.is_dense());
+        match $rows.dtype() {
+            DType::Bool if is_dense => {
+                let $row = Row { start, dtype: DType::Bool, width, step: 1, is_dense: true };
+                $body
+            }
+            DType::F32 if is_dense => {
+                let $row = Row { start, dtype: DType::F32, width, step: 4, is_dense: true };
+                $body
+            }
+            dtype => {
+                let $row = Row { start, dtype, width, step: $rows.step(), is_dense };
+                $body
+            }
+        }
+    }};
+}
+
 /// Summarises each row, and returns whether a granule starts with a [low bias](low_bias_limit). With `hides_low_bias`, such
 /// a bias counts as hidden in each row that has a key without bias. `granule` is a multiple of 64, and no row has more
 /// than [`GRANULES`] of them.
@@ -55,7 +87,9 @@ pub(crate) fn summarise<S: Simd>(
             let row = std::hint::black_box(row);
             found.zero = false;
             // SAFETY: the row comes from `rows`.
-            *summary = unsafe { summarise_row(simd, (rows, row), granule, hides_low_bias, &mut found) };
+            *summary = unsafe {
+                with_row!(rows, row, |row| summarise_row(simd, row, granule, hides_low_bias, &mut found))
+            };
             if found.zero || !std::mem::take(&mut hides_low_bias) {
                 break;
             }
@@ -68,10 +102,12 @@ pub(crate) fn summarise<S: Simd>(
 #[inline(always)]
 pub(crate) fn clear_hidden<S: Simd>(simd: S, rows: &Rows<'_>, bits: &mut [u64]) {
     for &row in rows.starts() {
-        for (key, bits) in (0..rows.width()).step_by(64).zip(&mut *bits).filter(|(_, bits)| **bits != 0) {
-            // SAFETY: the row comes from `rows`, and `key` is within it.
-            *bits &= unsafe { flags(simd, rows, row, key, S::Real::HIDDEN) }.0;
-        }
+        with_row!(rows, row, |row| for (word, bits) in
+            bits.iter_mut().enumerate().take(row.width.div_ceil(64))
+        {
+            // SAFETY: the row comes from `rows`, and the key is within it.
+            *bits &= unsafe { flags(simd, row, word * 64, S::Real::HIDDEN) }.0;
+        });
     }
 }
 
@@ -82,16 +118,16 @@ struct Found {
 }
 
 /// # Safety
-/// `row` must come from `rows`.
+/// `row` must come from a list of rows.
 #[inline(always)]
 unsafe fn summarise_row<S: Simd>(
     simd: S,
-    (rows, row): (&Rows<'_>, *const u8),
+    row: Row,
     granule: usize,
     hides_low_bias: bool,
     found: &mut Found,
 ) -> RowSummary {
-    let low = S::Real::of(low_bias_limit(rows.dtype()));
+    let low = S::Real::of(low_bias_limit(row.dtype));
     let floor = if hides_low_bias { low } else { S::Real::HIDDEN };
     let mut summary = RowSummary { first: usize::MAX, ..RowSummary::default() };
     // Granules with keys hidden since the last visible one: mixed only if another visible one follows.
@@ -99,15 +135,15 @@ unsafe fn summarise_row<S: Simd>(
     let (mut start, mut bit) = (0, 1_u128);
     // The keys before this have the same bias as the granule's first.
     let (mut leading, mut run_end) = (S::Real::ZERO, 0);
-    while start < rows.width() {
-        let stop = rows.width().min(start + granule);
+    while start < row.width {
+        let stop = row.width.min(start + granule);
         if start >= run_end {
             // SAFETY: `start` is within the row.
-            leading = unsafe { term(rows, row, start) };
+            leading = unsafe { term(row, start) };
             found.low_bias |= leading <= low && leading != S::Real::HIDDEN;
             if leading == S::Real::ZERO || leading <= floor {
                 // SAFETY: likewise.
-                run_end = unsafe { end_of_run(simd, rows, row, start) };
+                run_end = unsafe { end_of_run(simd, row, start) };
             }
         }
         let (mut first, mut end, mut plain, mut shown) = (usize::MAX, 0, 0, 0);
@@ -122,13 +158,14 @@ unsafe fn summarise_row<S: Simd>(
             let mut key = start;
             while key < stop {
                 // SAFETY: `key` is within the row.
-                let (visible, zero) = unsafe { flags(simd, rows, row, key, floor) };
-                if visible != 0 {
-                    first = first.min(key + visible.trailing_zeros() as usize);
-                    end = key + 64 - visible.leading_zeros() as usize;
-                    plain += zero.count_ones() as usize;
-                    shown += visible.count_ones() as usize;
-                }
+                let (visible, zero) = unsafe { flags(simd, row, key, floor) };
+                // Without a branch, which scattered keys would mispredict.
+                let own =
+                    [key + visible.trailing_zeros() as usize, key + 64 - visible.leading_zeros() as usize];
+                first = select_unpredictable(visible != 0, first.min(own[0]), first);
+                end = select_unpredictable(visible != 0, own[1], end);
+                plain += zero.count_ones() as usize;
+                shown += visible.count_ones() as usize;
                 key += 64;
             }
         }
@@ -158,28 +195,28 @@ unsafe fn summarise_row<S: Simd>(
 /// # Safety
 /// As for [`term`].
 #[inline(always)]
-unsafe fn end_of_run<S: Simd>(simd: S, rows: &Rows<'_>, row: *const u8, key: usize) -> usize {
-    let size = rows.dtype().size();
-    let (mut at, end) = (key * size, if rows.is_dense() { rows.width() * size } else { 0 });
+unsafe fn end_of_run<S: Simd>(simd: S, row: Row, key: usize) -> usize {
+    let size = row.dtype.size();
+    let (mut at, end) = (key * size, if row.is_dense { row.width * size } else { 0 });
     while at + size + 64 <= end {
         // SAFETY: both lie within the dense row.
-        let [own, next] = [at, at + size].map(|at| unsafe { &*row.add(at).cast::<[u8; 64]>() });
+        let [own, next] = [at, at + size].map(|at| unsafe { &*row.start.add(at).cast::<[u8; 64]>() });
         if simd.nonzero_bits(&std::array::from_fn(|byte| own[byte] ^ next[byte])) != 0 {
             break;
         }
-        simd.prefetch(row.wrapping_add(at + BYTES_AHEAD));
+        simd.prefetch(row.start.wrapping_add(at + BYTES_AHEAD));
         at += 64;
     }
     (at >> size.trailing_zeros()) + 1
 }
 
 /// # Safety
-/// `row` must come from `rows`, and `key` be below their width.
+/// `row` must come from a list of rows, and `key` be below its width.
 #[inline(always)]
-unsafe fn term<T: Real>(rows: &Rows<'_>, row: *const u8, key: usize) -> T {
-    let from = row.wrapping_offset(key as isize * rows.step());
+unsafe fn term<T: Real>(row: Row, key: usize) -> T {
+    let from = row.start.wrapping_offset(key as isize * row.step);
     // SAFETY: the caller's promise.
-    with_type!(rows.dtype(), [Bool, F32, BF16, F16, F64], |dtype| unsafe { scalar::read(dtype, from) }, [F8E4M3, F8E5M2, I32, I64] => fault())
+    with_type!(row.dtype, [Bool, F32, BF16, F16, F64], |dtype| unsafe { scalar::read(dtype, from) }, [F8E4M3, F8E5M2, I32, I64] => fault())
 }
 
 /// For up to 64 keys from `key`: which have a bias above the floor, which is -inf or the low limit, and which have none.
@@ -187,7 +224,7 @@ unsafe fn term<T: Real>(rows: &Rows<'_>, row: *const u8, key: usize) -> T {
 /// # Safety
 /// As for [`term`].
 #[inline(always)]
-unsafe fn flags<S: Simd>(simd: S, rows: &Rows<'_>, row: *const u8, key: usize, floor: S::Real) -> (u64, u64) {
+unsafe fn flags<S: Simd>(simd: S, row: Row, key: usize, floor: S::Real) -> (u64, u64) {
     let (mut visible, mut zero) = (0, 0);
     macro_rules! hidden_bits {
         ($float:ty, $dtype:ident, $convert:expr) => {{
@@ -199,11 +236,11 @@ unsafe fn flags<S: Simd>(simd: S, rows: &Rows<'_>, row: *const u8, key: usize, f
     }
     // SAFETY: every index read is below the row's width.
     unsafe {
-        if rows.is_dense() && rows.width() >= 64 && rows.dtype() != DType::F64 {
+        if row.is_dense && row.width >= 64 && row.dtype != DType::F64 {
             // A short last part is read overlapping the one before.
-            let first = key.min(rows.width() - 64);
-            let from = row.add(first * rows.dtype().size());
-            (visible, zero) = match rows.dtype() {
+            let first = key.min(row.width - 64);
+            let from = row.start.add(first * row.dtype.size());
+            (visible, zero) = match row.dtype {
                 DType::F32 => compare(simd, from.cast(), hidden_bits!(f32, F32, narrow)),
                 DType::Bool => [simd.nonzero_bits(&*from.cast()); 2].into(),
                 DType::BF16 => compare(simd, from.cast(), hidden_bits!(bf16, BF16, bf16::from_f64_const)),
@@ -214,8 +251,8 @@ unsafe fn flags<S: Simd>(simd: S, rows: &Rows<'_>, row: *const u8, key: usize, f
             };
             return (visible >> (key - first), zero >> (key - first));
         }
-        for index in 0..(rows.width() - key).min(64) {
-            let term: S::Real = term(rows, row, key + index);
+        for index in 0..(row.width - key).min(64) {
+            let term: S::Real = term(row, key + index);
             visible |= u64::from(term.partial_cmp(&floor).is_none_or(Ordering::is_gt)) << index;
             zero |= u64::from(term == S::Real::ZERO) << index;
         }

@@ -54,11 +54,27 @@ pub(crate) fn merge<S: Simd>(
         for ((row, own), theirs) in (lane..rows.min(lane + S::LANES)).zip(own).zip(theirs) {
             let (own, theirs, columns) = (simd.splat(own), simd.splat(theirs), row * stride..(row + 1) * stride);
             let (Some(sums), Some(parts)) = (into.weighted.get_mut(columns.clone()), other.weighted.get(columns)) else { fault() };
-            for (sums, part) in sums.chunks_exact_mut(S::LANES).zip(parts.chunks_exact(S::LANES)) {
-                simd.set(sums, 0, simd.mul_add(simd.get(sums, 0), own, simd.mul(simd.get(part, 0), theirs)));
-            }
+            let done = blend::<S, 4>(simd, sums, parts, [own, theirs]);
+            let (Some(sums), Some(parts)) = (sums.get_mut(done..), parts.get(done..)) else { fault() };
+            blend::<S, 1>(simd, sums, parts, [own, theirs]);
         }
     });
+}
+
+/// Weighs two rows together, `N` vectors at a time. Returns how many numbers it took.
+#[inline(always)]
+fn blend<S: Simd, const N: usize>(
+    simd: S,
+    sums: &mut [S::Real],
+    parts: &[S::Real],
+    [own, theirs]: [S::Vector; 2],
+) -> usize {
+    for (sums, part) in sums.chunks_exact_mut(N * S::LANES).zip(parts.chunks_exact(N * S::LANES)) {
+        for at in (0..N).map(|vector| vector * S::LANES) {
+            simd.set(sums, at, simd.mul_add(simd.get(sums, at), own, simd.mul(simd.get(part, at), theirs)));
+        }
+    }
+    sums.len() - sums.len() % (N * S::LANES)
 }
 
 /// Sets `max` to the largest score of each lane.

@@ -11,12 +11,14 @@ use crate::spec::Spec;
 
 /// Fetching a key from memory takes as long as multiplying it with this many rows.
 pub(super) const FETCH_ROWS: usize = 8;
+/// Packing a query and writing its result take as long as this many keys.
+const ROW_KEYS: usize = 16;
 /// However narrow the heads, a score costs about this much.
 const SOFTMAX_WORK: usize = 64;
 /// What a group of heads costs however small it is.
 const GROUP_WORK: f64 = 15_000.0;
 /// Below this, a finer cut costs more than its better balance gains.
-const SMALL_TASK_WORK: f64 = (1 << 18) as f64;
+const SMALL_TASK_WORK: f64 = (1 << 19) as f64;
 /// All threads wait while a task is planned, so the more there are, the larger the smallest task.
 const PLANNING_WORK: f64 = (1 << 14) as f64;
 /// A task takes one part in this many of what is left of its thread's share. A core that is this much slower than the
@@ -37,7 +39,7 @@ pub(super) fn task_limit(spec: &Spec<'_>, geometry: &Geometry) -> f64 {
 }
 
 /// The nearest count. `f64::round` would be a call into the C library.
-pub(super) fn nearest(count: f64) -> usize {
+fn nearest(count: f64) -> usize {
     (count + 0.5) as usize
 }
 
@@ -56,20 +58,34 @@ pub(super) struct Budget {
     later_threads: usize,
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct Fair {
+    pub work: f64,
+    /// Whether that is all that the thread has left.
+    pub ends_share: bool,
+}
+
 impl Budget {
-    pub fn new(total: f64, threads: usize, pair: f64, limit: f64) -> Self {
+    /// Only the shares of the first `planned` threads are handed out.
+    pub fn new(total: f64, [planned, threads]: [usize; 2], pair: f64, limit: f64) -> Self {
         let share = total / threads as f64;
-        let small = SMALL_TASK_WORK.max(threads as f64 * PLANNING_WORK).min(share);
-        Self { threads, pair, limit, share, small, left: share, later_threads: threads - 1 }
+        let small = SMALL_TASK_WORK.max(planned as f64 * PLANNING_WORK).min(share);
+        Self { threads, pair, limit, share, small, left: share, later_threads: planned - 1 }
     }
 
-    /// What the next task should cost, for balance.
-    pub fn fair(&self) -> f64 {
+    /// What the next task should cost, for balance, if one is no use below `least`.
+    pub fn fair(&self, least: f64) -> Fair {
+        let small = self.small.max(least);
         match self.left {
-            _ if self.threads == 1 => f64::INFINITY,
-            left if left < 2.0 * self.small => left.max(0.0) + self.small / 4.0,
-            left => (left / SHRINKING).max(self.small),
+            _ if self.threads == 1 => Fair { work: f64::INFINITY, ends_share: false },
+            left if left < 2.0 * small => Fair { work: left.max(0.0), ends_share: true },
+            left => Fair { work: (left / SHRINKING).max(small), ends_share: false },
         }
+    }
+
+    /// The most that a task should cost, where cutting it to size would leave a crumb.
+    pub fn most(&self) -> f64 {
+        self.fair(0.0).work + self.small / 4.0
     }
 
     /// Goes on to the next thread, if most of a task of this work would lie in its share.
@@ -118,16 +134,11 @@ impl RowCosts {
         let (fixed, mut before) = (GROUP_WORK / rows as f64, 0.0);
         for first in (0..count).map(|index| index * self.step) {
             let keys = mask.estimate(&Queries { rows: first..rows.min(first + strip), ..*queries });
-            let each = (keys as f64 + 1.0) * per_key + fixed;
+            let each = (keys + ROW_KEYS) as f64 * per_key + fixed;
             self.samples.push((before, each));
             before += each * self.step as f64;
         }
         Ok(())
-    }
-
-    /// The cost of the dearest row.
-    pub fn heaviest(&self) -> f64 {
-        self.samples.iter().fold(0.0, |most, &(_, each)| each.max(most))
     }
 
     /// `rows` must not be empty.

@@ -21,7 +21,7 @@ pub(crate) fn gather(mask: Mask<'_>, isa: AnyIsa, team: Team<'_>) -> Result<Vec<
         Gathered::list(mask, [*item, index % count], isa).map(|keys| **list = keys)
     })?;
     team.share_out(chosen.iter_mut(), &|_, (item, lists, gathered), _| {
-        Gathered::new(mask, *item, std::mem::take(lists), isa).map(|own| *gathered = own)
+        Gathered::new(mask, *item, std::mem::take(lists), isa, team).map(|own| *gathered = own)
     })?;
 
     let mut all = collected((0..items).map(|_| Ok(None)))?;

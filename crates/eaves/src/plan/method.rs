@@ -15,6 +15,8 @@ const ARITHMETIC_ROWS: usize = 3;
 const VECTORS_FOR_A_SCORE: usize = 5;
 /// What prefill spends on fetching a key apart from its products, in rows of products.
 const PREFILL_EXTRA_ROWS: usize = 3;
+/// With fewer rows in a block, converting its keys to floats is much of the time.
+const CONVERSION_ROWS: usize = 48;
 
 /// The two ways through a tile of keys.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -68,6 +70,12 @@ impl Method {
 
     pub fn decodes(&self) -> bool {
         self.phase == Phase::Decode
+    }
+
+    /// The fewest rows in a block that repay packing its keys and values.
+    pub(super) fn least_rows(&self, spec: &Spec<'_>) -> usize {
+        let converted = if spec.k.dtype == spec.real_dtype() { 0 } else { CONVERSION_ROWS };
+        self.strip.max(converted).max(2 * self.kernel.break_even)
     }
 
     /// The most rows in a block, but for a last vector of them.

@@ -7,18 +7,22 @@
 
 mod backward;
 mod cost;
+mod cutter;
 mod forward;
 mod gather;
 mod grid;
+mod groups;
 mod method;
+mod schedule;
 mod stages;
 mod summarise;
 #[cfg(test)]
 mod tests;
 
 pub(crate) use backward::{Block, Rounds, Sharing};
-pub(crate) use forward::{Branch, Schedule, Storage, Task};
+pub(crate) use forward::Storage;
 pub(crate) use gather::gather;
 pub(crate) use method::{Method, Phase};
+pub(crate) use schedule::{Branch, Schedule, Task};
 pub(crate) use stages::Stages;
 pub(crate) use summarise::{summarise, summarise_blocks};

@@ -1,7 +1,7 @@
 //! Masks that leave each query a few scattered keys: DeepSeek-V3.2's, or those of many sequences in one cache.
 //!
-//! eaves skips only whole tiles of hidden keys. So here each query becomes an item of its own, with its visible keys as
-//! pages of one token.
+//! eaves lists only the keys that a few queries see between them. A prompt's queries each see others, so here each becomes
+//! an item of its own, with its visible keys as pages of one token.
 
 use eaves::{Executor, Result, View, f16};
 

@@ -56,8 +56,8 @@ pub(crate) struct PackedQueries<'a, T> {
     pub factors: &'a [T],
 }
 
-/// `out[query] += sum of weights[query][key] * value`. The rows of `out` are whole
-/// vectors, and the weights past the last key are zero. The product may overwrite them.
+/// `out[query] = sum of weights[query][key] * value`. The rows of `out` are whole vectors, whose spare lanes
+/// are left alone, and the weights past the last key are zero. The product may overwrite them.
 pub(crate) struct Weighing<'a, T> {
     pub weights: &'a mut [T],
     pub queries: usize,

@@ -51,7 +51,7 @@ pub(super) struct Sums<T> {
 }
 
 impl<T: Real> Sums<T> {
-    /// Adds one vector of a query's sums. Only the narrowest tile `may_overlap`.
+    /// Adds one vector of a query's sums to those of any earlier keys. Only the narrowest tile `may_overlap`.
     ///
     /// # Safety
     /// The query must be of the group, and the vector within the width.
@@ -66,9 +66,9 @@ impl<T: Real> Sums<T> {
         // SAFETY: the caller's promise.
         unsafe {
             let at = self.out.add(query * self.stride + self.column + vector * S::LANES);
-            let before = simd.load(at);
-            let mut after = simd.add(before, sum);
+            let mut after = if self.keys.start == 0 { sum } else { simd.add(simd.load(at), sum) };
             if may_overlap {
+                let before = simd.load(at);
                 let fresh = lanes_from(simd, self.done as isize - (vector * S::LANES) as isize);
                 after = simd.select(fresh, after, before);
             }
@@ -149,6 +149,9 @@ unsafe fn pv_group<S: Simd, O: Values<S>, const QUERIES: usize>(
     }
     while sums.column < width {
         let taken = match (width - sums.column) / S::LANES {
+            // A last vector by itself would wait on its own sum at every key.
+            9 if widest >= 8 && O::NARROWEST == 1 => tile!(9),
+            5 if widest >= 8 && O::NARROWEST == 1 => tile!(5),
             8.. if widest >= 8 => tile!(8),
             left if widest >= 4 && (left >= 4 || O::NARROWEST == 4) => tile!(4),
             // Four go as two and two.

@@ -22,7 +22,7 @@ fn root(tasks: &[&Task], joins: &[Option<Branch>]) -> Option<Branch> {
 fn check_rows(setup: &Setup<'_>, threads: usize) -> Vec<Task> {
     let (spec, mut rows) = (setup.mask.spec, HashMap::<_, Vec<&Task>>::new());
     let Schedule { mut tasks, joins, runs, .. } = setup.schedule(threads);
-    assert!(runs.is_sorted() && runs.len() <= threads && runs.last() == Some(&tasks.len()));
+    assert!(runs.is_sorted() && runs.len() <= threads && runs.last().unwrap_or(&0) == &tasks.len());
     tasks.sort_by_key(|task| task.keys.start);
     for task in &tasks {
         for (item, queries) in task.each_repeat(spec.heads) {
