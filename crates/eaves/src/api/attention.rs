@@ -104,8 +104,7 @@ impl<'a> Call<'a> {
             return Ok(());
         }
 
-        // Lists change the bits, so a plan serves only a call that would have had the same ones.
-        if let Some(plan) = plan.filter(|plan| plan.may_gather == self.may_gather()) {
+        if let Some(plan) = plan.filter(|plan| plan.liberties == self.liberties()) {
             return with_isa!(self.isa, |isa| self.run(isa, plan, &targets));
         }
         // `?` would copy the plan.

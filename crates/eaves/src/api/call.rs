@@ -15,10 +15,18 @@ pub(super) type Summaries = Terms<Option<Summary>>;
 /// All that a forward call decides before it runs.
 pub(super) struct Planned {
     pub summaries: Summaries,
-    /// What [`Call::may_gather`] said.
-    pub may_gather: bool,
+    pub liberties: Liberties,
     pub gathered: Vec<Option<Gathered>>,
     pub schedule: Schedule,
+}
+
+/// What a call's other options allow its plan. A plan serves only calls that allow the same.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Liberties {
+    /// To list scattered keys, which changes the bits.
+    gathers: bool,
+    /// To take several key heads through a tile together, under one scale.
+    joins_heads: bool,
 }
 
 /// An array and its name in messages.
@@ -137,15 +145,16 @@ impl<'a> Call<'a> {
         Ok(Terms { mask, bias: read(&self.dense.bias)? })
     }
 
-    pub fn may_gather(&self) -> bool {
-        self.dense.present().next().is_some() && Gathered::suits(&self.spec)
+    pub fn liberties(&self) -> Liberties {
+        let gathers = self.dense.present().next().is_some() && Gathered::suits(&self.spec);
+        Liberties { gathers, joins_heads: self.spec.groups_differ_only_in_data() }
     }
 
     /// With `for_data`, the plan holds only for these very queries, keys and values.
     #[inline]
     pub fn plan(&self, for_data: bool) -> Result<Planned> {
-        let (mut summaries, may_gather, mut gathered) = (self.summarise()?, self.may_gather(), Vec::new());
-        if may_gather {
+        let (mut summaries, liberties, mut gathered) = (self.summarise()?, self.liberties(), Vec::new());
+        if liberties.gathers {
             gathered = gather(self.inputs(&summaries, &[]).mask, self.isa, self.team)?;
         }
         if for_data && gathered.is_empty() {
@@ -154,7 +163,7 @@ impl<'a> Call<'a> {
         let storage = Storage { formats: self.formats, token_major: self.k.is_token_major() };
         let mask = self.inputs(&summaries, &gathered).mask;
         let schedule = Schedule::new(mask, storage, &self.geometry, self.team.threads)?;
-        Ok(Planned { summaries, may_gather, gathered, schedule })
+        Ok(Planned { summaries, liberties, gathered, schedule })
     }
 
     pub fn inputs<'s>(&'s self, summaries: &'s Summaries, gathered: &'s [Option<Gathered>]) -> Inputs<'s> {

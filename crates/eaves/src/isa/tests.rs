@@ -471,7 +471,10 @@ fn summaries_cover_what_is_visible_and_what_must_be_read<T: Real>(isa: &Isa<T>) 
             isa.routines.summarise(row, 64, false, &mut got);
             let ends = (shown.first().map_or(0, |run| run.0), shown.last().map_or(0, |run| run.1));
             assert_eq!(((got[0].first, got[0].end), got[0].visible, got[0].mixed), (ends, visible, mixed));
-            assert_eq!(got[0].shown, flags.iter().filter(|&&shown| shown).count());
+            let is_crowded = |granule: &[bool]| granule.iter().filter(|&&shown| shown).count() > 21;
+            assert!(
+                flags.chunks(64).zip(0..).all(|(own, at)| is_crowded(own) == (got[0].crowded >> at & 1 == 1))
+            );
 
             let mut bits = [u64::MAX, u64::MAX, 0, u64::MAX, u64::MAX];
             isa.routines.clear_hidden(row, &mut bits);

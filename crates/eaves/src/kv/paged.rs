@@ -1,6 +1,7 @@
 //! A cache's keys, or its values, in pages that are separate allocations.
 
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use super::center::Keys;
 use super::page::Page;
@@ -169,6 +170,8 @@ impl PagedRows {
         for (item, (pages, (&length, &count))) in
             self.pages.iter_mut().zip(counts.held.iter().zip(counts.added)).enumerate()
         {
+            // An append that unwound may have left spare pages.
+            pages.truncate(Self::pages_for(length));
             let mut held = pages.get_mut(length / PAGE);
             for tokens in cut(length..length + count, PAGE) {
                 let first_row = start + tokens.start - length;
@@ -243,7 +246,7 @@ impl PagedRows {
         // The pages are lent out for writing, and the rest is read meanwhile.
         let (scales, centers) = (self.scales.take(), std::mem::take(&mut self.centers));
         let form = Self { scales, centers, pages: Vec::new(), ..*self };
-        let written = self.extend(from, counts, team, &|given, stored, [item, head], scratch| {
+        let store: &Store<'_> = &|given, stored, [item, head], scratch| {
             let ([rows], factor) =
                 (scratch.carve([given.starts().len() * stride])?, T::of(1.0 / form.scale(head)));
             routines.widen(given, T::ONE, rows, stride);
@@ -256,9 +259,11 @@ impl PagedRows {
             shift(rows, stride, form.center(item, head), -T::ONE);
             routines.narrow(rows, stride, &[factor; MAX_STRIP], &stored);
             Ok(())
-        });
+        };
+        // The caller's executor or interrupt check may panic.
+        let written = catch_unwind(AssertUnwindSafe(|| self.extend(from, counts, team, store)));
         (self.scales, self.centers) = (form.scales, form.centers);
-        written
+        written.unwrap_or_else(|panic| resume_unwind(panic))
     }
 
     fn check_range<T: Real>(&self, rows: &[T], head: usize) -> Result<()> {

@@ -42,14 +42,15 @@ impl Gathered {
         let keys = FEWEST_TILES * KEY_TILE..=u32::MAX as usize;
         !is_positional
             && block_size.is_none()
+            && spec.busy_items() > 0
             && (1..=MOST_QUERIES).contains(&spec.queries)
             && keys.contains(&spec.keys)
     }
 
     /// Whether an item's summaries leave it open that listing its keys pays.
     pub fn may_pay(mask: Mask<'_>, item: usize) -> bool {
-        let own = mask.item(item);
-        pays(mask, &own, groups(mask).map(|queries| own.most_shown(&queries)).max().unwrap_or(0))
+        let [visible, crowded] = tiles(mask, &mask.item(item));
+        visible >= FEWEST_TILES && crowded <= visible / 2
     }
 
     /// Lists the keys that a row of one of the [`groups`] sees.
@@ -82,7 +83,7 @@ impl Gathered {
         team: Team<'_>,
     ) -> Result<Option<Self>> {
         let (own, longest) = (mask.item(item), lists.iter().map(Vec::len).max().unwrap_or(0));
-        if longest == 0 || !pays(mask, &own, longest) {
+        if longest == 0 || longest > tiles(mask, &own)[0] * KEY_TILE / ONE_IN {
             return Ok(None);
         }
         let is_plain = mask.spec.queries == 1 && !mask.differs_by_head() && own.dense.bias.is_none();
@@ -128,10 +129,10 @@ fn distinct_queries(mask: Mask<'_>) -> usize {
     mask.arrays.present().map(|array| array.distinct().rows()).max().unwrap_or(1)
 }
 
-/// Whether lists of this length beat the tiles of an average group.
-fn pays(mask: Mask<'_>, own: &ItemMask<'_>, listed: usize) -> bool {
-    let tiled = groups(mask).map(|queries| own.count(&queries)).sum::<usize>() / groups(mask).len().max(1);
-    tiled >= FEWEST_TILES * KEY_TILE && listed <= tiled / ONE_IN
+/// The [visible and the crowded](ItemMask::visible_and_crowded) tiles of an average group.
+fn tiles(mask: Mask<'_>, own: &ItemMask<'_>) -> [usize; 2] {
+    let each = groups(mask).map(|queries| own.visible_and_crowded(&queries));
+    each.fold([0; 2], |sums, own| [sums[0] + own[0], sums[1] + own[1]]).map(|sum| sum / groups(mask).len())
 }
 
 /// The index of each bit that is set, counted from `first`.

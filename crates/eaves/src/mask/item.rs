@@ -7,6 +7,8 @@ use super::strip::Granules;
 use super::summary::ItemSummary;
 use super::{Band, Queries, StripMask, Terms, Tile};
 use crate::base::{Plane, cut, hull, overlap};
+use crate::isa::KEY_TILE;
+use crate::micro::GRANULES;
 
 pub(crate) struct ItemMask<'a> {
     pub band: Band,
@@ -113,13 +115,24 @@ impl<'a> ItemMask<'a> {
         cut(reach, self.segment_keys()).map(|keys| self.sample(queries, keys.start, step).count(&keys)).sum()
     }
 
-    /// A bound on the keys that a single one of these queries sees.
-    pub(super) fn most_shown(&self, queries: &Queries) -> usize {
-        let most = self.summaries().map(|summary| {
-            let [heads, rows] = summary.distinct(queries.heads(), queries.indices());
-            heads.flat_map(|head| rows.clone().map(move |row| summary.shown(head, row))).fold(0, usize::max)
-        });
-        most.fold(usize::MAX, usize::min)
+    /// Of the whole tiles in these queries' band: how many any of them may see, and in how many one may see many keys.
+    /// What lies beyond the band has no say, so neither has the padding of a batch.
+    pub(super) fn visible_and_crowded(&self, queries: &Queries) -> [usize; 2] {
+        let reach = self.band.reach(queries.indices());
+        let (whole, mut counts) =
+            (reach.start.next_multiple_of(KEY_TILE)..reach.end / KEY_TILE * KEY_TILE, [0; 2]);
+        for keys in cut(whole, GRANULES * KEY_TILE) {
+            let tiles = !0 >> (GRANULES - keys.len() / KEY_TILE) << (keys.start / KEY_TILE % GRANULES);
+            let (first, mut visible, mut crowded): (_, u128, u128) = (keys.start, tiles, tiles);
+            for summary in self.summaries().filter(|summary| 1 << summary.shape.shift == KEY_TILE) {
+                let [heads, rows] = summary.distinct(queries.heads(), queries.indices());
+                let all = heads.flat_map(|head| rows.clone().map(move |row| summary.at(head, row, first)));
+                let any = all.fold([0; 2], |any, row| [any[0] | row.visible, any[1] | row.crowded]);
+                (visible, crowded) = (visible & any[0], crowded & any[1]);
+            }
+            counts = [counts[0] + visible.count_ones() as usize, counts[1] + crowded.count_ones() as usize];
+        }
+        counts
     }
 
     /// False only if none of these heads' queries sees any of the keys. It stops at the first row that may.

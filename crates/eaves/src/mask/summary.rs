@@ -153,7 +153,7 @@ impl SummaryShape {
                 read(0..1, now);
                 for summary in now.iter_mut().filter(|summary| summary.end > 0) {
                     let mixed = if summary.mixed == 0 { 0 } else { !0 };
-                    *summary = RowSummary { first: 0, end: keys, visible: !0, mixed, shown: keys };
+                    *summary = RowSummary { first: 0, end: keys, visible: !0, mixed, crowded: !0 };
                 }
             } else if self.segments_per_row == 1 {
                 read(0..keys, now);
@@ -238,12 +238,6 @@ impl<'a> ItemSummary<'a> {
         let SummaryShape { heads, rows, segments_per_row, shift, .. } = *self.shape;
         let row = head.min(heads - 1) * rows + row.min(rows - 1);
         &self.segments[row * segments_per_row + ((key >> shift) / GRANULES).min(segments_per_row - 1)]
-    }
-
-    /// A bound on the visible keys of a distinct row. A block mask has none.
-    pub fn shown(&self, head: usize, row: usize) -> usize {
-        let SummaryShape { rows, segments_per_row: each, .. } = *self.shape;
-        self.segments[(head * rows + row) * each..][..each].iter().map(|segment| segment.shown).sum()
     }
 
     /// The distinct heads and rows of these heads and queries, of which there must be one.

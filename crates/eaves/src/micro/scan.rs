@@ -27,8 +27,8 @@ pub(crate) struct RowSummary {
     pub visible: u128,
     /// Granules where the row must be read: they hide or bias a key within `first..end`.
     pub mixed: u128,
-    /// The visible keys, or more.
-    pub shown: usize,
+    /// Granules in which more than a third of the keys may be visible.
+    pub crowded: u128,
 }
 
 /// A bias of this or less counts as low. Each is exact in every type that it is for.
@@ -180,7 +180,7 @@ unsafe fn summarise_row<S: Simd>(
                 first: summary.first.min(first),
                 end,
                 visible: summary.visible | bit,
-                shown: summary.shown + shown,
+                crowded: summary.crowded | if 3 * shown > granule { bit } else { 0 },
                 ..summary
             };
             gap = if end == stop { 0 } else { bit };

@@ -24,6 +24,7 @@ const PLANNING_WORK: f64 = (1 << 14) as f64;
 /// A task takes one part in this many of what is left of its thread's share. A core that is this much slower than the
 /// others still ends with them.
 const SHRINKING: f64 = 3.0;
+const MOST_SPLITS: f64 = (1 << 18) as f64;
 /// The most points at which a group's cost is sampled.
 const SAMPLES: usize = 4096;
 
@@ -49,6 +50,8 @@ pub(super) struct Budget {
     /// See [`pair_work`] and [`task_limit`].
     pub pair: f64,
     pub limit: f64,
+    /// The limit for a part of a block's keys. In a call of days it is higher, so that the tasks fit in memory.
+    pub split_limit: f64,
     /// Each thread's part of the whole call.
     pub share: f64,
     /// The work of a task that is not worth cutting.
@@ -70,7 +73,8 @@ impl Budget {
     pub fn new(total: f64, [planned, threads]: [usize; 2], pair: f64, limit: f64) -> Self {
         let share = total / threads as f64;
         let small = SMALL_TASK_WORK.max(planned as f64 * PLANNING_WORK).min(share);
-        Self { threads, pair, limit, share, small, left: share, later_threads: planned - 1 }
+        let split_limit = limit.max(total / MOST_SPLITS);
+        Self { threads, pair, limit, split_limit, share, small, left: share, later_threads: planned - 1 }
     }
 
     /// What the next task should cost, for balance, if one is no use below `least`.

@@ -170,7 +170,7 @@ impl Cutter<'_> {
         (task.keys, task.work, task.branch) = (keys.clone(), visible as f64 * work_per_key, branch);
         let [first, last] = task.chunks();
         let fits = task.work <= self.budget.most()
-            && self.budget.full_cost(&task.queries, visible) <= self.budget.limit;
+            && self.budget.full_cost(&task.queries, visible) <= self.budget.split_limit;
         if first == last || fits {
             return self.add(task.clone());
         }

@@ -11,6 +11,8 @@ use crate::exec::{After, Tasks};
 /// A stage takes rounds until it has this many blocks for each thread, or this many rounds.
 const STAGE_BLOCKS: usize = 64;
 const STAGE_ROUNDS: usize = 256;
+/// With more rows and columns of cells than this, each round is a stage, which needs no table of them.
+const MOST_LINES: usize = 1 << 20;
 
 pub(crate) struct Stage {
     pub blocks: Vec<Block>,
@@ -29,6 +31,7 @@ impl Stage {
 pub(crate) struct Stages<'a> {
     plan: &'a RoundPlan<'a>,
     threads: usize,
+    stage_rounds: usize,
     round: usize,
     /// The blocks of the stages so far.
     blocks: usize,
@@ -44,10 +47,16 @@ impl<'a> Stages<'a> {
         let (rounds, mut starts, mut cells) = (&plan.rounds, Vec::new(), 0_usize);
         for (grid, items) in rounds.grids().filter(|_| plan.count > 1 && threads > 1) {
             push(&mut starts, cells)?;
-            cells += grid.lines() * if rounds.sharing.items { 1 } else { items };
+            cells = cells.saturating_add(grid.lines().saturating_mul(if rounds.sharing.items {
+                1
+            } else {
+                items
+            }));
         }
-        let last = filled(cells.saturating_mul(Self::groups(plan)), 0)?;
-        Ok(Self { plan, threads, round: 0, blocks: 0, last, starts })
+        let lines = cells.saturating_mul(Self::groups(plan));
+        let (last, stage_rounds) =
+            if lines <= MOST_LINES { (filled(lines, 0)?, STAGE_ROUNDS) } else { (Vec::new(), 1) };
+        Ok(Self { plan, threads, stage_rounds, round: 0, blocks: 0, last, starts })
     }
 
     /// Those that add to gradients of their own.
@@ -61,7 +70,7 @@ impl<'a> Stages<'a> {
 
     pub fn next_stage(&mut self) -> Result<Stage> {
         let (mut blocks, mut after, mut width) = (Vec::new(), Vec::new(), 0);
-        let end = self.plan.count.min(self.round.saturating_add(STAGE_ROUNDS));
+        let end = self.plan.count.min(self.round.saturating_add(self.stage_rounds));
         while self.round < end && blocks.len() < STAGE_BLOCKS * self.threads {
             let before = blocks.len();
             self.plan.add_blocks(self.round, &mut blocks)?;

@@ -5,6 +5,7 @@ use proptest::prelude::*;
 
 use crate::backward::{gradients, trainable, upstream};
 use crate::case::{Case, Inputs};
+use crate::reference;
 use crate::strategy::{self, cases, for_all};
 use crate::tensor::{Layout, Tensor};
 
@@ -40,6 +41,19 @@ fn each_layer_gets_the_bits_of_a_plain_call() {
             assert!(d_k.bits() == gradients(&layer, &path)[1].as_ref().unwrap().bits());
         }
     });
+}
+
+#[test]
+fn heads_that_were_planned_together_take_their_own_scales() {
+    for sizes in [[1, 8, 8, 1, 2000, 32, 32], [20, 8, 8, 12, 12, 8, 8]] {
+        let mut case = Case { layouts: [Layout::HeadsInside; 3], ..Case::plain(sizes) };
+        case.variant.kv_scales = true;
+        let (inputs, mut answer, path) = (case.inputs(), case.empty_outputs(), Options::new().threads(1));
+        let [q, k, v] = [&inputs.q, &inputs.k, &inputs.v].map(Tensor::view);
+        let plan = Prepared::new(&q, &k, &v, &path).unwrap();
+        inputs.with_options(&path, |options| plan.attention(&q, &k, &v, answer.outputs(), &options)).unwrap();
+        answer.assert_matches(&reference::attention(&inputs, None), &inputs.plan(&path));
+    }
 }
 
 #[test]

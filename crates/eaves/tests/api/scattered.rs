@@ -109,3 +109,37 @@ fn keys_are_listed_from_a_caches_pages_too() {
     answer.assert_matches(&reference::attention(&inputs, None), &inputs.plan(&Options::new()));
     assert!(answer.out.bits() == inputs.run(&Options::new()).out.bits());
 }
+
+#[test]
+fn what_a_mask_holds_past_an_items_length_changes_no_bit() {
+    for (one_in, as_bias) in [(8, false), (8, true), (4, false)] {
+        let alone = scattered(Case::plain([1, 2, 1, 1, 4000, 8, 8]), [false; 3], as_bias, one_in);
+        let longer = |tensor: &Tensor, axis: usize| {
+            let (mut shape, values) = (tensor.shape.clone(), tensor.values());
+            shape[axis] = 20_000;
+            Tensor::from_fn(tensor.dtype, &shape, Layout::RowMajor, |at| {
+                values.get(at).copied().unwrap_or(1.0)
+            })
+        };
+        let mut padded = Inputs {
+            k: longer(&alone.k, 2),
+            v: longer(&alone.v, 2),
+            kv_lens: Some(vec![4000]),
+            ..alone.clone()
+        };
+        padded.mask.iter_mut().chain(&mut padded.bias).for_each(|array| *array = longer(array, 3));
+        assert!(padded.run(&Options::new()).out.bits() == alone.run(&Options::new()).out.bits());
+    }
+}
+
+#[test]
+fn an_empty_call_has_none_to_list() {
+    let mask = Tensor::full(DType::Bool, &[600], 0.0);
+    for [batch, heads] in [[0, 1], [1, 0]] {
+        let [q, k] = [[heads, 1], [1, 600]]
+            .map(|[heads, rows]| Tensor::full(DType::F32, &[batch, heads, rows, 8], 0.0));
+        let plan =
+            eaves::explain(&q.view(), &k.view(), &k.view(), DType::F32, &Options::new().mask(&mask.view()));
+        assert_eq!(plan.unwrap().tasks, 0);
+    }
+}

@@ -1,6 +1,7 @@
 //! Stable bits, borrowed threads, interrupts and the floating-point state.
 
 use std::hint::black_box;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
@@ -117,6 +118,36 @@ fn nor_does_what_a_cache_stores() {
         );
     }
     assert!(host.regions.into_inner() > 0);
+}
+
+#[test]
+fn an_executor_that_panics_leaves_a_cache_as_it_was() {
+    /// Panics in its second region, which has the values.
+    struct Failing(AtomicUsize);
+    impl Executor for Failing {
+        fn threads(&self) -> usize {
+            2
+        }
+
+        fn run(&self, _: usize, work: &(dyn Fn(usize) + Sync)) {
+            if self.0.fetch_add(1, Relaxed) == 1 {
+                resume_unwind(Box::new(()));
+            }
+            work(0);
+        }
+    }
+    let [ones, twos] = [1.0, 2.0].map(|value| Tensor::full(DType::F32, &[1, 2, 1000, 64], value));
+    let mut cache =
+        KvCache::new(1, 2, 64, 64, DType::F16).unwrap().with_scales(Some(&[2.0]), Some(&[4.0])).unwrap();
+    let host = Failing(AtomicUsize::new(0));
+    let append = || cache.append_with(&ones.view(), &ones.view(), None, &Options::new().executor(&host));
+    assert!(catch_unwind(AssertUnwindSafe(append)).is_err());
+    assert_eq!((cache.lengths(), cache.scales()), (&[0][..], [Some(&[2.0][..]), Some(&[4.0][..])]));
+
+    cache.append(&twos.view(), &twos.view(), None).unwrap();
+    let [mut k, mut v] = [ones.clone(), ones];
+    cache.read(k.view_mut(), v.view_mut()).unwrap();
+    assert!(k.values() == twos.values() && v.values() == twos.values());
 }
 
 /// One thread takes these in several large blocks, and many take them cell by cell.

@@ -34,10 +34,14 @@ impl Bell {
     #[inline]
     pub fn ring(&self, end: usize) {
         if self.lowest.load(SeqCst) < end {
-            let guard = self.lock.lock();
-            self.lowest.store(usize::MAX, SeqCst);
-            drop(guard);
-            self.rung.notify_all();
+            self.wake_all();
         }
+    }
+
+    pub fn wake_all(&self) {
+        let guard = self.lock.lock();
+        self.lowest.store(usize::MAX, SeqCst);
+        drop(guard);
+        self.rung.notify_all();
     }
 }

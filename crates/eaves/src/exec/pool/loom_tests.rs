@@ -19,8 +19,8 @@ fn explore(preemptions: usize, test: impl Fn(&'static Pool) + Send + Sync + 'sta
         let pool = &*Box::leak(Pool::new().unwrap());
         test(pool);
         sync::end_threads();
-        pool.regulars.ring(usize::MAX);
-        pool.spares.ring(usize::MAX);
+        pool.regulars.wake_all();
+        pool.spares.wake_all();
     });
 }
 

@@ -163,6 +163,13 @@ fn the_rounds_of_one_causal_head_are_equally_full() {
 }
 
 #[test]
+fn a_call_of_days_is_planned_in_little_memory() {
+    on_each_geometry([1, 1, 1, 1 << 14, 1 << 31], &causal(false), None, |setup| {
+        assert!(setup.tasks(2).len() < 1 << 20, "{}", setup.name);
+    });
+}
+
+#[test]
 fn no_task_keeps_an_interrupt_waiting() {
     for (queries, threads) in [(1, 1), (100, 1), (5000, 1), (1, THREADS), (100, THREADS), (5000, THREADS)] {
         on_each_geometry([1, 1, 1, queries, 1 << 27], &causal(false), None, |setup| {
