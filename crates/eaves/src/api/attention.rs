@@ -117,7 +117,7 @@ impl<'a> Call<'a> {
     fn run<T: Real>(&self, isa: &'static Isa<T>, plan: &Planned, targets: &Targets<'_>) -> Result<()> {
         let (inputs, schedule) = (self.inputs(&plan.summaries, &plan.gathered), &plan.schedule);
         let forward = Forward::new(isa, inputs, schedule, targets, self.options.profile)?;
-        self.team.sized_for(schedule.work).run(Tasks::Runs(&schedule.runs), &|index, scratch| {
+        self.team.sized_for(schedule.work).run(Tasks::Runs(&schedule.runs), &move |index, scratch| {
             // SAFETY: `run` runs each index once.
             unsafe { forward.run(index, scratch) }
         })

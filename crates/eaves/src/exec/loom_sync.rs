@@ -122,6 +122,12 @@ impl AtomicUsize {
         Self(atomic::AtomicUsize::new(value))
     }
 
+    pub fn fetch_add(&self, step: usize, order: Ordering) -> usize {
+        let before = self.0.fetch_add(step, order);
+        after_write(order);
+        before
+    }
+
     pub fn fetch_update(
         &self,
         write: Ordering,

@@ -108,7 +108,7 @@ const _: () = assert!(MOST_THREADS < 1 << Ticket::BITS);
 /// Keeps a value from sharing a cache line, or a prefetched pair of them.
 #[derive(Default)]
 #[repr(align(128))]
-pub(super) struct Apart<T>(pub T);
+struct Apart<T>(T);
 
 #[derive(Default)]
 struct Pool {

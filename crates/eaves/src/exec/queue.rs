@@ -9,9 +9,12 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use smallvec::SmallVec;
 
-use super::pool::Apart;
 use super::sync::AtomicUsize;
 use crate::base::{Result, collected, out_of_memory};
+
+/// Two cursors share a cache line, since a small call loses more by fetching a second than by sharing one. More lie this
+/// many bytes apart.
+const APART_BYTES: usize = 128;
 
 /// The earlier tasks that must end before one starts. An index past the last task names none.
 pub(crate) type After = [usize; 2];
@@ -61,7 +64,9 @@ pub(crate) enum Next {
 }
 
 pub(crate) struct Queue<'a> {
-    cursors: SmallVec<[Apart<Cursor>; 2]>,
+    /// Every `spacing`th is in use.
+    cursors: SmallVec<[Cursor; 2]>,
+    spacing: usize,
     step: usize,
     workers: usize,
     after: &'a [After],
@@ -79,24 +84,37 @@ impl<'a> Queue<'a> {
     #[inline]
     pub fn new(tasks: Tasks<'a>, workers: usize) -> Result<Self> {
         let ((ranges, step), mut cursors) = (tasks.ranges(workers), SmallVec::new());
-        cursors
-            .try_reserve(ranges.len())
-            .map_err(|_| out_of_memory(ranges.len() * size_of::<Apart<Cursor>>()))?;
-        cursors.extend(
-            ranges.map(|range| Apart(Cursor { next: AtomicUsize::new(range.start), end: range.end })),
-        );
+        let spacing = if ranges.len() <= 2 { 1 } else { APART_BYTES / size_of::<Cursor>() };
+        cursors.try_reserve(ranges.len() * spacing).map_err(|_| out_of_memory(ranges.len() * APART_BYTES))?;
+        for Range { start, end } in ranges {
+            (0..spacing).for_each(|_| cursors.push(Cursor { next: AtomicUsize::new(start), end }));
+        }
         let after = if let Tasks::Dependent(after) = tasks { after } else { &[] };
         let ended = collected(after.iter().map(|_| Ok(AtomicUsize::new(0))))?;
-        Ok(Self { cursors, step, workers, after, ended })
+        Ok(Self { cursors, spacing, step, workers, after, ended })
     }
 
     /// A task is taken only once it can start. The first of those that are left heads its range, and depends only on tasks
     /// that have been taken. So no worker waits for one that has yet to come, and a single worker runs them all.
     pub fn take(&self, worker: usize) -> Next {
-        let (before, from_own) =
-            self.cursors.split_at(worker % self.workers * self.cursors.len() / self.workers);
+        let ranges = self.cursors.len() >> self.spacing.trailing_zeros();
+        let own = if ranges == self.workers && worker < ranges {
+            worker
+        } else {
+            worker % self.workers * ranges / self.workers
+        };
+        let (before, from_own) = self.cursors.split_at(own * self.spacing);
+        // Adding at once fetches the cache line only once.
+        if let ([Cursor { next, end }, ..], []) = (from_own, self.after) {
+            let task = next.fetch_add(1, Relaxed);
+            if task < *end {
+                return Next::Run(task);
+            }
+        }
         let mut otherwise = Next::Leave;
-        for Apart(Cursor { next, end }) in from_own.iter().chain(before) {
+        for Cursor { next, end } in
+            from_own.iter().step_by(self.spacing).chain(before.iter().step_by(self.spacing))
+        {
             let advance = |task: usize| (task < *end && self.can_start(task)).then_some(task + self.step);
             match next.fetch_update(Relaxed, Relaxed, advance) {
                 Ok(task) => return Next::Run(task),
@@ -122,7 +140,7 @@ impl<'a> Queue<'a> {
 
     /// Whether all tasks have been taken.
     pub fn is_empty(&self) -> bool {
-        self.cursors.iter().all(|Apart(Cursor { next, end })| next.load(Relaxed) >= *end)
+        self.cursors.iter().step_by(self.spacing).all(|Cursor { next, end }| next.load(Relaxed) >= *end)
     }
 }
 

@@ -21,7 +21,7 @@ enum Failure {
 }
 
 pub(super) struct Region<'a> {
-    queue: &'a Queue<'a>,
+    queue: Queue<'a>,
     task: &'a TaskBody<'a>,
     flush_denormals: bool,
     /// With the thread that may poll it.
@@ -41,7 +41,7 @@ fn this_thread() -> usize {
 impl<'a> Region<'a> {
     #[inline]
     pub fn new(
-        queue: &'a Queue<'a>,
+        queue: Queue<'a>,
         task: &'a TaskBody<'a>,
         flush_denormals: bool,
         interrupt: Option<Interrupt<'a>>,

@@ -146,11 +146,11 @@ impl<'a> Team<'a> {
         if let Some(trace) = self.trace {
             return trace.run(tasks, workers, self.flush_denormals, task);
         }
-        let queue = Queue::new(tasks, workers)?;
-        let region = Region::new(&queue, task, self.flush_denormals, self.interrupt);
+        let region = Region::new(Queue::new(tasks, workers)?, task, self.flush_denormals, self.interrupt);
         while !region.is_over() {
             let due = self.next_due();
-            let work = |worker| region.work(worker, due);
+            let region = &region;
+            let work = move |worker| region.work(worker, due);
             match (workers, self.executor) {
                 (1, _) => work(0),
                 (_, Some(executor)) => executor.run(workers, &work),

@@ -104,7 +104,8 @@ pub(crate) struct Forward<'a, T: 'static> {
     targets: &'a Targets<'a>,
     profile: Option<&'a Profile>,
     joins: Joins<'a, T>,
-    schedule: &'a Schedule,
+    tasks: &'a [Task],
+    prefetches: bool,
 }
 
 impl<'a, T: Real> Forward<'a, T> {
@@ -115,15 +116,23 @@ impl<'a, T: Real> Forward<'a, T> {
         targets: &'a Targets<'a>,
         profile: Option<&'a Profile>,
     ) -> Result<Self> {
-        Ok(Self { isa, inputs, targets, profile, joins: Joins::new(&schedule.joins)?, schedule })
+        Ok(Self {
+            isa,
+            inputs,
+            targets,
+            profile,
+            joins: Joins::new(&schedule.joins)?,
+            tasks: &schedule.tasks,
+            prefetches: schedule.prefetches,
+        })
     }
 
     /// # Safety
     /// Each task may be run only once.
     pub unsafe fn run(&self, index: usize, scratch: &mut Scratch) -> Result<()> {
-        let task = &self.schedule.tasks[index];
+        let task = &self.tasks[index];
         // A thread mostly goes on with the next task of its run.
-        let following = self.schedule.tasks.get(index + 1).filter(|_| task.method.decodes());
+        let following = self.tasks.get(index + 1).filter(|_| task.method.decodes());
         let (watch, geometry) = (Stopwatch::start(self.profile), &self.isa.geometry);
         let (mut buffers, mut room) =
             lengths::<T>(self.inputs.mask, geometry, task).carve::<T>(scratch, room_bytes::<T>(task))?;
@@ -139,7 +148,7 @@ impl<'a, T: Real> Forward<'a, T> {
             let mut context =
                 Context::new((self.isa, task.method.kernel), &self.inputs, item, operands, &watch);
             // Decode chooses for itself.
-            if self.schedule.prefetches || task.method.decodes() {
+            if self.prefetches || task.method.decodes() {
                 let out = self.targets.out.layout().item(item);
                 context.prefetch = Some(Prefetch {
                     out,
