@@ -1,7 +1,7 @@
 """Replays the planner's tasks on more cores than this machine has.
 
 Each call is planned for the simulated threads, and its tasks then run one by one on this thread, which times
-them and the serial stretches between them. The replay hands them out as eaves does, with this machine's costs
+them and the serial stretches between them, while another core does the same call. The replay hands them out as eaves does, with this machine's costs
 for waking, stealing and joining. All cores share one memory of a stated bandwidth.
 
 It knows nothing of NUMA, of clocks that fall as more cores work, or of what a larger cache would hold.
@@ -11,20 +11,23 @@ import argparse
 import heapq
 import math
 import statistics
+import threading
+import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from eaves import _native
 from eaves._bench.inputs import make_inputs, obstacle
 from eaves._bench.peers.ours import attention_arguments
-from eaves._bench.probes import keys_probe
 from eaves._bench.timing import seconds_of
 from eaves._bench.workloads import WORKLOADS, Workload
 
 SLOW_SPEED = 0.4  # of an efficiency core, beside a performance core
 LONG_SECONDS = 0.005
 ASLEEP_MICROSECONDS = 2000
+IDLE_SECONDS = 0.01  # lets torch's threads stop spinning
 LOADS_AT_ONCE = 8  # of cache lines that do not depend on each other
 
 
@@ -132,38 +135,65 @@ def fastest(traces: Sequence[Sequence[Region]]) -> list[Region]:
     ]
 
 
-def observe(w: Workload, counts: Sequence[int], rounds: int) -> tuple[dict[int, list[Region]], float, float]:
-    """The trace for each count of threads, and on two real ones the call's time and the bytes read in a second."""
-    inputs = make_inputs(w)
-    (q, k, v, options), read = attention_arguments(w, inputs, 2), keys_probe(w, inputs, 2)
-    options, gradients = options | {"seed": 0}, [x.detach().clone() for x in (q, k, v)] if w.train else None
-    traces: dict[int, list[list[Region]]] = {count: [] for count in counts}
-    real, reading = math.inf, math.inf
-    for _ in range(rounds):
-        for count, own in traces.items():
-            regions = _native.trace(q, k, v, options | {"threads": count}, gradients)
-            own.append([Region(*fields) for fields in regions])
-        reading = min(reading, read.timer())
-        for _ in range(2):
-            real = min(real, seconds_of(lambda: _native.profile(q, k, v, options, False, gradients)))
-    return {count: fastest(own) for count, own in traces.items()}, real, read.amount / reading
+class Call:
+    """A workload on arrays of its own."""
+
+    def __init__(self, w: Workload) -> None:
+        *self.qkv, self.options = attention_arguments(w, make_inputs(w), 1)
+        self.gradients = [x.detach().clone() for x in self.qkv] if w.train else None
+
+    def run(self, threads: int) -> None:
+        q, k, v = self.qkv
+        _native.profile(q, k, v, self.options | {"seed": 0, "threads": threads}, False, self.gradients)
+
+    def trace(self, threads: int) -> list[Region]:
+        q, k, v = self.qkv
+        regions = _native.trace(q, k, v, self.options | {"seed": 0, "threads": threads}, self.gradients)
+        return [Region(*fields) for fields in regions]
+
+
+@contextmanager
+def beside(call: Call) -> Iterator[None]:
+    """Keeps another core as busy as it would be within a call."""
+    ended = threading.Event()
+
+    def repeat() -> None:
+        while not ended.is_set():
+            call.run(1)
+
+    thread = threading.Thread(target=repeat)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
 
 
 def row(w: Workload, machine: Machine, rounds: int) -> list[str] | None:
-    count, size = len(machine.speeds), w.least_bytes()
-    traces, real, bandwidth = observe(w, [1, 2, count], rounds)
+    (call, other), count, size = (Call(w), Call(w)), len(machine.speeds), w.least_bytes()
     awake = replace(machine, asleep=None)
-    if (alone := awake.replay(traces[1], size)) < LONG_SECONDS:
+    if min(seconds_of(lambda: call.run(1)) for _ in range(5)) < LONG_SECONDS:
         return None
+    ones, manys, errors = [], [], []
+    for _ in range(rounds):
+        real = statistics.median(seconds_of(lambda: call.run(2)) for _ in range(3))
+        time.sleep(IDLE_SECONDS)
+        with beside(other):
+            two, one, many = (call.trace(threads) for threads in (2, 1, count))
+        ones.append(one)
+        manys.append(many)
+        errors.append(awake.replay(two, size) / real - 1)
+    alone, many = awake.replay(fastest(ones), size), fastest(manys)
     mixed = replace(awake, speeds=[1.0] * (count // 2) + [SLOW_SPEED] * (count - count // 2))
     return [
         w.name,
         f"{alone * 1e3:.1f} ms",
-        f"{replace(awake, bytes_per_second=bandwidth).replay(traces[2], size) / real - 1:+.0%}",
-        str(sum(len(region.seconds) for region in traces[count])),
-        f"{sum(region.serial_seconds for region in traces[count]) * 1e6:.0f} us",
-        f"{sum(sum(region.seconds) for region in traces[count]) / alone:.2f}",
-        *(f"{x.ideal(alone, size) / x.replay(traces[count], size):.0%}" for x in (awake, mixed, machine)),
+        f"{statistics.median(errors):+.0%}",
+        str(sum(len(region.seconds) for region in many)),
+        f"{sum(region.serial_seconds for region in many) * 1e6:.0f} us",
+        f"{sum(sum(region.seconds) for region in many) / alone:.2f}",
+        *(f"{x.ideal(alone, size) / x.replay(many, size):.0%}" for x in (awake, mixed, machine)),
     ]
 
 
