@@ -105,6 +105,7 @@ pub(crate) struct Forward<'a, T: 'static> {
     profile: Option<&'a Profile>,
     joins: Joins<'a, T>,
     tasks: &'a [Task],
+    runs: &'a [usize],
     prefetches: bool,
 }
 
@@ -123,6 +124,7 @@ impl<'a, T: Real> Forward<'a, T> {
             profile,
             joins: Joins::new(&schedule.joins)?,
             tasks: &schedule.tasks,
+            runs: &schedule.runs,
             prefetches: schedule.prefetches,
         })
     }
@@ -132,7 +134,8 @@ impl<'a, T: Real> Forward<'a, T> {
     pub unsafe fn run(&self, index: usize, scratch: &mut Scratch) -> Result<()> {
         let task = &self.tasks[index];
         // A thread mostly goes on with the next task of its run.
-        let following = self.tasks.get(index + 1).filter(|_| task.method.decodes());
+        let goes_on = task.method.decodes() && self.runs.binary_search(&(index + 1)).is_err();
+        let following = self.tasks.get(index + 1).filter(|_| goes_on);
         let (watch, geometry) = (Stopwatch::start(self.profile), &self.isa.geometry);
         let (mut buffers, mut room) =
             lengths::<T>(self.inputs.mask, geometry, task).carve::<T>(scratch, room_bytes::<T>(task))?;
