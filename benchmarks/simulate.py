@@ -1,8 +1,9 @@
 """Replays the planner's tasks on more cores than this machine has.
 
 Each call is planned for the simulated threads, and its tasks then run one by one on this thread, which times
-them and the serial stretches between them, while another core does the same call. The replay hands them out as eaves does, with this machine's costs
-for waking, stealing and joining. All cores share one memory of a stated bandwidth.
+them and the serial stretches between them, while another core does the same call. The replay hands them out
+as eaves does, with this machine's costs for waking, stealing and joining. All cores share one memory of a
+stated bandwidth.
 
 It knows nothing of NUMA, of clocks that fall as more cores work, or of what a larger cache would hold.
 """
@@ -85,7 +86,7 @@ class Machine:
         return total
 
     def _starts(self, workers: int, asleep: Costs | None) -> list[float]:
-        """The system wakes sleepers one after another. Spinning ones get the ticket from each other's caches."""
+        """The system wakes sleepers one by one. Spinning ones get the ticket from each other's caches."""
         if asleep:
             return [asleep.fork * (workers - 1), *(asleep.wake + asleep.fork * i for i in range(workers - 1))]
         costs = self.spinning
@@ -212,9 +213,8 @@ def main() -> None:
 
     spinning, asleep = Costs.measure(0), Costs.measure(ASLEEP_MICROSECONDS)
     machine = Machine([1.0] * args.threads, args.bandwidth * 1e9, spinning, asleep)
-    print(
-        f"Simulated: {args.threads} threads, {args.bandwidth:g} GB/s\nspinning: {spinning}\nasleep: {asleep}\n"
-    )
+    print(f"Simulated: {args.threads} threads, {args.bandwidth:g} GB/s")
+    print(f"spinning: {spinning}\nasleep: {asleep}\n")
     columns = ["one thread", "error on two", "tasks", "serial", "work", "of ideal", "half slow", "from sleep"]
     print("| workload |", " | ".join(columns), "|\n|---|" + "---:|" * len(columns))
     for name in args.names or known:

@@ -12,10 +12,10 @@ ROOT = Path(__file__).parent.parent
 LAYERS = [
     ["__main__"],
     ["cli"],
-    ["_bench"],
-    ["distributed", "flash_attn", "torch", "transformers"],
+    ["_bench", "_run"],
+    ["distributed", "flash_attn", "onnxruntime", "torch", "transformers"],
     ["__init__"],
-    ["_migration", "_torch"],
+    ["_migration", "_onnx", "_torch"],
     ["_core"],
     ["_native"],
 ]

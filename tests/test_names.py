@@ -13,6 +13,7 @@ MODULES = {
     "distributed": "attention",
     "flash_attn": "flash_attn_func flash_attn_kvpacked_func flash_attn_qkvpacked_func flash_attn_varlen_func "
     "flash_attn_varlen_kvpacked_func flash_attn_varlen_qkvpacked_func flash_attn_with_kvcache install",
+    "onnxruntime": "InferenceSession Patch patch",
     "torch": "Patch Route flex_attention patch varlen_attn",
     "transformers": "Cache register report unregister",
 }

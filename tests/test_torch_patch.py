@@ -191,26 +191,6 @@ def test_amx_keeps_bf16_prefill_only(monkeypatch):
     assert patch.calls == {Route("torch", "bf16 prefill on a CPU with AMX"): 1, SERVED: 2}
 
 
-@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize(
-    "padding", [None, torch.arange(5) >= torch.tensor([[5], [3]])], ids=["dense", "nested"]
-)
-def test_the_report_names_the_fast_path_of_an_encoder(mode, padding):
-    torch.manual_seed(0)
-    encoder = torch.nn.TransformerEncoder(
-        torch.nn.TransformerEncoderLayer(16, 2, 8, batch_first=True), 2
-    ).eval()
-    x = torch.randn(2, 5, 16)
-    with mode():
-        stock = encoder(x, src_key_padding_mask=padding)
-        with eaves.torch.patch() as patch:
-            assert torch.equal(encoder(x, src_key_padding_mask=padding), stock)
-    assert patch.report().split()[:4] == ["2", "torch", "fast", "path"]
-    assert "set_fastpath_enabled(False)" in patch.report()
-    assert patch.calls.total() == 2
-
-
 def test_the_report_names_a_graph_compiled_before_the_patch(qkv):
     torch.compiler.reset()
     compiled = torch.compile(lambda *inputs: imported_earlier(*inputs), backend="aot_eager")

@@ -67,7 +67,7 @@ def __dir__() -> list[str]:
 
 
 def __getattr__(name: str) -> ModuleType:
-    # These import torch or transformers, so they load on first use.
-    if name in ("distributed", "flash_attn", "torch", "transformers"):
+    # These import their hosts, so they load on first use.
+    if name in ("distributed", "flash_attn", "onnxruntime", "torch", "transformers"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,10 +9,10 @@ use std::path::Path;
 use anyhow::{Result, bail};
 
 const USAGE: &str = "usage:
-  cargo xtask audit                      build the C library, the Python extension and the ggml plug-in, and audit them
-  cargo xtask audit c|python|ggml FILE   audit a library that is already built
-  cargo xtask header [--check]           write the C header, or check that it is current
-  cargo xtask layers [SRC]               check that imports point down the list of modules in lib.rs";
+  cargo xtask audit                           build the C library, the Python extension and both plug-ins, and audit them
+  cargo xtask audit c|python|ggml|onnx FILE   audit a library that is already built
+  cargo xtask header [--check]                write the C header, or check that it is current
+  cargo xtask layers [SRC]                    check that imports point down the list of modules in lib.rs";
 
 fn main() -> Result<()> {
     let root = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
@@ -22,6 +22,7 @@ fn main() -> Result<()> {
         ["audit", "c", file] => audit::audit(&audit::C_LIBRARY, Path::new(file)),
         ["audit", "python", file] => audit::audit(&audit::PYTHON_EXTENSION, Path::new(file)),
         ["audit", "ggml", file] => audit::audit(&audit::GGML_PLUGIN, Path::new(file)),
+        ["audit", "onnx", file] => audit::audit(&audit::ONNX_OPERATORS, Path::new(file)),
         ["header"] => header::write(root),
         ["header", "--check"] => header::check(root),
         ["layers"] => layers::check(&root.canonicalize()?.join("crates/eaves/src")),

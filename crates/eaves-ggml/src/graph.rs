@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, PoisonError};
+use std::time::Instant;
 
 use crate::host::abi::{Opaque, Tensor, custom_parameters};
 use crate::operation::{Operation, Resources, Scratch};
@@ -90,7 +91,7 @@ unsafe extern "C" fn enter(_: *mut Tensor, thread: c_int, threads: c_int, job: O
     run.team.enter(thread as usize, threads.max(1) as usize, |threads| {
         let Progress { scratch, served, failure } =
             &mut *run.progress.lock().unwrap_or_else(PoisonError::into_inner);
-        let resources = Resources { settings: run.settings, threads, scratch };
+        let (resources, start) = (Resources { settings: run.settings, threads, scratch }, Instant::now());
         // SAFETY: ggml is computing the node.
         match catch_unwind(AssertUnwindSafe(|| unsafe { operation.run(resources) })) {
             Ok(Ok(())) if operation.is_linear() => served.linear += 1,
@@ -98,5 +99,6 @@ unsafe extern "C" fn enter(_: *mut Tensor, thread: c_int, threads: c_int, job: O
             Ok(Err(error)) => _ = failure.get_or_insert(error.to_string()),
             Err(_) => _ = failure.get_or_insert("a bug in eaves".into()),
         }
+        served.time += start.elapsed();
     });
 }

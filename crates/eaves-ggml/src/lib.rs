@@ -6,9 +6,10 @@
 
 #![cfg(all(target_os = "linux", target_pointer_width = "64"))]
 
-// The functions that ggml calls.
+// The functions that ggml calls, and those that `eaves run` does.
 mod device;
 mod hooks;
+mod meters;
 
 // Starting, and choosing the nodes to serve.
 mod plugin;

@@ -46,8 +46,13 @@ pub fn started() -> &'static Plugin {
     PLUGIN.wait().as_deref().expect("the plug-in has started")
 }
 
-extern "C" fn summarise() {
-    started().tally.summarise();
+/// The tally, if the plug-in is running.
+pub fn tally() -> Option<&'static Tally> {
+    Some(&PLUGIN.get()?.as_deref()?.tally)
+}
+
+pub extern "C" fn summarise() {
+    tally().inspect(|tally| tally.summarise());
 }
 
 impl Plugin {

@@ -2,22 +2,37 @@
 //!
 //! Lines go straight to standard error, because llama-bench and others silence ggml's log.
 
+use std::ffi::{CStr, CString};
 use std::io::Write;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
 /// By this many graphs a model has run, so a server's user need not wait for its exit to learn of a mistake.
 const PATIENCE: u64 = 8;
 /// Reasons name shapes, so a program could have any number of them.
 const MOST_LINES: usize = 16;
 
-static SAID: Mutex<Vec<String>> = Mutex::new(Vec::new());
+static SAID: Mutex<Vec<&'static CStr>> = Mutex::new(Vec::new());
+/// Set by a program that reads the lines with [`said`], and has a report of its own.
+pub static IS_QUIET: AtomicBool = AtomicBool::new(false);
 
 /// Prints a line, unless it has been printed before.
 pub fn say(message: &str) {
     let mut said = SAID.lock().unwrap_or_else(PoisonError::into_inner);
-    if said.len() < MOST_LINES && !said.iter().any(|line| line == message) {
-        said.push(message.into());
+    let line = CString::new(message.replace('\0', " ")).unwrap_or_default();
+    if said.len() < MOST_LINES && !said.contains(&line.as_c_str()) {
+        said.push(Box::leak(line.into_boxed_c_str()));
+        inform(message);
+    }
+}
+
+pub fn said(index: usize) -> Option<&'static CStr> {
+    SAID.lock().unwrap_or_else(PoisonError::into_inner).get(index).copied()
+}
+
+fn inform(message: &str) {
+    if !IS_QUIET.load(Relaxed) {
         print(message);
     }
 }
@@ -32,6 +47,7 @@ pub fn print(message: &str) {
 pub struct Counts {
     pub attention: u64,
     pub linear: u64,
+    pub time: Duration,
 }
 
 /// What became of the attention in this process.
@@ -62,24 +78,32 @@ impl Tally {
             return;
         }
         if has_work && !self.is_serving.swap(true, Relaxed) {
-            print(&format!("serving attention on ggml's threads ({})", self.setting));
+            inform(&format!("serving attention on ggml's threads ({})", self.setting));
         } else if self.graphs.fetch_add(1, Relaxed) + 1 == PATIENCE && !self.too_short.load(Relaxed) {
             self.explain_idleness();
         }
     }
 
-    pub fn add(&self, Counts { attention, linear }: Counts) {
+    pub fn add(&self, Counts { attention, linear, time }: Counts) {
         let mut served = self.served.lock().unwrap_or_else(PoisonError::into_inner);
-        *served = Counts { attention: served.attention + attention, linear: served.linear + linear };
+        *served = Counts {
+            attention: served.attention + attention,
+            linear: served.linear + linear,
+            time: served.time + time,
+        };
+    }
+
+    pub fn served(&self) -> Counts {
+        *self.served.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn summarise(&self) {
         if !self.is_serving.load(Relaxed) {
             return self.explain_idleness();
         }
-        let Counts { attention, linear } = *self.served.lock().unwrap_or_else(PoisonError::into_inner);
+        let Counts { attention, linear, .. } = self.served();
         let linear = if linear > 0 { format!(" and {linear} of linear attention") } else { String::new() };
-        print(&format!("served {attention} attention operations{linear} ({})", self.setting));
+        inform(&format!("served {attention} attention operations{linear} ({})", self.setting));
     }
 
     fn explain_idleness(&self) {

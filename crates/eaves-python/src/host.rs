@@ -2,6 +2,8 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
 
 use eaves::Options;
 use pyo3::prelude::*;
@@ -12,6 +14,16 @@ use crate::torch::Torch;
 /// Below this many multiplications a call takes microseconds, while winning back a contended GIL
 /// takes milliseconds.
 const TINY_WORK: usize = 1 << 18;
+
+static IS_TIMED: AtomicBool = AtomicBool::new(false);
+static NANOSECONDS: AtomicU64 = AtomicU64::new(0);
+
+/// The time that calls have taken since this was first asked. Until then they do not read the clock.
+#[pyfunction]
+pub fn seconds_spent() -> f64 {
+    IS_TIMED.store(true, Relaxed);
+    NANOSECONDS.load(Relaxed) as f64 * 1e-9
+}
 
 pub fn is_tiny(work: usize) -> bool {
     work < TINY_WORK
@@ -42,7 +54,11 @@ pub fn run<T: Send>(
         _ => raised.get().is_some(),
     };
     let options = with_threads(py, options, threads)?.interrupt(&interrupt);
+    let start = IS_TIMED.load(Relaxed).then(Instant::now);
     let result = detached(py, work, || call(&options))?;
+    if let Some(start) = start {
+        NANOSECONDS.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
+    }
     raised.into_inner().map_or_else(|| result.map_err(to_python), Err)
 }
 

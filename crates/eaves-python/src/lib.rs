@@ -40,7 +40,7 @@ mod _native {
     #[pymodule_export]
     use crate::forward::{attention, flex_forward, forward, merge};
     #[pymodule_export]
-    use crate::host::rehearse_panic;
+    use crate::host::{rehearse_panic, seconds_spent};
     #[pymodule_export]
     use crate::inspect::{
         backends, compute_types, default_threads, describe, explain, kernels, storage_types,

@@ -6,7 +6,6 @@ The Python function is left alone. Replacing it would miss names imported earlie
 
 import threading
 from contextlib import ExitStack
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from eaves._core.drop_in import DropInTypeError, DropInValueError
 from eaves._torch import versions
-from eaves.torch import _checkpoints
+from eaves.torch import _checkpoints, _multi_head
 from eaves.torch._report import Route, count
 from eaves.torch._routing import Call, reason_for_torch
 from eaves.torch._serving import serve
@@ -29,16 +28,8 @@ _KEYS = (
     "BackendSelect",
     *(f"Autograd{kind}" for kind in ("CPU", "CUDA", "MPS", "XPU", "Meta", "NestedTensor")),
 )
-# Operators that compute attention without `_OPERATOR`, and that eaves only counts.
-_BYPASSES = {
-    torch.ops.aten._native_multi_head_attention.default: (
-        "fast path of nn.MultiheadAttention or nn.TransformerEncoder; "
-        "call torch.backends.mha.set_fastpath_enabled(False)"
-    ),
-    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default: (
-        "kernel chosen in advance, as by vmap or in a graph compiled before the patch"
-    ),
-}
+# It computes attention without `_OPERATOR`, and eaves only counts it.
+_FUSED = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
 class _Thread(threading.local):
@@ -54,8 +45,8 @@ def install(undo: ExitStack) -> None:
     library = undo.enter_context(versions.scoped_library("aten", "IMPL"))
     for key in _KEYS:
         library.impl(_OPERATOR, _kernel, key)
-    for operator in _BYPASSES:
-        library.impl(operator, partial(_bypass_kernel, operator), "BackendSelect", with_keyset=True)
+    library.impl(_FUSED, _fused_kernel, "BackendSelect", with_keyset=True)
+    library.impl(_multi_head.OPERATOR, _multi_head_kernel, "BackendSelect", with_keyset=True)
     _tell_compiler(patched=True)
 
 
@@ -65,7 +56,7 @@ def _tell_compiler(*, patched: bool) -> None:
         _OPERATOR.py_kernels[_COMPOSITE] = _kernel
     else:
         _OPERATOR.py_kernels.pop(_COMPOSITE, None)
-    versions.forget_kernels(_OPERATOR, *_BYPASSES)
+    versions.forget_kernels(_OPERATOR, _FUSED, _multi_head.OPERATOR)
     # The caches on disk key on the graph before kernels are chosen; a tag keeps patched graphs apart.
     versions.tag_compiler_caches(_CACHE_TAG, present=patched)
 
@@ -94,8 +85,20 @@ def _kernel(*args: Any, **kwargs: Any) -> Tensor:
 
 
 @versions.hidden_from_dynamo
-def _bypass_kernel(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+def _fused_kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
     if not _thread.counted:
-        count(Route("torch", _BYPASSES[operator]))
+        count(Route("torch", "kernel chosen in advance, as by vmap or in a graph compiled before the patch"))
+    return _FUSED.redispatch(keys & versions.keys_after(torch.DispatchKey.BackendSelect), *args, **kwargs)
+
+
+@versions.hidden_from_dynamo
+def _multi_head_kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+    layer = _multi_head.Layer(*args, **kwargs)
+    why = _multi_head.reason_to_leave(layer)
+    if why is None:
+        out = _multi_head.serve(layer)
+        count(_SERVED)
+        return out, None
+    count(Route("torch", why))
     below = keys & versions.keys_after(torch.DispatchKey.BackendSelect)
-    return operator.redispatch(below, *args, **kwargs)
+    return _multi_head.OPERATOR.redispatch(below, *args, **kwargs)

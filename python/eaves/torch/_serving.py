@@ -82,5 +82,9 @@ def _copy(mask: Tensor) -> Tensor:
     """A copy in which broadcast axes stay so, unless each element needs a gradient of its own."""
     if mask.requires_grad or mask.layout is not torch.strided:
         return mask.clone()
-    distinct = mask[tuple(slice(1) if stride == 0 else slice(None) for stride in mask.stride())]
-    return distinct.clone().expand(mask.shape)
+    return distinct(mask).clone().expand(mask.shape)
+
+
+def distinct(mask: Tensor) -> Tensor:
+    """The view in which each broadcast axis has size one."""
+    return mask[tuple(slice(1) if stride == 0 else slice(None) for stride in mask.stride())]

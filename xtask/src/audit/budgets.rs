@@ -21,6 +21,10 @@ pub const PYTHON_EXTENSION: Product =
 pub const GGML_PLUGIN: Product =
     Product { package: "eaves-ggml", file: "libeaves_ggml.so", stripped_bytes: 2048 * KIB };
 
+/// The same, with the evaluation of recipes in place of the plug-in's checks.
+pub const ONNX_OPERATORS: Product =
+    Product { package: "eaves-onnx", file: "libeaves_onnx.so", stripped_bytes: 2048 * KIB };
+
 /// `.data`, `.bss` and their thread-local kin. Each process may pay for its own copy: four pages.
 pub const WRITABLE_BYTES: u64 = 16 * KIB;
 

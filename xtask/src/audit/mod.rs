@@ -13,7 +13,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use budgets::Product;
-pub use budgets::{C_LIBRARY, GGML_PLUGIN, PYTHON_EXTENSION};
+pub use budgets::{C_LIBRARY, GGML_PLUGIN, ONNX_OPERATORS, PYTHON_EXTENSION};
 use library::Library;
 
 pub fn build_and_audit(root: &Path) -> Result<()> {
@@ -26,7 +26,7 @@ pub fn build_and_audit(root: &Path) -> Result<()> {
         ensure!(cargo.status().context("cannot run cargo")?.success(), "cannot build {}", product.package);
         audit(product, &built.join(product.file))
     };
-    build_and_audit(&C_LIBRARY).and(build_and_audit(&PYTHON_EXTENSION)).and(build_and_audit(&GGML_PLUGIN))
+    [&C_LIBRARY, &PYTHON_EXTENSION, &GGML_PLUGIN, &ONNX_OPERATORS].map(build_and_audit).into_iter().collect()
 }
 
 pub fn audit(product: &Product, path: &Path) -> Result<()> {

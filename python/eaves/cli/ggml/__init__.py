@@ -5,6 +5,7 @@ import os
 import sys
 
 from eaves._bench.errors import UsageError
+from eaves._core.libraries import ggml_plugin
 from eaves.cli.ggml import compare, launch
 from eaves.cli.report import Report
 from eaves.cli.spelling import positive
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace) -> Report | int:
     if args.path or args.env:
         if command:
             raise UsageError(f"{'--path' if args.path else '--env'} runs no program, but got {command[0]!r}")
-        lines = [str(launch.plugin())] if args.path else map("=".join, launch.variables().items())
+        lines = [str(ggml_plugin())] if args.path else map("=".join, launch.variables().items())
         sys.stdout.buffer.writelines(os.fsencode(line) + b"\n" for line in lines)
         sys.stdout.flush()
         return 0

@@ -6,26 +6,18 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import eaves
 from eaves._bench.errors import UsageError
+from eaves._core.libraries import GGML_PLUGIN, ggml_plugin
 
 VARIABLE = "GGML_BACKEND_PATH"
 FLASH_ATTENTION = ("-fa", "--flash-attn")
-_FILE = "libeaves_ggml.so"
 _OLLAMA_SWITCH = "OLLAMA_FLASH_ATTENTION"
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127  # as in a shell
 
 
-def plugin() -> Path:
-    path = Path(eaves.__file__).absolute().with_name(_FILE)
-    if not path.is_file():
-        raise UsageError(f"the plug-in, which needs 64-bit Linux, is not installed: there is no {path}")
-    return path
-
-
 def variables() -> dict[str, str]:
     """Those that put the plug-in into a program which is started from this environment."""
-    path, other = plugin(), os.environ.get(VARIABLE)
+    path, other = ggml_plugin(), os.environ.get(VARIABLE)
     if other and Path(other).name != path.name:
         raise UsageError(f"{VARIABLE} already names {other!r}, and ggml loads only one plug-in that way")
     if unusable := set(str(path)) & set(":;\n"):
@@ -48,7 +40,7 @@ def stock_environment() -> dict[str, str]:
 
 def _other_preloads() -> list[str]:
     entries = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
-    return [entry for entry in entries if Path(entry).name != _FILE]
+    return [entry for entry in entries if Path(entry).name != GGML_PLUGIN]
 
 
 def has_option(command: Sequence[str], names: Sequence[str]) -> bool:

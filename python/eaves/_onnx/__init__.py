@@ -1,0 +1,1 @@
+"""Rewrites ONNX models, so that the operators of crates/eaves-onnx compute their attention."""

@@ -1,0 +1,56 @@
+"""Becomes the program, so that its process, its signals and its status are those of `python`.
+
+A watcher stays behind to print the report, since the program may end by a signal or by `os._exit`.
+"""
+
+import os
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from eaves._run import report, tally
+
+
+def become(arguments: Sequence[str]) -> NoReturn:
+    folder, (ours, watchers) = Path(tempfile.mkdtemp(prefix="eaves-run-")), socket.socketpair()
+    # The watcher is a grandchild, so that the program finds no child that it has not made.
+    if (child := os.fork()) == 0:
+        try:
+            os.setsid()
+            if os.fork() == 0:
+                ours.close()
+                _watch(watchers, folder)
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+
+    ours.set_inheritable(True)
+    search = filter(None, [str(Path(__file__).absolute().with_name("boot")), os.environ.get("PYTHONPATH")])
+    variables = {
+        "PYTHONPATH": os.pathsep.join(search),
+        tally.VARIABLE: f"{os.getpid()} {ours.fileno()} {os.fstat(ours.fileno()).st_ino} {folder}",
+    }
+    os.execve(sys.executable, [sys.executable, *arguments], os.environ | variables)
+
+
+def _watch(channel: socket.socket, folder: Path) -> None:
+    started = time.monotonic()
+    # A supervisor may signal every process of a service.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    # Whoever is at the other end of a pipe must see the program close it.
+    os.closerange(0, 2)
+    os.closerange(3, channel.fileno())
+    os.closerange(channel.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
+    try:
+        channel.recv(1)
+        text = report.text(tally.read(folder), time.monotonic() - started)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+    os.write(2, text.encode(errors="backslashreplace"))
