@@ -3,7 +3,7 @@
 PYTHON ?= python3
 VENV := .venv
 IN_VENV := VIRTUAL_ENV="$$PWD/$(VENV)" PATH="$$PWD/$(VENV)/bin:$$PATH"
-INSTALL := $(IN_VENV) python -m pip install --no-build-isolation --editable
+INSTALL := $(IN_VENV) python -m pip install --no-compile --no-build-isolation --editable
 
 PREFIX ?= /usr/local
 LIBDIR ?= $(PREFIX)/lib

@@ -71,6 +71,7 @@ def export(name: str, path: Path) -> None:
 def files(name: str, folder: Path) -> tuple[Path, Path]:
     """The model, and the offline optimizer's version of it."""
     from huggingface_hub import hf_hub_download
+    from onnxruntime.transformers.fusion_options import FusionOptions
     from onnxruntime.transformers.optimizer import optimize_model
 
     path, optimized = folder / f"{name}.onnx", folder / f"{name}-optimized.onnx"
@@ -79,8 +80,10 @@ def files(name: str, folder: Path) -> tuple[Path, Path]:
     elif not path.exists():
         export(name, path)
     if not optimized.exists():
-        sizes = {"num_heads": 12, "hidden_size": 384 if name in DOWNLOADS else 768}
-        optimize_model(str(path), "bert", **sizes).save_model_to_file(str(optimized))
+        fusions, width = FusionOptions("bert"), 384 if name in DOWNLOADS else 768
+        # That fusion fails on ModernBERT's norms, which have no bias.
+        fusions.enable_skip_layer_norm = name in DOWNLOADS
+        optimize_model(str(path), "bert", 12, width, fusions).save_model_to_file(str(optimized))
     return path, optimized
 
 
@@ -136,9 +139,8 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("target/encoders"))
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
-    print(
-        "model | texts x tokens | stock | optimized | eaves | over stock | over the faster | with both | peak | off by"
-    )
+    gains = "over stock | over the faster | eaves on the optimized"
+    print(f"model | texts x tokens | stock | optimized | eaves | {gains} | peak memory | off by")
     for name in args.names or JOBS:
         paths = files(name, args.folder)
         for size in JOBS[name]:
