@@ -261,3 +261,14 @@ def test_nodes_in_any_order():
     backwards = source()
     backwards.graph.node.reverse()
     assert_served(backwards, FEEDS)
+
+
+def test_weights_at_an_odd_place_in_their_file(tmp_path):
+    bias, body = randn(40, 40), BODY.replace("w = Softmax(s)", "t = Add(s, bias)  w = Softmax(t)")
+    made = model(body, FEEDS, weights=randn(64, 64) / np.float32(64), bias=bias)
+    tensor = next(x for x in made.graph.initializer if x.name == "bias")
+    onnx.external_data_helper.set_external_data(tensor, "bias", offset=1, length=bias.nbytes)
+    tensor.ClearField("raw_data")
+    (tmp_path / "bias").write_bytes(b"\0" + bias.tobytes())
+    (tmp_path / "in.onnx").write_bytes(made.SerializeToString())
+    assert_served(tmp_path / "in.onnx", FEEDS)

@@ -1,9 +1,10 @@
 //! Goes through a recipe's steps, and puts off all work that it can.
 
 use eaves::Executor;
+use smallvec::SmallVec;
 
 use crate::array::layout::{Layout, Shape, broadcast, count};
-use crate::array::{Array, Data, Number, Operands, Operation, Type, filled, room_for};
+use crate::array::{Array, Data, Number, Operands, Operation, Type, collected, filled, room_for};
 use crate::attend::{Attention, Weights};
 use crate::lazy::{Product, Sum};
 use crate::moves::{self, Change};
@@ -53,7 +54,14 @@ impl<'a> Value<'a> {
         }
     }
 
+    fn uniform(&self) -> Option<Number> {
+        if let Self::Array(array) = self { array.uniform() } else { None }
+    }
+
     fn as_sum(&self, shape: &[usize]) -> Result<Option<Sum<'a>>> {
+        if let Some(number) = self.uniform() {
+            return Ok(Some(Sum::of_number(number, shape)));
+        }
         match self {
             Self::Array(array) => Sum::of_array(&array.repeated(shape)?),
             Self::Sum(sum) => sum.repeated(shape),
@@ -79,15 +87,17 @@ pub fn evaluate<'a>(
         (Evaluation { threads, skips_elements }, room_for(inputs.len() + recipe.steps.len())?);
     values.extend(inputs.into_iter().map(Value::Array));
     for Step { operator, operands } in &recipe.steps {
-        let operands: Vec<_> = operands.iter().map(|operand| operand.map(|index| &values[index])).collect();
-        values.push(evaluation.step(operator, &operands)?);
+        let operands: SmallVec<[_; 5]> =
+            operands.iter().map(|operand| operand.map(|index| &values[index])).collect();
+        let value = evaluation.step(operator, &operands)?;
+        drop(operands);
+        values.push(value);
     }
     Ok(recipe.results.iter().map(|&index| values[index].clone()).collect())
 }
 
 fn integers<'a>(numbers: impl ExactSizeIterator<Item = usize>, shape: &[usize]) -> Result<Value<'a>> {
-    let mut all = room_for(numbers.len())?;
-    all.extend(numbers.map(|number| number as i64));
+    let all = collected(numbers.map(|number| number as i64))?;
     Ok(Value::Array(Array::new(Data::Integers(all.into()), shape)))
 }
 
@@ -98,7 +108,7 @@ impl Evaluation<'_> {
             Operator::Constant(ref array) => Ok(Value::Array(array.clone())),
             Operator::Elementwise(operation) => {
                 let operands =
-                    (0..operands.len()).map(operand).collect::<std::result::Result<Vec<_>, _>>()?;
+                    (0..operands.len()).map(operand).collect::<std::result::Result<SmallVec<[_; 3]>, _>>()?;
                 self.elementwise(operation, &operands)
             }
             Operator::Move(ref kind) => {
@@ -124,9 +134,7 @@ impl Evaluation<'_> {
     }
 
     fn list(&self, value: &Value<'_>) -> Result<Vec<i64>> {
-        let mut list = room_for(count(value.shape()))?;
-        list.extend(value.computed(self.threads)?.numbers().map(Number::integer));
-        Ok(list)
+        collected(value.computed(self.threads)?.numbers().map(Number::integer))
     }
 
     /// A stand-in for a result whose elements nobody will read.
@@ -139,6 +147,11 @@ impl Evaluation<'_> {
             operands.iter().try_fold(Shape::new(), |shape, value| broadcast(&shape, value.shape()))?;
         if let Some(value) = self.unread(&shape) {
             return Ok(value);
+        }
+        if let Some(numbers) =
+            operands.iter().map(|value| value.uniform()).collect::<Option<SmallVec<[_; 3]>>>()
+        {
+            return Ok(Value::Array(Array::full(operation.apply(&numbers)?, &shape)));
         }
         let arrays = || operands.iter().map(|value| value.computed(self.threads)).collect::<Result<Vec<_>>>();
         match (operation, operands) {
@@ -154,7 +167,7 @@ impl Evaluation<'_> {
             _ if operands.iter().all(|value| matches!(value, Value::Array(_))) => {
                 let arrays = Operands::for_operation(&arrays()?, &shape, operation)?;
                 if !arrays.widens() && !(operands.len() > 1 && arrays.has_matrix_of_floats()) {
-                    return arrays.map(|numbers| operation.apply(numbers)).map(Value::Array);
+                    return arrays.apply(operation).map(Value::Array);
                 }
             }
             _ => {}
@@ -168,6 +181,11 @@ impl Evaluation<'_> {
 
     fn moved<'a>(&self, value: &Value<'a>, change: &Change) -> Result<Value<'a>> {
         let apply = |layout: &Layout| change.apply(layout);
+        if let Value::Array(array) = value
+            && let Some(layout) = apply(&array.layout)
+        {
+            return Ok(Value::Array(array.with_layout(layout)));
+        }
         let moved = apply(&Layout::dense(value.shape())).ok_or("an array cannot be moved")?;
         if let Some(value) = self.unread(&moved.shape) {
             return Ok(value);

@@ -96,7 +96,7 @@ fn append(context: &Context<'_>, new: &Array<'_>, kept: &Array<'_>, length: &Arr
             let mut cache = caches[head].lock().unwrap_or_else(PoisonError::into_inner);
             let (before, rest) = cache.split_at_mut(kept.get(head).integer() as usize * width);
             let (own, after) = rest.split_at_mut(rows * width);
-            if let Some(past) = past {
+            if let Some(past) = &past {
                 before.copy_from_slice(&past[head * old_length * width..][..before.len()]);
                 after.fill(0.0);
             }

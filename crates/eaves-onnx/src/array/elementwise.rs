@@ -8,7 +8,7 @@ use std::sync::Arc;
 use smallvec::{SmallVec, smallvec};
 
 use super::layout::{Layout, Loop, Shape, Strides, axes_with, count};
-use super::{Array, Data, Number, Operation};
+use super::{Array, Data, Operation};
 use crate::Result;
 
 /// Arrays of one shape, on axes along which each has a single stride.
@@ -94,45 +94,38 @@ impl<'a> Operands<'a> {
         self.arrays.iter().any(|(array, _)| matches!(*array.data, Data::Floats(_)) && array.is_matrix())
     }
 
-    pub fn map(&self, mut function: impl FnMut(&[Number]) -> Result<Number>) -> Result<Array<'a>> {
+    pub fn apply(&self, operation: Operation) -> Result<Array<'a>> {
+        self.map(|rows| operation.apply_to_rows(rows))
+    }
+
+    /// `function` gets a row of each operand, and gives the result's.
+    pub fn map(&self, function: impl Fn(&[Data<'_>]) -> Result<Data<'static>>) -> Result<Array<'a>> {
         let (stored, last) = (self.stored_axes(), self.axes.len() - 1);
         // The diagonals are read up the first column, and then along the first row.
         let climb = if self.by_diagonal { self.axes[last - 1] - 1 } else { 0 };
-        let mut places: SmallVec<[usize; 6]> = smallvec![0; self.arrays.len()];
-        let mut numbers: SmallVec<[Number; 6]> = smallvec![Number::Bool(false); self.arrays.len()];
-        let (mut result, mut is_uniform) = (None, true);
+        let mut result: Option<Data<'static>> = None;
         for row in 0..count(&stored[..last]) {
-            for (place, (array, strides)) in places.iter_mut().zip(&self.arrays) {
-                let mut rest = row;
-                *place = array.layout.offset.wrapping_add_signed(climb as isize * strides[last - 1]);
-                for (size, stride) in stored[..last].iter().zip(strides).rev() {
-                    *place = place.wrapping_add_signed((rest % size) as isize * stride);
-                    rest /= size;
+            for (up, len) in
+                [(climb, climb), (0, stored[last] - climb)].into_iter().filter(|(_, len)| *len > 0)
+            {
+                let rows = self.arrays.iter().map(|(array, strides)| {
+                    let (mut rest, mut steps) = (row, up as isize * strides[last - 1]);
+                    for (size, stride) in stored[..last].iter().zip(strides).rev() {
+                        (rest, steps) = (rest / size, steps + (rest % size) as isize * stride);
+                    }
+                    let step = if up > 0 { -strides[last - 1] } else { strides[last] };
+                    array.data.row(array.layout.offset.wrapping_add_signed(steps), step, len)
+                });
+                let part = function(&rows.collect::<SmallVec<[_; 3]>>())?;
+                match &mut result {
+                    Some(result) => result.append(&part, count(&stored))?,
+                    None => result = Some(part),
                 }
-            }
-            for column in 0..stored[last] {
-                for ((number, place), (array, strides)) in
-                    numbers.iter_mut().zip(&mut places).zip(&self.arrays)
-                {
-                    *number = array.data.get(*place);
-                    *place = place.wrapping_add_signed(if column < climb {
-                        -strides[last - 1]
-                    } else {
-                        strides[last]
-                    });
-                }
-                let number = function(&numbers)?;
-                let (first, data) = match &mut result {
-                    Some(result) => result,
-                    None => result.insert((number, Data::like(number, count(&stored))?)),
-                };
-                is_uniform &= number == *first;
-                data.push(number);
             }
         }
-        let (first, data) = result.ok_or("an operation has no elements")?;
-        if is_uniform {
-            return Ok(Array::full(first, &self.shape));
+        let data = result.ok_or("an operation has no elements")?;
+        if data.other_than([data.get(0); 2]).is_none() {
+            return Ok(Array::full(data.get(0), &self.shape));
         }
         let mut strides = Layout::dense(&stored).strides(&stored).ok_or("no strides")?;
         if self.by_diagonal {
@@ -146,7 +139,7 @@ impl<'a> Operands<'a> {
 impl<'a> Array<'a> {
     /// `shape` is that of the result, and has elements.
     pub fn computed(operation: Operation, operands: &[Self], shape: &[usize]) -> Result<Self> {
-        Operands::for_operation(operands, shape, operation)?.map(|numbers| operation.apply(numbers))
+        Operands::for_operation(operands, shape, operation)?.apply(operation)
     }
 
     /// Stores a matrix of bools by its diagonals, if it is constant along them. Older models keep their causal mask so.

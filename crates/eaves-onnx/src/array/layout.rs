@@ -17,12 +17,19 @@ pub struct Loop {
     pub stride: isize,
 }
 
-#[derive(Clone, PartialEq)]
+#[derive(PartialEq)]
 pub struct Layout {
     pub offset: usize,
     pub shape: Shape,
     /// Outermost first. None has size one, and no two could be merged. An empty array has none.
     loops: Loops,
+}
+
+/// A `SmallVec` clones element by element.
+impl Clone for Layout {
+    fn clone(&self) -> Self {
+        self.reshaped(&self.shape)
+    }
 }
 
 /// The number of elements, of a shape that has passed [`checked`].
@@ -149,22 +156,26 @@ impl Layout {
 
     /// The loops of each axis, unless one straddles two axes.
     fn by_axis(&self) -> Option<Vec<Loops>> {
-        if self.count() == 0 {
-            return Some(vec![Loops::new(); self.shape.len()]);
+        let mut axes: Vec<Loops> = self.shape.iter().map(|_| Loops::new()).collect();
+        let (mut loops, mut rest) = (self.loops.iter().rev(), Loop { size: 1, stride: 0 });
+        for (own, &(mut left)) in axes.iter_mut().zip(&self.shape).rev().filter(|_| self.count() > 0) {
+            while left > 1 {
+                rest = if rest.size == 1 { *loops.next()? } else { rest };
+                let size = left.min(rest.size);
+                left.max(rest.size).is_multiple_of(size).then_some(())?;
+                own.insert(0, Loop { size, stride: rest.stride });
+                (left, rest) = (
+                    left / size,
+                    Loop { size: rest.size / size, stride: rest.stride.wrapping_mul(size as isize) },
+                );
+            }
         }
-        let sizes = axes_with(self.periods().chain(periods(&self.shape)))?;
-        let mut loops =
-            self.strides(&sizes)?.into_iter().zip(sizes).map(|(stride, size)| Loop { size, stride });
-        let of_axis = |&(mut left): &usize| {
-            std::iter::from_fn(|| (left > 1).then(|| loops.next())?.inspect(|each| left /= each.size))
-                .collect()
-        };
-        Some(self.shape.iter().map(of_axis).collect())
+        Some(axes)
     }
 
     /// `shape` has as many elements.
     pub fn reshaped(&self, shape: &[usize]) -> Self {
-        Self { shape: Shape::from_slice(shape), ..self.clone() }
+        Self { offset: self.offset, shape: Shape::from_slice(shape), loops: Loops::from_slice(&self.loops) }
     }
 
     pub fn transposed(&self, order: &[usize]) -> Option<Self> {
@@ -175,7 +186,7 @@ impl Layout {
     /// Repeats each element along each axis, so that it has that of `shape`. New axes go in front.
     pub fn repeated(&self, shape: &[usize]) -> Option<Self> {
         if self.count() == count(shape) || count(shape) == 0 {
-            return Some(Self::new(self.offset, shape, self.loops.clone()));
+            return Some(Self::new(self.offset, shape, self.loops.iter().copied()));
         }
         let (new, own) = shape.split_at(shape.len() - self.shape.len());
         let repeats = own.iter().zip(&self.shape).map(|(size, own)| Loop { size: size / own, stride: 0 });

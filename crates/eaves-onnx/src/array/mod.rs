@@ -1,26 +1,19 @@
 //! Strided arrays, which borrow ONNX Runtime's tensors or share small results.
 
+mod data;
 mod elementwise;
 pub mod layout;
 mod number;
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
+pub use data::{Data, collected};
 use eaves::{DType, View};
 pub use elementwise::Operands;
 use layout::{Layout, Loop};
 pub use number::{Number, Operation, Type};
 
 use crate::{Result, ensure};
-
-#[derive(PartialEq)]
-pub enum Data<'a> {
-    Floats(Cow<'a, [f32]>),
-    Integers(Cow<'a, [i64]>),
-    /// Any byte but zero is true.
-    Bools(Cow<'a, [u8]>),
-}
 
 #[derive(Clone)]
 pub struct Array<'a> {
@@ -39,35 +32,6 @@ pub fn filled<T: Clone>(len: usize, value: T) -> Result<Vec<T>> {
     let mut copies = room_for(len)?;
     copies.resize(len, value);
     Ok(copies)
-}
-
-impl Data<'_> {
-    /// Room for numbers of the same type.
-    fn like(number: Number, len: usize) -> Result<Self> {
-        Ok(match number {
-            Number::Float(_) => Self::Floats(room_for(len)?.into()),
-            Number::Integer(_) => Self::Integers(room_for(len)?.into()),
-            Number::Bool(_) => Self::Bools(room_for(len)?.into()),
-        })
-    }
-
-    #[inline]
-    fn push(&mut self, number: Number) {
-        match self {
-            Self::Floats(all) => all.to_mut().push(number.float()),
-            Self::Integers(all) => all.to_mut().push(number.integer()),
-            Self::Bools(all) => all.to_mut().push(number.is_true().into()),
-        }
-    }
-
-    #[inline]
-    pub fn get(&self, place: usize) -> Number {
-        match self {
-            Self::Floats(all) => Number::Float(all[place]),
-            Self::Integers(all) => Number::Integer(all[place]),
-            Self::Bools(all) => Number::Bool(all[place] != 0),
-        }
-    }
 }
 
 impl<'a> Array<'a> {
@@ -95,13 +59,19 @@ impl<'a> Array<'a> {
         self.data.get(self.layout.at(index))
     }
 
-    pub fn numbers(&self) -> impl Iterator<Item = Number> {
+    pub fn numbers(&self) -> impl ExactSizeIterator<Item = Number> {
         (0..self.layout.count()).map(|index| self.get(index))
     }
 
     /// The number, if only one is stored.
     pub fn uniform(&self) -> Option<Number> {
         (self.layout.count() > 0 && self.layout.span().len() == 1).then(|| self.get(0))
+    }
+
+    /// The first stored number that is none of these.
+    pub fn other_than(&self, numbers: [Number; 2]) -> Option<Number> {
+        let (starts, run) = self.layout.runs();
+        (0..starts.count()).find_map(|index| self.data.row(starts.at(index), 1, run).other_than(numbers))
     }
 
     /// At most how many different places it reads.
@@ -159,9 +129,7 @@ impl<'a> Array<'a> {
     }
 
     fn copied(&self) -> Result<Self> {
-        let mut data = Data::like(self.get(0), self.layout.count())?;
-        self.numbers().for_each(|number| data.push(number));
-        Ok(Self::new(data, self.shape()))
+        Ok(Self::new(Data::of(self.get(0), self.numbers())?, self.shape()))
     }
 
     /// Writes floats in row-major order, from this index on.

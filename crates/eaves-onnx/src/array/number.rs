@@ -76,7 +76,10 @@ impl Number {
     }
 
     pub fn is_true(self) -> bool {
-        self.float() != 0.0
+        match self {
+            Float(x) => x != 0.0,
+            _ => self.integer() != 0,
+        }
     }
 }
 
@@ -97,14 +100,18 @@ impl Operation {
         matches!(self, Sub | Equal | Greater | GreaterOrEqual | Less | LessOrEqual)
     }
 
-    #[inline]
     pub fn apply(self, operands: &[Number]) -> Result<Number> {
+        self.result(operands).ok_or_else(|| format!("{self:?} cannot take {operands:?}").into())
+    }
+
+    #[inline(always)]
+    pub(super) fn result(self, operands: &[Number]) -> Option<Number> {
         use Operation::*;
         let compare = |holds: fn(Ordering) -> bool, a: Number, b: Number| match (a, b) {
             (Float(a), Float(b)) => Bool(a.partial_cmp(&b).is_some_and(holds)),
             _ => Bool(holds(a.integer().cmp(&b.integer()))),
         };
-        Ok(match (self, operands) {
+        Some(match (self, operands) {
             (Abs, &[Float(x)]) => Float(x.abs()),
             (Abs, &[Integer(x)]) => Integer(x.wrapping_abs()),
             (Add, &[Float(a), Float(b)]) => Float(a + b),
@@ -144,7 +151,7 @@ impl Operation {
                 }
             }
             (Xor, &[Bool(a), Bool(b)]) => Bool(a ^ b),
-            _ => return Err(format!("{self:?} cannot take {operands:?}").into()),
+            _ => return None,
         })
     }
 }

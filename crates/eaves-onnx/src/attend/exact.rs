@@ -1,13 +1,13 @@
 //! Attention in which every score gets the model's own numbers, and only -inf hides a key.
 
 use eaves::{ScoreFunction, SparseSum, TileIndices};
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::call::{Call, Part, Strided};
 use super::is_hidden;
 use super::visible::Visible;
 use crate::Result;
-use crate::array::{Array, Data, Number};
+use crate::array::Array;
 use crate::lazy::Sum;
 
 /// Looks each score's term up.
@@ -33,42 +33,32 @@ pub fn run<'c, 'a>(call: &Call<'c, 'a>, part: &Part, out: &mut [f32], lse: &mut 
     call.run(part, &visible, None, Some(&Lookup { scores, arrays }), out, lse)
 }
 
-/// One query's numbers in an array.
-struct Row<'r> {
-    data: &'r Data<'r>,
-    start: usize,
-    step: isize,
-}
-
-impl<'r> Row<'r> {
-    fn new(array: &'r Array<'_>, at: &Strided, mut item: usize, (head, query): (usize, usize)) -> Self {
-        let heads = at.shape.len() - 3;
-        let mut steps = head as isize * at.strides[heads] + query as isize * at.strides[heads + 1];
-        for axis in (0..heads).rev() {
-            steps += (item % at.shape[axis]) as isize * at.strides[axis];
-            item /= at.shape[axis];
-        }
-        Self { data: &array.data, start: at.offset.wrapping_add_signed(steps), step: at.strides[heads + 2] }
+/// Where a query's numbers start in an array, and their stride.
+fn place(at: &Strided, mut item: usize, (head, query): (usize, usize)) -> (usize, isize) {
+    let heads = at.shape.len() - 3;
+    let mut steps = head as isize * at.strides[heads] + query as isize * at.strides[heads + 1];
+    for axis in (0..heads).rev() {
+        steps += (item % at.shape[axis]) as isize * at.strides[axis];
+        item /= at.shape[axis];
     }
-
-    #[inline]
-    fn get(&self, key: usize) -> Number {
-        self.data.get(self.start.wrapping_add_signed(key as isize * self.step))
-    }
+    (at.offset.wrapping_add_signed(steps), at.strides[heads + 2])
 }
 
 impl ScoreFunction<f32> for Lookup<'_, '_> {
     fn apply(&self, tile: &TileIndices<'_>, scores: &mut [f32]) {
-        let ([row_step, key_step], table) = (tile.strides(), &self.scores.table);
+        let ([row_step, key_step], keys) = (tile.strides(), tile.keys());
+        let mut sums: SmallVec<[f32; 128]> = smallvec![0.0; keys.len()];
         for (row, &indices) in tile.rows().iter().enumerate() {
-            let rows: SmallVec<[_; 4]> =
-                self.arrays.iter().map(|(array, at)| Row::new(array, at, tile.item(), indices)).collect();
-            let (conditions, biases) = rows.split_at(table.conditions.len());
-            for (column, key) in tile.keys().enumerate() {
-                let term = table.entry(conditions.iter().map(|condition| condition.get(key).is_true()));
-                let score = &mut scores[row * row_step + column * key_step];
-                *score = self.scores.element(term, *score, |bias| biases[bias].get(key).float());
-            }
+            let rows = self.arrays.iter().map(|(array, at)| {
+                let (start, step) = place(at, tile.item(), indices);
+                array.data.row(start.wrapping_add_signed(keys.start as isize * step), step, keys.len())
+            });
+            let scores = &mut scores[row * row_step..];
+            sums.iter_mut()
+                .zip(scores.iter().step_by(key_step.max(1)))
+                .for_each(|(sum, score)| *sum = *score);
+            self.scores.complete(&mut sums, &rows.collect::<SmallVec<[_; 4]>>());
+            scores.iter_mut().step_by(key_step.max(1)).zip(&sums).for_each(|(score, sum)| *score = *sum);
         }
     }
 

@@ -16,7 +16,7 @@ use ort_sys::{OrtKernelContext, OrtValue};
 
 use super::{Api, get};
 use crate::array::layout::{Shape, checked, count};
-use crate::array::{Array, Data, Number, room_for};
+use crate::array::{Array, Data, Number, collected};
 use crate::{Result, ensure};
 
 pub struct Context<'a> {
@@ -82,8 +82,7 @@ impl Tensor {
     fn elements<T: Element>(&self) -> Option<*mut [T]> {
         let (len, data) = (count(&self.shape), self.data.cast::<T>());
         let data = if len == 0 { NonNull::dangling().as_ptr() } else { data };
-        let is_sound = self.code == T::TYPE as u32 && data.is_aligned() && !data.is_null();
-        is_sound.then(|| ptr::slice_from_raw_parts_mut(data, len))
+        (self.code == T::TYPE as u32 && !data.is_null()).then(|| ptr::slice_from_raw_parts_mut(data, len))
     }
 
     fn overlaps(&self, other: &Self) -> bool {
@@ -112,11 +111,17 @@ impl<'a> Context<'a> {
         Ok(Self { api, raw, inputs, lent: Default::default(), threads, run: PhantomData })
     }
 
-    fn read<T: Element>(&self, tensor: &Tensor) -> Option<&'a [T]> {
+    /// Weights that are mapped from a file can lie at any address, and are then copied.
+    fn read<T: Element>(&self, tensor: &Tensor) -> Result<Option<Cow<'a, [T]>>> {
+        let Some(elements) = tensor.elements::<T>() else { return Ok(None) };
+        let (first, len) = (elements.cast::<T>(), elements.len());
         // SAFETY: inputs stay as they are while a node runs, and an output that overlaps a lent one is refused.
-        tensor
-            .elements()
-            .map(|elements: *mut [T]| unsafe { slice::from_raw_parts(elements.cast(), elements.len()) })
+        Ok(Some(unsafe {
+            match first.is_aligned() {
+                true => slice::from_raw_parts(first, len).into(),
+                false => collected((0..len).map(|index| first.add(index).read_unaligned()))?.into(),
+            }
+        }))
     }
 
     /// If the first is a cache, zeros stand in for its elements.
@@ -127,18 +132,18 @@ impl<'a> Context<'a> {
             if first_is_cache && index == 0 {
                 return Ok(Array::full(Number::Float(0.0), &tensor.shape));
             }
-            let data = if let Some(narrow) = self.read::<i32>(tensor) {
-                let mut wide = room_for(narrow.len())?;
-                wide.extend(narrow.iter().map(|&number| i64::from(number)));
-                Some(Data::Integers(wide.into()))
+            let data = if let Some(all) = self.read(tensor)? {
+                Data::Floats(all)
+            } else if let Some(all) = self.read(tensor)? {
+                Data::Integers(all)
+            } else if let Some(all) = self.read::<i32>(tensor)? {
+                Data::Integers(collected(all.iter().map(|&number| number.into()))?.into())
             } else {
-                (self.read(tensor).map(|all| Data::Floats(Cow::Borrowed(all))))
-                    .or_else(|| self.read(tensor).map(|all| Data::Integers(Cow::Borrowed(all))))
-                    .or_else(|| self.read(tensor).map(|all| Data::Bools(Cow::Borrowed(all))))
+                Data::Bools(
+                    self.read(tensor)?
+                        .ok_or_else(|| format!("input {index} is not of float, int64, int32 or bool"))?,
+                )
             };
-            let data = data.ok_or_else(|| {
-                format!("input {index} is no aligned tensor of float, int64, int32 or bool")
-            })?;
             Ok(Array::new(data, &tensor.shape))
         };
         self.inputs.iter().enumerate().map(array).collect()
@@ -150,10 +155,14 @@ impl<'a> Context<'a> {
 
     /// The shape of the first input, its elements unless it is the output itself, and the output.
     #[allow(clippy::type_complexity)]
-    pub fn continued_output(&self, shape: &[usize]) -> Result<(&[usize], Option<&'a [f32]>, &'a mut [f32])> {
+    pub fn continued_output(
+        &self,
+        shape: &[usize],
+    ) -> Result<(&[usize], Option<Cow<'a, [f32]>>, &'a mut [f32])> {
         let (past, (out, is_same)) =
             (self.inputs.first().ok_or("there is no cache")?, self.made(shape, true)?);
-        let elements = if is_same { None } else { Some(self.read(past).ok_or("the cache holds no floats")?) };
+        let elements =
+            if is_same { None } else { Some(self.read(past)?.ok_or("the cache holds no floats")?) };
         Ok((&past.shape, elements, out))
     }
 
@@ -181,8 +190,8 @@ impl<'a> Context<'a> {
         );
         let elements = out
             .elements()
-            .filter(|_| out.shape[..] == *shape)
-            .ok_or("the output has another type or shape")?;
+            .filter(|elements| elements.cast::<T>().is_aligned() && out.shape[..] == *shape)
+            .ok_or("the output has another type or shape, or is not aligned")?;
         // SAFETY: it is lent only once, and overlaps no input that is lent.
         Ok((unsafe { &mut *elements }, is_same))
     }

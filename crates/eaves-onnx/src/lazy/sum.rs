@@ -1,9 +1,12 @@
 //! Scores on their way to the softmax, and the masks that join them.
 
+use smallvec::SmallVec;
+
+use super::table::indices;
 use super::{Product, Table};
 use crate::Result;
 use crate::array::layout::{Layout, Shape, count};
-use crate::array::{Array, Data, Number, Operands, Operation, Type};
+use crate::array::{Array, Data, Number, Operands, Operation, Type, collected};
 
 /// What an element is the sum of.
 #[derive(Clone, Copy, PartialEq)]
@@ -47,6 +50,10 @@ impl<'a> Sum<'a> {
         }
     }
 
+    pub fn of_number(number: Number, shape: &[usize]) -> Self {
+        Self::new(shape, Table::constant(Term::of(number)))
+    }
+
     /// The array as a table or a bias. Integers of many values are neither.
     pub fn of_array(array: &Array<'a>) -> Result<Option<Self>> {
         let are_floats = matches!(*array.data, Data::Floats(_));
@@ -79,6 +86,9 @@ impl<'a> Sum<'a> {
     }
 
     pub fn repeated(&self, shape: &[usize]) -> Result<Option<Self>> {
+        if self.shape[..] == *shape {
+            return Ok(Some(self.clone()));
+        }
         let mut sum = self.moved(|layout| layout.repeated(shape))?;
         if let Some(product) = self.product.as_ref().filter(|_| count(shape) != count(&self.shape)) {
             sum.product = product.repeated(&self.shape, shape)?;
@@ -89,8 +99,9 @@ impl<'a> Sum<'a> {
     /// The result of an operation on sums of one shape, if that is a sum too.
     pub fn apply(operation: Operation, operands: &[Self]) -> Result<Option<Self>> {
         use Operation::{Add, Cast, Div, Max, Mul, Sub, Tanh, Where};
-        let constant =
-            |terms: &[Term]| operation.apply(&terms.iter().map(|term| term.constant).collect::<Vec<_>>());
+        let constant = |terms: &[Term]| {
+            operation.apply(&terms.iter().map(|term| term.constant).collect::<SmallVec<[_; 3]>>())
+        };
         let add = |terms: &[Term]| {
             let (has_product, biases) =
                 (terms[0].has_product | terms[1].has_product, terms[0].biases | terms[1].biases);
@@ -168,12 +179,34 @@ impl<'a> Sum<'a> {
         ))
     }
 
-    #[inline]
-    pub fn element(&self, term: Term, product: f32, bias: impl Fn(usize) -> f32) -> f32 {
-        let biases = (0..self.biases.len()).filter(|index| term.biases >> index & 1 == 1).map(bias);
-        let sum = biases.fold(if term.has_product { product } else { 0.0 }, |sum, bias| sum + bias);
-        let sum = sum + term.constant.float();
-        if self.is_lifted && sum < f32::MIN { f32::MIN } else { sum }
+    /// Turns a row of products into one of sums. `arrays` are those rows of the conditions and then of the biases.
+    pub fn complete(&self, row: &mut [f32], arrays: &[Data<'_>]) {
+        let (conditions, biases) = arrays.split_at(self.table.conditions.len());
+        let (indices, entries) = (indices(conditions, row.len()), &self.table.entries[..]);
+        let terms = || indices.iter().map(|&index| &entries[usize::from(index)]);
+        if !entries.iter().all(|term| term.has_product) {
+            row.iter_mut()
+                .zip(terms())
+                .for_each(|(sum, term)| *sum = if term.has_product { *sum } else { 0.0 });
+        }
+        for (index, bias) in biases.iter().enumerate() {
+            let Data::Floats(bias) = bias else { unreachable!("a bias holds floats") };
+            let (pairs, has_it) =
+                (row.iter_mut().zip(&bias[..]), |term: &Term| term.biases >> index & 1 == 1);
+            match entries.iter().all(has_it) {
+                true => pairs.for_each(|(sum, bias)| *sum += bias),
+                false => pairs
+                    .zip(terms())
+                    .filter(|(_, term)| has_it(term))
+                    .for_each(|((sum, bias), _)| *sum += bias),
+            }
+        }
+        if entries.iter().any(|term| term.constant.is_true()) {
+            row.iter_mut().zip(terms()).for_each(|(sum, term)| *sum += term.constant.float());
+        }
+        if self.is_lifted {
+            row.iter_mut().for_each(|sum| *sum = if *sum < f32::MIN { f32::MIN } else { *sum });
+        }
     }
 
     pub fn computed(&self) -> Result<Array<'a>> {
@@ -184,13 +217,11 @@ impl<'a> Sum<'a> {
             Some(product) => product.computed(&self.shape)?,
             None => Array::full(Number::Float(0.0), &[]),
         };
-        let arrays = [&self.table.conditions[..], &self.biases, &[product]].concat();
-        Operands::new(&arrays, &self.shape)?.map(|numbers| {
-            let (conditions, parts) = numbers.split_at(self.table.conditions.len());
-            let term = self.table.entry(conditions.iter().map(|bit| bit.is_true()));
-            Ok(Number::Float(
-                self.element(term, parts[self.biases.len()].float(), |bias| parts[bias].float()),
-            ))
+        let arrays = [&[product], &self.table.conditions[..], &self.biases].concat();
+        Operands::new(&arrays, &self.shape)?.map(|rows| {
+            let mut sums = collected((0..rows[0].len()).map(|index| rows[0].get(index).float()))?;
+            self.complete(&mut sums, &rows[1..]);
+            Ok(Data::Floats(sums.into()))
         })
     }
 }

@@ -3,9 +3,12 @@
 //! Each condition is small by itself. An element-wise operation changes only the entries of the table, so however a model
 //! spells out its mask, nothing of the mask's full size is made.
 
-use crate::Result;
-use crate::array::{Array, Data, Number, Operands};
+use smallvec::{SmallVec, smallvec};
 
+use crate::Result;
+use crate::array::{Array, Data, Number, Operands, Operation};
+
+/// An index into the entries is a byte.
 const MOST_CONDITIONS: usize = 8;
 
 #[derive(Clone)]
@@ -16,6 +19,17 @@ pub struct Table<'a, T> {
     pub entries: Vec<T>,
 }
 
+/// The entries' indices, for a row of each condition. All are `len` long.
+pub fn indices(conditions: &[Data<'_>], len: usize) -> SmallVec<[u8; 128]> {
+    let mut indices: SmallVec<_> = smallvec![0; len];
+    for (bit, condition) in conditions.iter().enumerate() {
+        let Data::Bools(bytes) = condition else { unreachable!("a condition holds bools") };
+        let pairs = <[u8]>::iter_mut(&mut indices).zip(&bytes[..]);
+        pairs.for_each(|(index, &byte)| *index |= u8::from(byte != 0) << bit);
+    }
+    indices
+}
+
 impl<'a> Table<'a, Number> {
     /// The table of an array that holds at most two different numbers.
     pub fn of(array: &Array<'a>) -> Result<Option<Self>> {
@@ -23,43 +37,44 @@ impl<'a> Table<'a, Number> {
         if let Some(number) = array.uniform() {
             return Ok(Some(Self::constant(number)));
         }
-        if matches!(*array.data, Data::Bools(_)) && array.is_matrix() {
-            let entries = vec![Number::Bool(false), Number::Bool(true)];
-            return Ok(Some(Self { conditions: vec![array], entries }));
+        let first = array.get(0);
+        let Some(second) = array.other_than([first; 2]) else {
+            return Ok(Some(Self::constant(first)));
+        };
+        if let Number::Bool(_) = first {
+            return Ok(Some(Self {
+                conditions: vec![array],
+                entries: vec![Number::Bool(false), Number::Bool(true)],
+            }));
         }
-        // The first element's condition is false, so equal conditions have equal bytes.
-        let mut entries = vec![array.get(0)];
-        let condition = Operands::new(std::slice::from_ref(&array), array.shape())?.map(|numbers| {
-            if !entries.contains(&numbers[0]) {
-                entries.push(numbers[0]);
-            }
-            if entries.len() > 2 {
-                Err("a third number".into())
-            } else {
-                Ok(Number::Bool(numbers[0] != entries[0]))
-            }
-        });
-        Ok(match entries.len() {
-            1 => Some(Self::constant(entries[0])),
-            2 => Some(Self { conditions: vec![condition?], entries }),
-            _ => None,
-        })
+        if array.other_than([first, second]).is_some() {
+            return Ok(None);
+        }
+        // The higher number is usually that of a visible key.
+        let entries = if first.float() < second.float() { vec![first, second] } else { vec![second, first] };
+        let (higher, shape) = (Array::full(entries[1], &[]), array.layout.shape.clone());
+        Ok(Some(Self {
+            conditions: vec![Array::computed(Operation::Equal, &[array, higher], &shape)?],
+            entries,
+        }))
     }
 
     pub fn computed(&self, shape: &[usize]) -> Result<Array<'a>> {
-        let entry = |conditions: &[Number]| Ok(self.entry(conditions.iter().map(|bit| bit.is_true())));
-        Operands::new(&self.conditions, shape)?.map(entry)
+        if let Some(number) = self.only() {
+            return Ok(Array::full(number, shape));
+        }
+        Operands::new(&self.conditions, shape)?.map(|rows| {
+            Data::of(
+                self.entries[0],
+                indices(rows, rows[0].len()).iter().map(|&index| self.entries[usize::from(index)]),
+            )
+        })
     }
 }
 
 impl<'a, T: Copy + PartialEq> Table<'a, T> {
     pub fn constant(entry: T) -> Self {
         Self { conditions: Vec::new(), entries: vec![entry] }
-    }
-
-    #[inline]
-    pub fn entry(&self, conditions: impl DoubleEndedIterator<Item = bool>) -> T {
-        self.entries[conditions.rev().fold(0, |index, bit| 2 * index + usize::from(bit))]
     }
 
     /// The entry, if there is only one.
