@@ -166,7 +166,8 @@ impl Evaluation<'_> {
             }
             _ if operands.iter().all(|value| matches!(value, Value::Array(_))) => {
                 let arrays = Operands::for_operation(&arrays()?, &shape, operation)?;
-                if !arrays.widens() && !(operands.len() > 1 && arrays.has_matrix_of_floats()) {
+                let can_wait = arrays.widens() || (operands.len() > 1 && arrays.has_matrix_of_floats());
+                if !can_wait {
                     return arrays.apply(operation).map(Value::Array);
                 }
             }

@@ -25,7 +25,7 @@ _CARRIERS: dict[str, tuple[int, ...]] = {"Add": (0, 1), "Mul": (0, 1), "Max": (0
 _CARRIERS |= dict.fromkeys(("Div", "Sub", "Tanh", *_UNCHANGING), (0,))
 _QUANTISED = ("DequantizeLinear", "MatMulInteger", "MatMulIntegerToFloat", "QLinearMatMul", "QuantizeLinear")
 _MOST_STEPS = 14
-_NEARBY = 5
+_NEARBY = 24
 
 
 def is_attention(softmax: ir.Node) -> bool:
