@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import eaves
-from eaves.cli.ggml.launch import plugin
+from eaves._core.libraries import ggml_plugin
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the plug-in is for Linux")
 
@@ -32,7 +32,7 @@ def build(tmp_path):
 def run(*libraries, queries=20, by="GGML_BACKEND_PATH", **variables):
     """What the mocks say, and the plug-in's lines."""
     command = [sys.executable, "-S", "-c", PROGRAM, str(queries), *libraries]
-    variables = os.environ | variables | {by: str(plugin())}
+    variables = os.environ | variables | {by: str(ggml_plugin())}
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip(), done.stderr.splitlines()

@@ -73,7 +73,7 @@ def test_the_printed_variables_are_those_that_a_program_gets(script, plugin, cap
 def test_it_is_preloaded_from_a_path_with_spaces(plugin, tmp_path, capfd, monkeypatch):
     (folder := tmp_path / "my env").mkdir()
     (folder / "libeaves_ggml.so").symlink_to(plugin)
-    monkeypatch.setattr("eaves.__file__", str(folder / "__init__.py"))
+    monkeypatch.setattr("eaves._core.libraries.__file__", str(folder / "_core" / "libraries.py"))
     assert main(["ggml", "--env"]) == 0
     printed = dict(line.split("=", 1) for line in capfd.readouterr().out.splitlines())
     done = subprocess.run(
