@@ -31,7 +31,8 @@ def generate(tmp_path_factory):
 def test_it_is_served_and_generates_as_stock(generate):
     stock, ours = generate([]), generate(["-m", "eaves", "run"])
     assert ours.stdout == stock.stdout
-    report = r"eaves: the attention that it served .*% of the time.*\n  llama.cpp\n +[1-9]\d*  calls served by eaves\n"
+    share = r"eaves: the attention that it served .*% of the time.*\n"
+    report = share + r"  llama.cpp\n +[1-9]\d*  calls served by eaves\n"
     assert re.fullmatch(report, ours.stderr[ours.stderr.index("eaves: ") :])
 
 
