@@ -308,7 +308,7 @@ def test_a_function_that_torch_compile_leaves_alone():
     with eaves.torch.patch() as patch:
         assert_close(torch.compile(lambda x: uncompiled(x), backend=backend)(x), stock)
     assert not graphs
-    assert patch.calls[SERVED] == 1 and patch.calls.total() == 2
+    assert patch.calls[SERVED] == patch.calls.total() == 2
 
 
 @pytest.mark.parametrize("dropout_p", [0.0, NO_DROPS])
