@@ -90,7 +90,7 @@ def files(name: str, folder: Path) -> tuple[Path, Path]:
 def runner(path: Path, with_eaves: bool, size: Size) -> Callable[[], Any]:
     host = onnxruntime
     if with_eaves:
-        import eaves.onnxruntime as host  # type: ignore[no-redef]
+        import eaves.onnxruntime as host
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = len(os.sched_getaffinity(0)), 3
     session = host.InferenceSession(path, options)
