@@ -72,6 +72,16 @@ def test_the_file_holds_the_stored_bytes_and_nothing_that_was_cropped(path):
     assert (metadata["format"], metadata["version"]) == ("eaves.KVCache", "2")
 
 
+def test_a_cache_that_dropped_its_oldest_tokens_saves_the_rest(path):
+    cache, q = filled(torch.bfloat16)
+    k, v = (x[:1, :, 9:] for x in cache.read())
+    cache.keep_last(131)
+    cache.save(path)
+    loaded = eaves.KVCache.load(path)
+    assert loaded.lengths == [131, 3, 0] and torch.equal(loaded.attend(q), cache.attend(q))
+    assert torch.equal(loaded.read()[0][:1], k) and torch.equal(loaded.read()[1][:1], v)
+
+
 def test_a_file_written_from_the_description_of_version_1_opens(path):
     bits = np.array([0x7C01, 0xFE55, 0x8000, 0x0001], "<u2").view(np.uint8).reshape(1, 1, 2, 4)
     description = dict(dtype="f16", kv_heads=1, head_dim=2, value_dim=2, k_scale=None, v_scale=None)  # noqa: C408

@@ -31,6 +31,7 @@ PARAMETERS = {
     eaves.KVCache.append: "self k v counts",
     eaves.KVCache.attend: "self q options",
     eaves.KVCache.crop: "self lengths",
+    eaves.KVCache.keep_last: "self tokens",
     eaves.KVCache.reorder: "self indices",
     eaves.KVCache.read: "self dtype",
     eaves.KVCache.save: "self path",
@@ -68,7 +69,8 @@ def test_members():
     def fields(kind):
         return " ".join(public(field.name for field in dataclasses.fields(kind)))
 
-    assert " ".join(public(dir(eaves.KVCache))) == "append attend crop lengths load nbytes read reorder save"
+    members = "append attend crop keep_last lengths load nbytes read reorder save"
+    assert " ".join(public(dir(eaves.KVCache))) == members
     assert " ".join(public(dir(eaves.Quantized))) == "data dequantize format nbytes ndim shape"
     assert fields(eaves.Step) == "name operands result"
     assert fields(eaves.Plan) == (

@@ -341,6 +341,17 @@ eaves_status eaves_cache_new(size_t batch,
                              struct eaves_reals v_scale,
                              struct eaves_cache **cache);
 
+// As `eaves_cache_new`, with one type for the keys and one for the values. f64 goes only with f64.
+eaves_status eaves_cache_new_mixed(size_t batch,
+                                   size_t kv_heads,
+                                   size_t head_dim,
+                                   size_t value_dim,
+                                   eaves_dtype k_storage,
+                                   eaves_dtype v_storage,
+                                   struct eaves_reals k_scale,
+                                   struct eaves_reals v_scale,
+                                   struct eaves_cache **cache);
+
 // Frees a cache. Null is allowed.
 void eaves_cache_free(struct eaves_cache *cache);
 
@@ -405,6 +416,10 @@ eaves_status eaves_cache_lengths(const struct eaves_cache *cache, size_t *length
 
 // Shortens each item to the given length.
 eaves_status eaves_cache_crop(struct eaves_cache *cache, struct eaves_integers lengths);
+
+// Drops all but the last tokens of each item, as a sliding window allows. The first that is kept becomes key 0.
+eaves_status eaves_cache_keep_last(struct eaves_cache *cache,
+                                   struct eaves_integers tokens);
 
 // Makes item `i` what item `indices[i]` was, as beam search needs. The batch size may change.
 eaves_status eaves_cache_reorder(struct eaves_cache *cache, struct eaves_integers indices);

@@ -24,11 +24,31 @@ pub unsafe extern "C" fn eaves_cache_new(
     cache: *mut *mut Cache,
 ) -> Status {
     // SAFETY: the header's rule for pointers.
+    unsafe {
+        eaves_cache_new_mixed(batch, kv_heads, head_dim, value_dim, storage, storage, k_scale, v_scale, cache)
+    }
+}
+
+/// As `eaves_cache_new`, with one type for the keys and one for the values. f64 goes only with f64.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eaves_cache_new_mixed(
+    batch: usize,
+    kv_heads: usize,
+    head_dim: usize,
+    value_dim: usize,
+    k_storage: DType,
+    v_storage: DType,
+    k_scale: Reals,
+    v_scale: Reals,
+    cache: *mut *mut Cache,
+) -> Status {
+    // SAFETY: the header's rule for pointers.
     guarded(|| unsafe {
         pointer::write("cache", &[std::ptr::null_mut()], cache, 1)?;
         let k_scale = list("k_scale", k_scale.data, k_scale.len)?;
         let v_scale = list("v_scale", v_scale.data, v_scale.len)?;
-        let empty = KvCache::new(batch, kv_heads, head_dim, value_dim, dtype("storage", storage)?)?;
+        let storage = [dtype("storage", k_storage)?, dtype("storage", v_storage)?];
+        let empty = KvCache::new_mixed(batch, kv_heads, head_dim, value_dim, storage)?;
         pointer::hand_out("cache", Cache(empty.with_scales(k_scale, v_scale)?), cache)
     })
 }
@@ -206,6 +226,13 @@ pub unsafe extern "C" fn eaves_cache_lengths(
 pub unsafe extern "C" fn eaves_cache_crop(cache: Option<&mut Cache>, lengths: Integers) -> Status {
     // SAFETY: the header's rule for pointers.
     guarded(|| Ok(present(cache)?.0.crop(unsafe { elements("lengths", lengths.data, lengths.len) }?)?))
+}
+
+/// Drops all but the last tokens of each item, as a sliding window allows. The first that is kept becomes key 0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eaves_cache_keep_last(cache: Option<&mut Cache>, tokens: Integers) -> Status {
+    // SAFETY: the header's rule for pointers.
+    guarded(|| Ok(present(cache)?.0.keep_last(unsafe { elements("tokens", tokens.data, tokens.len) }?)?))
 }
 
 /// Makes item `i` what item `indices[i]` was, as beam search needs. The batch size may change.

@@ -201,6 +201,19 @@ static void cache_grows_and_shrinks(void) {
     FAILS(eaves_cache_crop(NULL, INTEGERS(0)), EAVES_ERROR_VALUE, "cache");
 }
 
+static void cache_of_two_types_slides(void) {
+    eaves_cache *cache;
+    const eaves_reals plain = {0};
+    CHECK(eaves_cache_new_mixed(1, 1, 1, 1, EAVES_F32, EAVES_F16, plain, plain, &cache) == EAVES_OK);
+    CHECK(eaves_cache_append(cache, K, V, (eaves_integers){0}) == EAVES_OK);
+    CHECK(eaves_cache_keep_last(cache, INTEGERS(2)) == EAVES_OK);
+    CHECK(eaves_cache_attend(cache, Q, OUTPUTS(.out = OUT), NULL) == EAVES_OK);
+    NEAR(out, expected(HIDDEN, 1, 2));
+    FAILS(eaves_cache_keep_last(cache, INTEGERS(-1)), EAVES_ERROR_VALUE, "tokens");
+    eaves_cache_free(cache);
+    FAILS(eaves_cache_new_mixed(1, 1, 1, 1, EAVES_F64, EAVES_F16, plain, plain, &cache), EAVES_ERROR_TYPE, "f64");
+}
+
 static void explain_truncates_like_snprintf(void) {
     char text[2048];
     size_t length;
@@ -447,6 +460,7 @@ static void *every_function(void *unused) {
     backward_matches_the_formulas();
     centres_move_with_the_stored_keys();
     cache_grows_and_shrinks();
+    cache_of_two_types_slides();
     a_rotated_cache_is_copied_as_it_is_stored();
     blocks_hold_what_ggml_would();
     a_plan_runs_on_many_inputs();

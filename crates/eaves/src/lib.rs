@@ -21,7 +21,28 @@
 //! # Ok::<(), eaves::Error>(())
 //! ```
 //!
-//! The layers of a model, which differ only in their data, can share one [`Prepared`] plan.
+//! | to | use |
+//! |---|---|
+//! | attend over your own arrays or pages | [`attention`], with [`Options::page_table`] or [`Options::varlen`] |
+//! | have the keys and values kept for you | [`KvCache`] |
+//! | plan once for all layers of a model | [`Prepared`] |
+//! | run on your own threads | [`Executor`] |
+//! | train | [`backward`] |
+//! | join results over parts of the keys | [`merge`] |
+//! | store numbers in fewer bits | [`convert`] |
+//! | compute linear attention | [`gated_delta_rule`], [`causal_conv1d`] |
+//! | see what a call will do | [`explain`] |
+//!
+//! # Debug builds
+//!
+//! Vector code is very slow unless it is optimised. To optimise only eaves, put this in your workspace's `Cargo.toml`:
+//!
+//! ```toml
+//! [profile.dev.package.eaves]
+//! opt-level = 3
+//! debug-assertions = false
+//! overflow-checks = false
+//! ```
 
 #![warn(missing_docs)]
 

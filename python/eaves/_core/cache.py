@@ -111,6 +111,10 @@ class KVCache:
         """Shortens each sequence to its new length, as after rejected speculative tokens."""
         self._pages.crop(lengths)
 
+    def keep_last(self, tokens: Integers) -> None:
+        """Drops all but each sequence's last tokens, as a window allows. The first one kept becomes key 0."""
+        self._pages.keep_last(tokens)
+
     def reorder(self, indices: Integers) -> None:
         """Makes item i the former item `indices[i]`, as in beam search. Items may repeat or be left out."""
         self._pages.reorder(indices)

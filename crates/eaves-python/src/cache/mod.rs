@@ -138,6 +138,12 @@ impl Cache {
         self.shared.change(lengths.py(), 0, |cache| cache.crop(values))
     }
 
+    fn keep_last(&self, tokens: &Object<'_>) -> PyResult<()> {
+        let numbers = Numbers::read_flat("tokens", tokens, integer)?;
+        let values = numbers.values();
+        self.shared.change(tokens.py(), 0, |cache| cache.keep_last(values))
+    }
+
     fn reorder(&self, indices: &Object<'_>) -> PyResult<()> {
         let numbers = Numbers::read_flat("indices", indices, integer)?;
         let values = numbers.values();

@@ -9,6 +9,17 @@ use crate::kernel::{Forward, Targets};
 use crate::spec::check_per_row_type;
 
 /// Where [`attention`] writes. A [`ViewMut`] converts into one that takes just the main output.
+///
+/// ```
+/// use eaves::{Options, Outputs, View, ViewMut};
+///
+/// let (q, kv) = (View::new(&[0.0_f32], &[1, 1])?, View::new(&[0.0_f32; 4], &[4, 1])?);
+/// let (mut out, mut lse) = ([0.0_f32], [0.0_f32]);
+/// let outputs = Outputs::new(ViewMut::new(&mut out, &[1, 1])?).lse(ViewMut::new(&mut lse, &[1])?);
+/// eaves::attention(&q, &kv, &kv, outputs, &Options::new())?;
+/// assert!((lse[0] - 4.0_f32.ln()).abs() < 1e-6);
+/// # Ok::<(), eaves::Error>(())
+/// ```
 #[derive(Debug)]
 #[must_use]
 pub struct Outputs<'a> {
@@ -57,6 +68,20 @@ pub fn output_shape(q: &View<'_>, k: &View<'_>, v: &View<'_>, options: &Options<
 ///
 /// # Errors
 /// A bad argument is refused before anything is written.
+///
+/// ```
+/// use eaves::{Options, View, ViewMut};
+///
+/// // Two query heads share one key head. Each query points at one key, and so takes its value.
+/// let q = View::new(&[99.0_f32, 0.0, 0.0, 99.0], &[2, 1, 2])?;
+/// let k = View::new(&[1.0_f32, 0.0, 0.0, 1.0], &[1, 2, 2])?;
+/// let v = View::new(&[10.0_f32, 20.0], &[1, 2, 1])?;
+/// let shape = eaves::output_shape(&q, &k, &v, &Options::new())?;
+/// let mut out = vec![0.0_f32; shape.iter().product()];
+/// eaves::attention(&q, &k, &v, ViewMut::new(&mut out, &shape)?, &Options::new())?;
+/// assert_eq!(out, [10.0, 20.0]);
+/// # Ok::<(), eaves::Error>(())
+/// ```
 pub fn attention<'a>(
     q: &View<'_>,
     k: &View<'_>,

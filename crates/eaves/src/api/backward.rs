@@ -20,6 +20,23 @@ use crate::spec::{Compute, check_like, check_per_row_type};
 ///
 /// # Errors
 /// A bad argument is refused before anything is written. Paged, fp8 and quantised keys have no gradients.
+///
+/// ```
+/// use eaves::{Gradients, Options, Outputs, Saved, View, ViewMut};
+///
+/// let q = View::new(&[0.0_f32], &[1, 1])?;
+/// let (k, v) = (View::new(&[0.0_f32, 1.0], &[2, 1])?, View::new(&[2.0_f32, 6.0], &[2, 1])?);
+/// let (mut out, mut stats, options) = ([0.0_f32], [0.0_f32; 2], Options::new());
+/// let outputs = Outputs::new(ViewMut::new(&mut out, &[1, 1])?).stats(ViewMut::new(&mut stats, &[1, 2])?);
+/// eaves::attention(&q, &k, &v, outputs, &options)?;
+///
+/// let (out, stats) = (View::new(&out, &[1, 1])?, View::new(&stats, &[1, 2])?);
+/// let (d_out, mut d_q, mut d_v) = (View::new(&[1.0_f32], &[1, 1])?, [0.0_f32], [0.0_f32; 2]);
+/// let gradients = Gradients::new().q(ViewMut::new(&mut d_q, &[1, 1])?).v(ViewMut::new(&mut d_v, &[2, 1])?);
+/// eaves::backward(&Saved::new(&q, &k, &v, &out, &stats, &d_out), gradients, &options)?;
+/// assert_eq!((d_q, d_v), ([1.0], [0.5, 0.5]));
+/// # Ok::<(), eaves::Error>(())
+/// ```
 pub fn backward(saved: &Saved<'_>, mut gradients: Gradients<'_>, options: &Options<'_>) -> Result<()> {
     // `?` would copy the call, which is large.
     match Call::new(saved.q, saved.k, saved.v, options) {

@@ -25,6 +25,22 @@ type Write<'w> = dyn Fn(&mut PagedRows, &Tensor<'_>, Counts<'_>) -> Result<()> +
 ///
 /// Clones, and items that [`reorder`](Self::reorder) repeats, share pages until one writes to them. A call
 /// that fails, for lack of memory too, leaves the cache as it was.
+///
+/// ```
+/// use eaves::{DType, KvCache, Options, View, ViewMut};
+///
+/// // One sequence with 2 key heads of width 64, stored in 16 bits.
+/// let mut cache = KvCache::new(1, 2, 64, 64, DType::F16)?;
+/// let prompt = vec![0.5_f32; 2 * 100 * 64];
+/// let prompt = View::new(&prompt, &[1, 2, 100, 64])?;
+/// cache.append(&prompt, &prompt, None)?;
+///
+/// // One step of 8 query heads.
+/// let (q, mut out, shape) = ([0.0_f32; 8 * 64], [0.0_f32; 8 * 64], [1, 8, 1, 64]);
+/// cache.attend(&View::new(&q, &shape)?, ViewMut::new(&mut out, &shape)?, &Options::new())?;
+/// assert!(cache.lengths() == [100] && (out[0] - 0.5).abs() < 1e-6);
+/// # Ok::<(), eaves::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct KvCache {
     lengths: Vec<usize>,
@@ -42,22 +58,48 @@ impl KvCache {
         value_dim: usize,
         dtype: DType,
     ) -> Result<Self> {
-        let format = Format::of(dtype)
-            .ok_or_else(|| error!(Type, "dtype is {dtype}, but must be {}", Format::choices()))?;
+        Self::new_mixed(batch, kv_heads, head_dim, value_dim, [dtype; 2])
+    }
+
+    /// As [`new`](Self::new), with one type for the keys and one for the values. Keys usually need more bits. f64 goes
+    /// only with f64.
+    ///
+    /// ```
+    /// use eaves::{DType, KvCache};
+    ///
+    /// let cache = KvCache::new_mixed(1, 8, 128, 128, [DType::Q8_0, DType::Q4_0])?;
+    /// assert_eq!(cache.dtypes(), [DType::Q8_0, DType::Q4_0]);
+    /// # Ok::<(), eaves::Error>(())
+    /// ```
+    pub fn new_mixed(
+        batch: usize,
+        kv_heads: usize,
+        head_dim: usize,
+        value_dim: usize,
+        [k, v]: [DType; 2],
+    ) -> Result<Self> {
         for (name, size) in [("kv_heads", kv_heads), ("head_dim", head_dim), ("value_dim", value_dim)] {
             ensure!((1..=WIDEST).contains(&size), Value, "{name} is {size}, but must be from 1 to {WIDEST}");
         }
-        for (name, width) in [("head_dim", head_dim), ("value_dim", value_dim)] {
+        ensure!(batch <= MOST_ITEMS, Value, "batch is {batch}, but the limit is {MOST_ITEMS}");
+        ensure!(
+            (k == DType::F64) == (v == DType::F64),
+            Type,
+            "keys are {k} and values are {v}, but f64 cannot be mixed with another dtype"
+        );
+        let half = |letter, name, width: usize, dtype: DType| {
+            let format = Format::of(dtype)
+                .ok_or_else(|| error!(Type, "dtype is {dtype}, but must be {}", Format::choices()))?;
             let per_block = dtype.numbers();
             ensure!(
                 width.is_multiple_of(per_block),
                 Value,
                 "{name} is {width}, but {dtype} needs a multiple of {per_block}"
             );
-        }
-        ensure!(batch <= MOST_ITEMS, Value, "batch is {batch}, but the limit is {MOST_ITEMS}");
-        let half = |name, width| PagedRows::new(name, format, [batch, kv_heads, width]);
-        Ok(Self { lengths: filled(batch, 0)?, k: half('k', head_dim)?, v: half('v', value_dim)? })
+            PagedRows::new(letter, format, [batch, kv_heads, width])
+        };
+        let (k, v) = (half('k', "head_dim", head_dim, k)?, half('v', "value_dim", value_dim, v)?);
+        Ok(Self { lengths: filled(batch, 0)?, k, v })
     }
 
     /// Stores keys and values divided by these: one scale, or one for each head. That fits them to fp8's
@@ -141,9 +183,14 @@ impl KvCache {
         &self.lengths
     }
 
-    /// The stored type.
+    /// The stored type of the keys.
     pub fn dtype(&self) -> DType {
         self.k.format.dtype()
+    }
+
+    /// The stored types of the keys and of the values.
+    pub fn dtypes(&self) -> [DType; 2] {
+        [&self.k, &self.v].map(|half| half.format.dtype())
     }
 
     /// The heads of keys and of values.
@@ -191,7 +238,7 @@ impl KvCache {
     }
 
     /// Checks one count, or one for each item, against each item's limit.
-    fn counts(&self, name: &str, given: &[i64], limit: impl Fn(usize) -> usize) -> Result<Vec<usize>> {
+    fn counts(&self, name: &str, given: &[i64], limit: impl Fn(usize) -> i64) -> Result<Vec<usize>> {
         let items = self.lengths.len();
         ensure!(
             given.len() == 1 || given.len() == items,
@@ -202,11 +249,11 @@ impl KvCache {
         let check = |item| {
             let (count, limit) = (each(Some(given), item).unwrap_or(0), limit(item));
             ensure!(
-                (0..=limit as i64).contains(&count),
+                (0..=limit).contains(&count),
                 Value,
                 "{name} is {count} for item {item}, but must be from 0 to {limit}"
             );
-            Ok(count as usize)
+            Ok(usize::try_from(count).unwrap_or(usize::MAX))
         };
         collected((0..items).map(check))
     }
@@ -278,7 +325,7 @@ impl KvCache {
     /// Both have the rank of the first.
     fn check_stored(&self, views: [&View<'_>; 2], tokens: usize) -> Result<()> {
         for ((name, half), view) in [("k", &self.k), ("v", &self.v)].into_iter().zip(views) {
-            let (dtype, shape) = (self.dtype(), half.stored_shape(tokens));
+            let (dtype, shape) = (half.format.dtype(), half.stored_shape(tokens));
             let shape = &shape[usize::from(views[0].shape().len() == 3)..];
             ensure!(view.dtype() == dtype, Type, "{name} is {}, but the cache stores {dtype}", view.dtype());
             ensure!(view.shape() == shape, Value, "{name} has shape {:?}, but needs {shape:?}", view.shape());
@@ -288,7 +335,7 @@ impl KvCache {
 
     /// How many of `tokens` each item takes, checked against the limits of length and memory.
     fn added(&self, counts: Option<&[i64]>, tokens: usize) -> Result<Vec<usize>> {
-        let counts = self.counts("counts", counts.unwrap_or(&[tokens as i64]), |_| tokens)?;
+        let counts = self.counts("counts", counts.unwrap_or(&[tokens as i64]), |_| tokens as i64)?;
         let mut new_pages = 0;
         for (&length, count) in self.lengths.iter().zip(&counts) {
             let end = length + count;
@@ -424,6 +471,7 @@ impl KvCache {
             kv_lens: Some(&lengths),
             k_scale: k.scales.as_deref(),
             v_scale: v.scales.as_deref(),
+            mixed_dtypes: true,
             ..given.clone()
         };
         let options = Options { variant, ..*options };
@@ -432,7 +480,36 @@ impl KvCache {
 
     /// Shortens the items to these lengths: one, or one for each.
     pub fn crop(&mut self, lengths: &[i64]) -> Result<()> {
-        self.lengths = self.counts("lengths", lengths, |item| self.lengths[item])?;
+        self.lengths = self.counts("lengths", lengths, |item| self.lengths[item] as i64)?;
+        self.free_spare_pages();
+        self.k.clear_centers(&self.lengths);
+        Ok(())
+    }
+
+    /// Drops all but the last tokens of each item, as a sliding window allows: one count, or one for each. A shorter item stays
+    /// whole. It copies nothing, and frees the pages that are left empty.
+    ///
+    /// The first token that is kept becomes key 0. Causality, windows and ALiBi go by distances, and so are as before.
+    ///
+    /// ```
+    /// use eaves::{DType, KvCache, Options, View, ViewMut};
+    ///
+    /// let (mut cache, shape) = (KvCache::new(1, 1, 1, 1, DType::F32)?, [1, 1, 1, 1]);
+    /// let (zero, mut out) = (View::new(&[0.0_f32], &shape)?, [0.0_f32]);
+    /// for token in 1..=1000 {
+    ///     cache.append(&zero, &View::new(&[token as f32], &shape)?, None)?;
+    ///     cache.attend(&zero, ViewMut::new(&mut out, &shape)?, &Options::new().window(Some(3), Some(0)))?;
+    ///     cache.keep_last(&[3])?; // all that the next token sees beside itself
+    /// }
+    /// assert_eq!((cache.lengths(), out), (&[3][..], [998.5]));
+    /// # Ok::<(), eaves::Error>(())
+    /// ```
+    pub fn keep_last(&mut self, tokens: &[i64]) -> Result<()> {
+        for (item, most) in self.counts("tokens", tokens, |_| i64::MAX)?.into_iter().enumerate() {
+            let dropped = self.lengths[item].saturating_sub(most);
+            [&mut self.k, &mut self.v].into_iter().for_each(|half| half.start_at(item, dropped));
+            self.lengths[item] -= dropped;
+        }
         self.free_spare_pages();
         self.k.clear_centers(&self.lengths);
         Ok(())
@@ -519,7 +596,7 @@ fn converting(format: Format, body: &mut dyn FnMut(AnyIsa) -> Result<()>) -> Res
 impl fmt::Debug for KvCache {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("KvCache")
-            .field("dtype", &self.dtype())
+            .field("dtypes", &self.dtypes())
             .field("lengths", &self.lengths)
             .finish_non_exhaustive()
     }

@@ -79,8 +79,8 @@ impl<'a> Call<'a> {
         let [k, v] = match kv {
             KeysAndValues::Arrays(k, v) => [k.form(), v.form()],
             KeysAndValues::Cache { k, v, longest } => {
-                shapes = [k, v].map(|rows| rows.stored_shape(longest));
-                shapes.each_ref().map(|shape| Form { shape, dtype: k.format.dtype() })
+                shapes = [k, v].map(|rows| (rows.stored_shape(longest), rows.format.dtype()));
+                shapes.each_ref().map(|(shape, dtype)| Form { shape, dtype: *dtype })
             }
         };
         let form = |view: Option<&'a View<'a>>| view.map(View::form);

@@ -55,6 +55,17 @@ pub struct Step {
 }
 
 /// Says what [`attention`](crate::attention) would do with these arguments. A dense mask or bias is read.
+///
+/// ```
+/// use eaves::{DType, Options, View};
+///
+/// let x = vec![0.0_f32; 2048 * 64];
+/// let x = View::new(&x, &[2048, 64])?;
+/// let plan = eaves::explain(&x, &x, &x, DType::F32, &Options::new().causal(true))?;
+/// println!("{plan}");
+/// assert!(plan.kernel == "prefill" && plan.skipped > 0.4);
+/// # Ok::<(), eaves::Error>(())
+/// ```
 pub fn explain(
     q: &View<'_>,
     k: &View<'_>,

@@ -201,6 +201,17 @@ impl<'a> Convolution<'a> {
 
 /// The short convolution before linear attention, of each channel with its own latest inputs. `state`, if there is one,
 /// gets each sequence's last inputs, `[sequences, K - 1 to 64, C]`. The options apply as in [`gated_delta_rule`].
+///
+/// ```
+/// use eaves::{Convolution, Options, View, ViewMut};
+///
+/// // One channel, which adds a tenth of the input before.
+/// let (x, weight) = (View::new(&[10.0_f32, 20.0, 30.0], &[1, 3, 1])?, View::new(&[0.1_f32, 1.0], &[1, 2])?);
+/// let mut out = [0.0_f32; 3];
+/// eaves::causal_conv1d(&Convolution::new(&x, &weight), ViewMut::new(&mut out, &[1, 3, 1])?, None, &Options::new())?;
+/// assert_eq!(out, [10.0, 21.0, 32.0]);
+/// # Ok::<(), eaves::Error>(())
+/// ```
 pub fn causal_conv1d(
     inputs: &Convolution<'_>,
     out: ViewMut<'_>,

@@ -12,6 +12,19 @@ use crate::spec::{check_like, check_merge, check_per_row_type};
 ///
 /// A row whose every bias is near the lowest float has lost its weights in its lse, so its parts count
 /// equally.
+///
+/// ```
+/// use eaves::{Options, View, ViewMut};
+///
+/// // The second part has three times the weight of the first.
+/// let (outs, lses) = ([[1.0_f32], [5.0]], [[0.0], [3.0_f32.ln()]]);
+/// let outs = [View::new(&outs[0], &[1, 1])?, View::new(&outs[1], &[1, 1])?];
+/// let lses = [View::new(&lses[0], &[1])?, View::new(&lses[1], &[1])?];
+/// let (mut out, mut lse) = ([0.0_f32], [0.0_f32]);
+/// eaves::merge(&outs, &lses, ViewMut::new(&mut out, &[1, 1])?, ViewMut::new(&mut lse, &[1])?, &Options::new())?;
+/// assert!((out[0] - 4.0).abs() < 1e-5);
+/// # Ok::<(), eaves::Error>(())
+/// ```
 pub fn merge(
     outs: &[View<'_>],
     lses: &[View<'_>],

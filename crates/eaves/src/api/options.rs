@@ -9,6 +9,18 @@ use crate::spec::{AnyScoreFunction, Compute, MaskFunction, ScoreFunction, Varian
 /// The options of a call, set by chained methods. All of them combine.
 ///
 /// A per-item slice holds one value for all, or one for each batch item in row-major order.
+///
+/// ```
+/// use eaves::{Options, View, ViewMut};
+///
+/// // One query for each of two items, which have 4 keys and 2. It sees the last two.
+/// let options = Options::new().kv_lens(&[4, 2]).causal(true).window(Some(1), None);
+/// let (q, k) = (View::new(&[0.0_f32; 2], &[2, 1, 1, 1])?, View::new(&[0.0_f32; 4], &[4, 1])?);
+/// let (v, mut out) = (View::new(&[1.0_f32, 3.0, 5.0, 7.0], &[4, 1])?, [0.0_f32; 2]);
+/// eaves::attention(&q, &k, &v, ViewMut::new(&mut out, &[2, 1, 1, 1])?, &options)?;
+/// assert_eq!(out, [6.0, 2.0]);
+/// # Ok::<(), eaves::Error>(())
+/// ```
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Options<'a> {
@@ -148,12 +160,36 @@ impl<'a> Options<'a> {
 
     /// An i32 or i64 array `[B, pages]`. k and v are then `[page, Hkv, page_size, width]`, and
     /// [`kv_lens`](Self::kv_lens) is required. Entries past an item's length are ignored.
+    ///
+    /// ```
+    /// use eaves::{Options, View, ViewMut};
+    ///
+    /// // Three pages of two tokens. The sequence has page 2, and then the first token of page 0.
+    /// let (table, pages) = (View::new(&[2_i32, 0], &[1, 2])?, [3, 1, 2, 1]);
+    /// let (k, v) = (View::new(&[0.0_f32; 6], &pages)?, View::new(&[6.0_f32, 0.0, 0.0, 0.0, 1.0, 2.0], &pages)?);
+    /// let (q, mut out) = (View::new(&[0.0_f32], &[1, 1, 1, 1])?, [0.0_f32]);
+    /// let options = Options::new().page_table(&table).kv_lens(&[3]);
+    /// eaves::attention(&q, &k, &v, ViewMut::new(&mut out, &[1, 1, 1, 1])?, &options)?;
+    /// assert!((out[0] - 3.0).abs() < 1e-6);
+    /// # Ok::<(), eaves::Error>(())
+    /// ```
     pub fn page_table(self, table: &'a View<'a>) -> Self {
         Self { page_table: Some(table), ..self }
     }
 
     /// The varlen layout, of packed sequences: arrays are `[tokens, H, width]`, lse is `[tokens, H]`, and item `i` owns the
     /// tokens from `cu_seqlens[i]` to `cu_seqlens[i + 1]`. Excludes masks, bias, `kv_lens` and pages.
+    ///
+    /// ```
+    /// use eaves::{Options, View, ViewMut};
+    ///
+    /// // A sequence of two tokens, and then one of a single token.
+    /// let (bounds, shape, mut out) = ([0, 2, 3], [3, 1, 1], [0.0_f32; 3]);
+    /// let (qk, v) = (View::new(&[0.0_f32; 3], &shape)?, View::new(&[1.0_f32, 3.0, 9.0], &shape)?);
+    /// eaves::attention(&qk, &qk, &v, ViewMut::new(&mut out, &shape)?, &Options::new().varlen(&bounds, &bounds))?;
+    /// assert_eq!(out, [2.0, 2.0, 9.0]);
+    /// # Ok::<(), eaves::Error>(())
+    /// ```
     pub fn varlen(mut self, cu_seqlens_q: &'a [i64], cu_seqlens_k: &'a [i64]) -> Self {
         self.variant.varlen = Some((cu_seqlens_q, cu_seqlens_k));
         self

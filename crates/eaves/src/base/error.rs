@@ -22,6 +22,16 @@ pub enum ErrorKind {
 }
 
 /// A refused or interrupted call. Its message names the argument, what it got and what it needs.
+///
+/// ```
+/// use eaves::{ErrorKind, Options, View};
+///
+/// let (q, kv) = (View::new(&[0.0_f32; 4], &[1, 4])?, View::new(&[0.0_f32; 3], &[1, 3])?);
+/// let error = eaves::output_shape(&q, &kv, &kv, &Options::new()).unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::Value);
+/// assert_eq!(error.to_string(), "q has width 4 and k has width 3, but they must match");
+/// # Ok::<(), eaves::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error {
     kind: ErrorKind,

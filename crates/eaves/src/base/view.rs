@@ -7,6 +7,19 @@ use super::shape::Strides;
 use super::{DType, Element, Form, MOST_AXES, Result, Shape, ensure, error, row_major_strides};
 
 /// A read-only array that borrows its elements. Strides count elements and may be zero or negative.
+///
+/// ```
+/// use eaves::View;
+///
+/// // A fused projection, [token, q k or v, head, width], and its keys as [head, token, width].
+/// let (tokens, heads, width) = (5, 4, 8);
+/// let qkv = vec![0.0_f32; tokens * 3 * heads * width];
+/// let strides = [width as isize, (3 * heads * width) as isize, 1];
+/// let k = View::strided(&qkv, heads * width, &[heads, tokens, width], &strides)?;
+/// assert_eq!(k.shape(), [4, 5, 8]);
+/// assert!(View::strided(&qkv, heads * width, &[heads, tokens + 1, width], &strides).is_err());
+/// # Ok::<(), eaves::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct View<'a> {
     origin: *const u8,
@@ -185,6 +198,17 @@ impl<'a> View<'a> {
 }
 
 /// A writable array that borrows its elements. A call refuses one that overlaps itself or an input.
+///
+/// ```
+/// use eaves::{Options, View, ViewMut};
+///
+/// // Two heads of two tokens, written token by token, as the output projection takes them.
+/// let (qk, v) = (View::new(&[0.0_f32; 4], &[2, 2, 1])?, View::new(&[1.0_f32, 1.0, 2.0, 2.0], &[2, 2, 1])?);
+/// let mut out = [0.0_f32; 4];
+/// eaves::attention(&qk, &qk, &v, ViewMut::strided(&mut out, 0, &[2, 2, 1], &[1, 2, 1])?, &Options::new())?;
+/// assert_eq!(out, [1.0, 2.0, 1.0, 2.0]);
+/// # Ok::<(), eaves::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct ViewMut<'a> {
     view: View<'a>,

@@ -26,6 +26,28 @@ pub use trace::{Trace, TracedRegion};
 type TaskBody<'t> = dyn Fn(usize, &mut Scratch) -> crate::base::Result<()> + Sync + 't;
 
 /// A host's thread pool. No worker waits for one that has yet to start, so any schedule works.
+///
+/// ```
+/// use eaves::{Executor, Options, View, ViewMut};
+///
+/// struct Scoped;
+///
+/// impl Executor for Scoped {
+///     fn threads(&self) -> usize {
+///         4
+///     }
+///
+///     fn run(&self, workers: usize, work: &(dyn Fn(usize) + Sync)) {
+///         std::thread::scope(|scope| (0..workers).for_each(|i| _ = scope.spawn(move || work(i))));
+///     }
+/// }
+///
+/// let (x, mut out, shape) = (vec![1.0_f32; 256 * 64], vec![0.0_f32; 256 * 64], [256, 64]);
+/// let x = View::new(&x, &shape)?;
+/// eaves::attention(&x, &x, &x, ViewMut::new(&mut out, &shape)?, &Options::new().executor(&Scoped))?;
+/// assert!(out.iter().all(|number| (number - 1.0).abs() < 1e-5));
+/// # Ok::<(), eaves::Error>(())
+/// ```
 pub trait Executor: Sync {
     /// How many workers can run at once.
     fn threads(&self) -> usize;

@@ -34,6 +34,7 @@ type Store<'a> = dyn Fn(&Rows<'_>, RowsMut<'_>, [usize; 2], &mut Scratch) -> Res
 /// What an append adds to one page.
 struct PageAppend<'p> {
     item: usize,
+    /// Counted from the start of the item's first page.
     tokens: Range<usize>,
     /// The row of the given array that has the first of them.
     first_row: usize,
@@ -66,14 +67,32 @@ pub(crate) struct PagedRows {
     pub centered: bool,
     /// `[item][head][width]`, taken from rows after any rotation. It may be empty while all are zero.
     pub centers: Vec<f32>,
-    /// The pages of each item, in order.
-    pages: Vec<Vec<Page>>,
+    items: Vec<Item>,
+}
+
+#[derive(Clone, Default)]
+struct Item {
+    pages: Vec<Page>,
+    /// The rows of the first page whose tokens were dropped.
+    dropped: usize,
+}
+
+impl Item {
+    /// A token's page, and its row there.
+    fn place(&self, token: usize) -> (usize, usize) {
+        ((self.dropped + token) / PAGE, (self.dropped + token) % PAGE)
+    }
+
+    fn truncate(&mut self, length: usize) {
+        self.dropped = if length == 0 { 0 } else { self.dropped };
+        self.pages.truncate(PagedRows::pages_for(self.dropped + length));
+    }
 }
 
 impl PagedRows {
     pub fn new(name: char, format: Format, [items, heads, width]: [usize; 3]) -> Result<Self> {
-        let (pages, centers) = (filled(items, Vec::new())?, Vec::new());
-        Ok(Self { name, format, heads, width, scales: None, rotated: false, centered: false, centers, pages })
+        let (items, centers) = (filled(items, Item::default())?, Vec::new());
+        Ok(Self { name, format, heads, width, scales: None, rotated: false, centered: false, centers, items })
     }
 
     /// The pages that hold this many tokens.
@@ -92,36 +111,43 @@ impl PagedRows {
 
     /// The size of the pages, with a shared one counted for each item that has it.
     pub fn bytes(&self) -> usize {
-        self.pages.iter().flatten().fold(0, |bytes, page| bytes.saturating_add(size_of_val(page.lines())))
+        let pages = self.items.iter().flat_map(|item| &item.pages);
+        pages.fold(0, |bytes, page| bytes.saturating_add(size_of_val(page.lines())))
     }
 
     /// `[B, heads, tokens, width]`
     pub fn dense_shape(&self, tokens: usize) -> [usize; 4] {
-        [self.pages.len(), self.heads, tokens, self.width]
+        [self.items.len(), self.heads, tokens, self.width]
     }
 
     /// [`dense_shape`](Self::dense_shape), with the width in elements.
     pub fn stored_shape(&self, tokens: usize) -> [usize; 4] {
-        [self.pages.len(), self.heads, tokens, self.format.elements(self.width)]
+        [self.items.len(), self.heads, tokens, self.format.elements(self.width)]
     }
 
     /// `items` items, each of which shares the pages of the one here that `source` names.
     pub fn picked(&self, items: usize, source: &dyn Fn(usize) -> usize) -> Result<Self> {
-        let pages = collected((0..items).map(|item| copied(&self.pages[source(item)])))?;
+        let shared = |item: &Item| Ok(Item { pages: copied(&item.pages)?, ..*item });
         let size = self.heads * self.width;
         let mut centers = filled(if self.centers.is_empty() { 0 } else { items.saturating_mul(size) }, 0.0)?;
         for (item, own) in centers.chunks_mut(size).enumerate() {
             own.copy_from_slice(&self.centers[source(item) * size..][..size]);
         }
-        Ok(Self { pages, centers, scales: self.scales.as_deref().map(copied).transpose()?, ..*self })
+        let items = collected((0..items).map(|item| shared(&self.items[source(item)])))?;
+        Ok(Self { items, centers, scales: self.scales.as_deref().map(copied).transpose()?, ..*self })
     }
 
     /// Frees the pages past these lengths.
     pub fn truncate(&mut self, lengths: &[usize]) {
-        self.pages
-            .iter_mut()
-            .zip(lengths)
-            .for_each(|(pages, &length)| pages.truncate(Self::pages_for(length)));
+        self.items.iter_mut().zip(lengths).for_each(|(item, &length)| item.truncate(length));
+    }
+
+    /// Makes this token an item's first, and frees the pages before it.
+    pub fn start_at(&mut self, item: usize, token: usize) {
+        let item = &mut self.items[item];
+        let (page, row) = item.place(token);
+        item.pages.drain(..page);
+        item.dropped = row;
     }
 
     /// Forgets the centres of empty items, which are all that is left of their keys.
@@ -138,8 +164,9 @@ impl PagedRows {
 
     /// The page that holds a token, and the token's row in it.
     pub(super) fn locate(&self, item: usize, token: usize) -> (Plane<'_>, usize) {
-        let lines = self.pages[item][token / PAGE].lines();
-        (Plane::dense(lines, self.format.dtype(), self.page_shape()), token % PAGE)
+        let item = &self.items[item];
+        let (page, row) = item.place(token);
+        (Plane::dense(item.pages[page].lines(), self.format.dtype(), self.page_shape()), row)
     }
 
     fn page_shape(&self) -> [usize; 3] {
@@ -150,10 +177,11 @@ impl PagedRows {
         each(self.scales.as_deref(), head).unwrap_or(1.0)
     }
 
-    /// A page that no other item shares: the one there is, or a copy of it.
-    fn own_page(&mut self, item: usize, index: usize) -> Result<PlaneMut<'_>> {
-        let shape = self.page_shape();
-        Ok(PlaneMut::dense(self.pages[item][index].unshared()?, self.format.dtype(), shape))
+    /// As [`locate`](Self::locate), in a page that no other item shares: the one there is, or a copy of it.
+    fn locate_own(&mut self, item: usize, token: usize) -> Result<(PlaneMut<'_>, usize)> {
+        let (shape, item) = (self.page_shape(), &mut self.items[item]);
+        let (page, row) = item.place(token);
+        Ok((PlaneMut::dense(item.pages[page].unshared()?, self.format.dtype(), shape), row))
     }
 
     /// Has `store` fill the rows that an append adds. It gets a strip of one head at a time, with its item and head.
@@ -167,14 +195,15 @@ impl PagedRows {
     ) -> Result<()> {
         let (bytes, shape, dtype) = (self.page_bytes(), self.page_shape(), self.format.dtype());
         let (mut appends, mut start, mut added) = (Vec::new(), 0, 0.0);
-        for (item, (pages, (&length, &count))) in
-            self.pages.iter_mut().zip(counts.held.iter().zip(counts.added)).enumerate()
+        for (item, (own, (&length, &count))) in
+            self.items.iter_mut().zip(counts.held.iter().zip(counts.added)).enumerate()
         {
             // An append that unwound may have left spare pages.
-            pages.truncate(Self::pages_for(length));
-            let mut held = pages.get_mut(length / PAGE);
-            for tokens in cut(length..length + count, PAGE) {
-                let first_row = start + tokens.start - length;
+            own.truncate(length);
+            let end = own.dropped + length;
+            let mut held = own.pages.get_mut(end / PAGE);
+            for tokens in cut(end..end + count, PAGE) {
+                let first_row = start + tokens.start - end;
                 push(&mut appends, PageAppend { item, tokens, first_row, held: held.take(), made: None })?;
             }
             (start, added) = (start + if counts.packed { count } else { 0 }, added + count as f64);
@@ -204,7 +233,7 @@ impl PagedRows {
             Ok(())
         })?;
         let made = collected(appends.into_iter().filter_map(|append| Some(Ok((append.item, append.made?)))))?;
-        made.into_iter().try_for_each(|(item, page)| push(&mut self.pages[item], page))
+        made.into_iter().try_for_each(|(item, page)| push(&mut self.items[item].pages, page))
     }
 
     /// Has `load` fill all of `to` likewise. It gets no stored rows for those past each length.
@@ -245,7 +274,7 @@ impl PagedRows {
         let may_overflow = self.rotated || self.scales.is_some() || !self.format.has_range_of(from.dtype());
         // The pages are lent out for writing, and the rest is read meanwhile.
         let (scales, centers) = (self.scales.take(), std::mem::take(&mut self.centers));
-        let form = Self { scales, centers, pages: Vec::new(), ..*self };
+        let form = Self { scales, centers, items: Vec::new(), ..*self };
         let store: &Store<'_> = &|given, stored, [item, head], scratch| {
             let ([rows], factor) =
                 (scratch.carve([given.starts().len() * stride])?, T::of(1.0 / form.scale(head)));
@@ -340,7 +369,7 @@ impl PagedRows {
         lengths: &[usize],
     ) -> Result<()> {
         if self.centers.is_empty() {
-            self.centers = filled(self.pages.len().saturating_mul(self.heads * self.width), 0.0)?;
+            self.centers = filled(self.items.len().saturating_mul(self.heads * self.width), 0.0)?;
         }
         let (stride, factor) = (isa.geometry.padded(self.width), (1.0 / self.scale(head)) as f32);
         let mut row = filled(stride, 0.0)?;
@@ -348,7 +377,7 @@ impl PagedRows {
             self.load_held(isa, [item, head, token], &mut row);
             shift(&mut row, stride, &center, -1.0);
             self.check_range(&row, head)?;
-            let (mut page, index) = (self.own_page(item, token / PAGE)?, token % PAGE);
+            let (mut page, index) = self.locate_own(item, token)?;
             isa.routines.narrow(
                 &row,
                 stride,

@@ -78,6 +78,7 @@ impl Model {
 enum Step {
     Append { tokens: usize, ragged: bool },
     Crop,
+    KeepLast,
     Reorder { batch: usize },
 }
 
@@ -98,6 +99,13 @@ fn apply(step: &Step, cache: &mut KvCache, model: &mut Model, case: &Case, rando
             model.0.iter_mut().for_each(|item| item.truncate(random.below(item.len() + 1)));
             cache.crop(&model.0.iter().map(|item| item.len() as i64).collect::<Vec<_>>()).unwrap();
         }
+        Step::KeepLast => {
+            let most: Vec<_> = model.0.iter().map(|item| random.below(item.len() * 5 / 4 + 2)).collect();
+            cache.keep_last(&most.iter().map(|&most| most as i64).collect::<Vec<_>>()).unwrap();
+            for (item, most) in model.0.iter_mut().zip(most) {
+                item.drain(..item.len().saturating_sub(most));
+            }
+        }
         Step::Reorder { batch: new_batch } => {
             let indices: Vec<_> = (0..new_batch).map(|_| random.below(batch) as i64).collect();
             cache.reorder(&indices).unwrap();
@@ -107,14 +115,15 @@ fn apply(step: &Step, cache: &mut KvCache, model: &mut Model, case: &Case, rando
 }
 
 #[test]
-fn follows_appends_crops_and_reorders_and_leaves_its_clones_alone() {
+fn follows_appends_crops_drops_and_reorders_and_leaves_its_clones_alone() {
     let append = (prop_oneof![0..3_usize, 0..400_usize], any::<bool>());
     let step = prop_oneof![
         3 => append.prop_map(|(tokens, ragged)| Step::Append { tokens, ragged }),
         1 => Just(Step::Crop),
+        2 => Just(Step::KeepLast),
         1 => (1..4_usize).prop_map(|batch| Step::Reorder { batch }),
     ];
-    for_all(50, (cases(strategy::small()), vec(step, 1..8)), |(case, steps)| {
+    for_all(50, (cases(strategy::small()), vec(step, 1..10)), |(case, steps)| {
         let (n, random) = (case.sizes, &mut Random(case.seed));
         let scale = case.variant.kv_scales.then_some(&[0.5][..]);
         let cache = KvCache::new(n.batch, n.kv_heads, n.width, n.value_width, case.types.kv).unwrap();
@@ -139,8 +148,86 @@ fn a_refused_change_leaves_it_as_it_was() {
     cache.append(&good.view(), &good.view(), Some(&[1, 2])).unwrap_err();
     cache.crop(&[1, 4]).unwrap_err();
     cache.crop(&[1, -1]).unwrap_err();
+    cache.keep_last(&[1, -1]).unwrap_err();
     cache.reorder(&[1, 2]).unwrap_err();
     model.assert_held_by(&cache, &case);
+}
+
+#[test]
+fn a_sliding_cache_stays_small_and_gives_what_a_whole_one_does() {
+    let (random, token) = (&mut Random(3), [1, 2, 1, 32]);
+    // Integer products would round the weights tile by tile, and the tiles differ.
+    let options =
+        Options::new().compute(eaves::Compute::F32).window(Some(150), Some(0)).alibi_slopes(&[0.01, 0.1]);
+    let mut caches = [(); 2].map(|()| KvCache::new(1, 2, 32, 32, DType::Q8_0).unwrap());
+    for _ in 0..700 {
+        let [q, k, v] = [(); 3].map(|()| Tensor::random(DType::F32, &token, Layout::RowMajor, random));
+        let [whole, sliding] = caches.each_mut().map(|cache| {
+            let mut out = Tensor::nan(DType::F32, &token, Layout::RowMajor);
+            cache.append(&k.view(), &v.view(), None).unwrap();
+            cache.attend(&q.view(), out.view_mut(), &options).unwrap();
+            out.values()
+        });
+        assert!(whole.iter().zip(&sliding).all(|(a, b)| (a - b).abs() < 1e-5));
+        caches[1].keep_last(&[150]).unwrap();
+        assert!(caches[1].bytes() <= 3 * 2 * 128 * 2 * size_of::<eaves::Q8_0>());
+    }
+    caches[1].keep_last(&[i64::MAX]).unwrap();
+    assert_eq!(caches[1].lengths(), [150]);
+    caches[1].keep_last(&[0]).unwrap();
+    assert_eq!(caches[1].bytes(), 0);
+}
+
+#[test]
+fn keys_and_values_may_have_different_types() {
+    let types = [DType::F32, DType::BF16, DType::F16, DType::F8E4M3, DType::Q8_0, DType::Q4_1];
+    for (index, pair) in types.iter().flat_map(|&k| types.map(|v| [k, v])).enumerate() {
+        let (queries, value_width) =
+            ([1, 70][index % 5 % 2], if DType::BLOCKS.contains(&pair[1]) { 32 } else { 20 });
+        let case = Case::plain([1, 4, 2, queries, 140, 64, value_width]);
+        let given = case.inputs();
+        let [mixed, of_keys, of_values] = [pair, [pair[0], DType::F32], [DType::F32, pair[1]]].map(|pair| {
+            let cache = KvCache::new_mixed(1, 2, 64, value_width, pair).unwrap();
+            let mut cache = cache.with_rotation(index % 2 == 0, index % 3 == 0).unwrap();
+            cache.append(&given.k.view(), &given.v.view(), None).unwrap();
+            let [mut k, mut v] =
+                [&given.k, &given.v].map(|x| Tensor::nan(x.dtype, &x.shape, Layout::RowMajor));
+            cache.read(k.view_mut(), v.view_mut()).unwrap();
+            (cache, k, v)
+        });
+        let (cache, k, v) = mixed;
+        assert!(
+            cache.dtypes() == pair && k.values() == of_keys.1.values() && v.values() == of_values.2.values()
+        );
+        let mut out = Tensor::nan(DType::F32, &[1, 4, queries, value_width], Layout::RowMajor);
+        cache.attend(&given.q.view(), out.view_mut(), &Options::new().compute(eaves::Compute::F32)).unwrap();
+        let expected = reference::attention(&Inputs { k, v, ..given.clone() }, None).out;
+        assert!(out.values().iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-5), "{pair:?}");
+    }
+    let refused = KvCache::new_mixed(1, 1, 32, 32, [DType::F64, DType::F32]).unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::Type);
+}
+
+#[test]
+fn stored_elements_of_different_types_go_out_and_in() {
+    let new = || KvCache::new_mixed(1, 1, 2, 1, [DType::F32, DType::F8E4M3]).unwrap();
+    let (mut first, mut second, shapes) = (new(), new(), [[1, 1, 1, 2], [1, 1, 1, 1]]);
+    let (k, v) =
+        (View::new(&[0.1_f32, 0.2], &shapes[0]).unwrap(), View::new(&[1.01_f32], &shapes[1]).unwrap());
+    first.append(&k, &v, None).unwrap();
+    assert_eq!(second.append_stored(&k, &v, None).unwrap_err().kind(), ErrorKind::Type);
+    let stored = |cache: &KvCache| {
+        let (mut k, mut v) = ([0.0_f32; 2], [F8E4M3::from_f32(0.0)]);
+        let views = (ViewMut::new(&mut k, &shapes[0]).unwrap(), ViewMut::new(&mut v, &shapes[1]).unwrap());
+        cache.read_stored(views.0, views.1).unwrap();
+        (k, v)
+    };
+    let (k, v) = stored(&first);
+    second
+        .append_stored(&View::new(&k, &shapes[0]).unwrap(), &View::new(&v, &shapes[1]).unwrap(), None)
+        .unwrap();
+    let (k, v) = stored(&second);
+    assert_eq!((k, v[0].to_f32()), ([0.1, 0.2], 1.0));
 }
 
 #[test]
