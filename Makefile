@@ -50,7 +50,7 @@ install: $(if $(shell command -v cargo),c-library)
 
 clean:
 	cargo clean
-	rm -rf $(VENV) python/eaves/*.so roofline.html
+	rm -rf $(VENV) python/eaves/*.so python/eaves/eaves-ggml roofline.html
 
 $(VENV)/bin/maturin:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "eaves needs Python 3.10+: make PYTHON=...")'

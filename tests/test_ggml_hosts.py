@@ -10,7 +10,7 @@ import pytest
 import eaves
 from eaves._core.libraries import ggml_plugin
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the plug-in is for Linux")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the mock is for Linux")
 
 OURS, STOCKS = "right by eaves", "right by stock"
 # It opens each library privately, as llama-cpp-python does.

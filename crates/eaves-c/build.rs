@@ -2,7 +2,12 @@
 const SONAME: &str = "libeaves_c.so.0";
 
 fn main() {
-    if std::env::var("CARGO_CFG_TARGET_OS").is_ok_and(|os| os == "linux") {
+    let system = std::env::var("CARGO_CFG_TARGET_OS").unwrap_or_default();
+    if system == "macos" {
+        // Otherwise programs would look for it where it was built.
+        println!("cargo::rustc-link-arg-cdylib=-Wl,-install_name,@rpath/libeaves_c.dylib");
+    }
+    if system == "linux" {
         // The pool's threads outlive a dlclose, so their code must too.
         println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
         println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,{SONAME}");

@@ -2,15 +2,20 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from eaves._core.libraries import ggml_launcher
 from eaves.cli import main
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the plug-in is for Linux")
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux", reason="they read /proc; tests/artifacts runs anywhere"
+)
 
 LAUNCHER = [sys.executable, "-B", "-m", "eaves", "ggml", "--"]
 ECHO = "print(json.dumps([sys.argv[1:], dict(os.environ)])); sys.exit(7)"
@@ -70,16 +75,43 @@ def test_the_printed_variables_are_those_that_a_program_gets(script, plugin, cap
     assert printed.items() <= variables.items() and len(printed) == 3
 
 
-def test_it_is_preloaded_from_a_path_with_spaces(plugin, tmp_path, capfd, monkeypatch):
-    (folder := tmp_path / "my env").mkdir()
-    (folder / "libeaves_ggml.so").symlink_to(plugin)
-    monkeypatch.setattr("eaves._core.libraries.__file__", str(folder / "_core" / "libraries.py"))
-    assert main(["ggml", "--env"]) == 0
-    printed = dict(line.split("=", 1) for line in capfd.readouterr().out.splitlines())
-    done = subprocess.run(
-        ["cat", "/proc/self/maps"], env=os.environ | printed, capture_output=True, text=True
-    )
-    assert "libeaves_ggml.so" in done.stdout and not done.stderr
+@pytest.fixture
+def unpacked(plugin, tmp_path):
+    """The native launcher and the plug-in in a folder of this name, as from an archive."""
+
+    def unpack(name):
+        (folder := tmp_path / name).mkdir()
+        (folder / "libeaves_ggml.so").symlink_to(plugin)
+        return Path(shutil.copy(ggml_launcher(), folder))
+
+    return unpack
+
+
+@pytest.mark.parametrize("name", ["my env", os.fsdecode(b"caf\xe9")])
+def test_the_native_launcher_preloads_from_any_folder_and_through_a_link(unpacked, tmp_path, name):
+    (link := tmp_path / "link").symlink_to(unpacked(name))
+    done = subprocess.run([link, "cat", "/proc/self/maps"], capture_output=True)
+    assert b"libeaves_ggml.so" in done.stdout and not done.stderr
+
+
+@pytest.mark.parametrize(
+    ("folder", "words", "variables", "cause"),
+    [
+        ("a", [], {}, "needs a program"),
+        ("a", ["--"], {}, "needs a program"),
+        ("a", ["--fast"], {}, 'no option "--fast"'),
+        ("a", ["--env", "true"], {}, 'but got "true"'),
+        ("a", ["true"], {"GGML_BACKEND_PATH": "/lib/other.so"}, "already names '/lib/other.so'"),
+        ("a:b", ["true"], {}, "has ':' in it"),
+        ("alone", ["true"], {}, "must lie beside"),
+    ],
+)
+def test_the_native_launcher_names_the_cause(unpacked, folder, words, variables, cause):
+    launcher = unpacked(folder)
+    if folder == "alone":
+        launcher.with_name("libeaves_ggml.so").unlink()
+    done = subprocess.run([launcher, *words], env=os.environ | variables, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (2, "") and cause in done.stderr
 
 
 @pytest.mark.parametrize(("given", "added"), [([], ["-fa", "1"]), (["--flash_attn", "0"], [])])
@@ -130,7 +162,7 @@ def test_the_table_names_the_settings_that_vary(script, capfd):
         (["--path", "--"], "", {}, "runs no program"),
         (["--env", "--"], "", {}, "--env runs no program"),
         (["--json", "--"], "", {}, "need --compare"),
-        (["--"], "", {"GGML_BACKEND_PATH": "/lib/other.so"}, "already names '/lib/other.so'"),
+        (["--env"], None, {"GGML_BACKEND_PATH": "/lib/other.so"}, "already names '/lib/other.so'"),
         (["--compare", "--"], "print('hello')", {}, "printed none of its results"),
         (["--compare", "--"], "sys.exit('no such model')", {}, "no such model"),
         (["--compare", "--"], BENCH, {"SAYS": "eaves: the plug-in is off"}, "the plug-in is off"),

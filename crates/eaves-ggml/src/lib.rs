@@ -4,7 +4,7 @@
 //! eaves serves become custom operations, which ggml calls on all of its threads. It knows no version of ggml: it measures
 //! where those functions lie, checks the layout of a tensor, and compares each kind of node with ggml's own result once.
 
-#![cfg(all(target_os = "linux", target_pointer_width = "64"))]
+#![cfg(all(any(target_os = "linux", target_os = "macos", windows), target_pointer_width = "64"))]
 
 // The functions that ggml calls, and those that `eaves run` does.
 mod device;
@@ -32,10 +32,10 @@ mod host;
 #[cfg(test)]
 mod tests;
 
-use std::ffi::{c_char, c_int};
+use std::ffi::c_int;
 use std::ptr;
 
-use host::abi::{NewBackend, Opaque};
+use host::abi::Opaque;
 use host::library::Process;
 
 /// ggml asks this of the library that `GGML_BACKEND_PATH` names, and unloads it if it answers 0.
@@ -53,8 +53,14 @@ extern "C" fn ggml_backend_init() -> Opaque {
 ///
 /// # Safety
 /// As for ggml's.
+#[cfg(target_os = "linux")]
 #[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn ggml_backend_dev_init(device: Opaque, parameters: *const c_char) -> Opaque {
+unsafe extern "C-unwind" fn ggml_backend_dev_init(
+    device: Opaque,
+    parameters: *const std::ffi::c_char,
+) -> Opaque {
+    use host::abi::NewBackend;
+
     let process = Process::now();
     plugin::start(&process);
     // A process may hold several copies of ggml. A device lies in, or points into, a library that links its own.

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import stat
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -14,7 +15,8 @@ def replacing(target: Path) -> Iterator[BinaryIO]:
     draft = target.with_name(f".eaves-{os.urandom(8).hex()}.partial")
     try:
         with draft.open("xb") as file:
-            if target.exists():
+            # Windows has only the read-only flag, and neither replaces nor deletes a file that has it.
+            if target.exists() and sys.platform != "win32":
                 draft.chmod(stat.S_IMODE(target.stat().st_mode))
             yield file
             file.flush()

@@ -1,21 +1,26 @@
-"""The native libraries that the package ships for other programs to load."""
+"""The native files that the package ships for other programs."""
 
+import sys
 from pathlib import Path
+
+_LIBRARY = {"win32": "{}.dll", "darwin": "lib{}.dylib"}.get(sys.platform, "lib{}.so")
+GGML_PLUGIN = _LIBRARY.format("eaves_ggml")
 
 
 def _beside_package(name: str, what: str) -> Path:
     path = Path(__file__).absolute().parent.with_name(name)
     if not path.is_file():
-        raise FileNotFoundError(f"{what} is not installed: there is no {path}")
+        raise FileNotFoundError(f"there is no {path}: {what} is built for 64-bit Linux, macOS and Windows")
     return path
 
 
-GGML_PLUGIN = "libeaves_ggml.so"
-
-
 def ggml_plugin() -> Path:
-    return _beside_package(GGML_PLUGIN, "the plug-in, which needs 64-bit Linux,")
+    return _beside_package(GGML_PLUGIN, "the plug-in")
+
+
+def ggml_launcher() -> Path:
+    return _beside_package("eaves-ggml" + ".exe" * (sys.platform == "win32"), "the launcher")
 
 
 def onnx_operators() -> Path:
-    return _beside_package("libeaves_onnx.so", "the library of operators, which needs 64-bit Linux,")
+    return _beside_package(_LIBRARY.format("eaves_onnx"), "the library of operators")

@@ -1,6 +1,7 @@
 """Becomes the program, so that its process, its signals and its status are those of `python`.
 
-A watcher stays behind to print the report, since the program may end by a signal or by `os._exit`.
+A watcher stays behind to print the report, since the program may end by a signal or by `os._exit`. On
+Windows, this process is the watcher and the program its child.
 """
 
 import os
@@ -14,11 +15,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from eaves._core import processes
 from eaves._run import report, tally
 
 
 def become(arguments: Sequence[str]) -> NoReturn:
-    folder, (ours, watchers) = Path(tempfile.mkdtemp(prefix="eaves-run-")), socket.socketpair()
+    folder, command = Path(tempfile.mkdtemp(prefix="eaves-run-")), [sys.executable, *arguments]
+    if sys.platform == "win32":
+        started = time.monotonic()
+        try:
+            sys.exit(processes.stand_in_for(command, _environment("0 0 0", folder)))
+        finally:
+            _report(folder, started)
+
+    ours, watchers = socket.socketpair()
     # The watcher is a grandchild, so that the program finds no child that it has not made.
     if (child := os.fork()) == 0:
         try:
@@ -31,12 +41,13 @@ def become(arguments: Sequence[str]) -> NoReturn:
     os.waitpid(child, 0)
 
     ours.set_inheritable(True)
+    channel = f"{os.getpid()} {ours.fileno()} {os.fstat(ours.fileno()).st_ino}"
+    processes.become(command, _environment(channel, folder))
+
+
+def _environment(channel: str, folder: Path) -> dict[str, str]:
     search = filter(None, [str(Path(__file__).absolute().with_name("boot")), os.environ.get("PYTHONPATH")])
-    variables = {
-        "PYTHONPATH": os.pathsep.join(search),
-        tally.VARIABLE: f"{os.getpid()} {ours.fileno()} {os.fstat(ours.fileno()).st_ino} {folder}",
-    }
-    os.execve(sys.executable, [sys.executable, *arguments], os.environ | variables)
+    return os.environ | {"PYTHONPATH": os.pathsep.join(search), tally.VARIABLE: f"{channel} {folder}"}
 
 
 def _watch(channel: socket.socket, folder: Path) -> None:
@@ -50,6 +61,12 @@ def _watch(channel: socket.socket, folder: Path) -> None:
     os.closerange(channel.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
     try:
         channel.recv(1)
+    finally:
+        _report(folder, started)
+
+
+def _report(folder: Path, started: float) -> None:
+    try:
         text = report.text(tally.read(folder), time.monotonic() - started)
     finally:
         shutil.rmtree(folder, ignore_errors=True)

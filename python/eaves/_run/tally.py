@@ -7,6 +7,7 @@ import contextlib
 import json
 import mmap
 import os
+import sys
 import threading
 import time
 from array import array
@@ -29,7 +30,8 @@ class Tally:
         self._meters: dict[Key, Callable[[], float]] = {}
         self._last: dict[Key, float] = {}
         self._begin(started)
-        os.register_at_fork(before=self.update, after_in_child=lambda: self._begin(time.monotonic()))
+        if sys.platform != "win32":
+            os.register_at_fork(before=self.update, after_in_child=lambda: self._begin(time.monotonic()))
 
     def _begin(self, started: float) -> None:
         self._started, self._lock = started, threading.RLock()

@@ -1,13 +1,10 @@
 //! The libraries that the process has loaded, also privately, as Python's ctypes does.
 
-use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::ffi::CStr;
 use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use libloading::os::unix::{Library as Handle, RTLD_LAZY};
-
-use super::memory;
+use findshlibs::{Segment as _, SharedLibrary, TargetSharedLibrary};
 
 pub struct Library {
     /// `None` for the program itself.
@@ -21,9 +18,24 @@ struct Segment {
 }
 
 impl Library {
-    fn open(&self) -> Option<Handle> {
+    #[cfg(unix)]
+    fn open(&self) -> Option<libloading::Library> {
+        use libloading::os::unix::{Library as Handle, RTLD_LAZY};
+
         // SAFETY: RTLD_NOLOAD loads nothing, so it runs no code.
-        unsafe { Handle::open(self.path.as_ref(), RTLD_LAZY | libc::RTLD_NOLOAD) }.ok()
+        unsafe { Handle::open(self.path.as_ref(), RTLD_LAZY | libc::RTLD_NOLOAD) }.ok().map(Into::into)
+    }
+
+    #[cfg(windows)]
+    fn open(&self) -> Option<libloading::Library> {
+        use libloading::os::windows::Library as Handle;
+
+        self.path.as_ref().map_or_else(Handle::this, Handle::open_already_loaded).ok().map(Into::into)
+    }
+
+    fn is_ggml_base(&self) -> bool {
+        let name = self.path.as_ref().and_then(|path| path.file_name());
+        name.is_some_and(|name| name.to_string_lossy().contains("ggml-base"))
     }
 
     fn segment_at(&self, address: usize) -> Option<&Segment> {
@@ -35,30 +47,15 @@ pub struct Process(Vec<Library>);
 
 impl Process {
     pub fn now() -> Self {
-        unsafe extern "C" fn add(info: *mut libc::dl_phdr_info, _: usize, libraries: *mut c_void) -> c_int {
-            // SAFETY: the loader passes a valid record, and the vector below.
-            let (info, libraries) = unsafe { (&*info, &mut *libraries.cast::<Vec<Library>>()) };
-            // SAFETY: the record has a name and this many headers.
-            let (name, headers) = unsafe {
-                (
-                    memory::trusted(info.dlpi_name),
-                    std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()),
-                )
-            };
-            let segments = headers.iter().filter(|header| header.p_type == libc::PT_LOAD).map(|header| {
-                let start = info.dlpi_addr.wrapping_add(header.p_vaddr) as usize;
-                Segment {
-                    addresses: start..start + header.p_memsz as usize,
-                    is_code: header.p_flags & libc::PF_X != 0,
-                }
+        let mut libraries = Vec::new();
+        TargetSharedLibrary::each(|library| {
+            let segments = library.segments().filter(|segment| segment.is_load()).map(|segment| {
+                let start = segment.actual_virtual_memory_address(library).0;
+                Segment { addresses: start..start + segment.len(), is_code: segment.is_code() }
             });
-            let path = (!name.is_empty()).then(|| OsStr::from_bytes(name).into());
+            let path = (!libraries.is_empty()).then(|| library.name().into());
             libraries.push(Library { path, segments: segments.collect() });
-            0
-        }
-        let mut libraries = Vec::<Library>::new();
-        // SAFETY: `libraries` has the type that `add` expects.
-        unsafe { libc::dl_iterate_phdr(Some(add), (&raw mut libraries).cast()) };
+        });
         Self(libraries)
     }
 
@@ -87,6 +84,12 @@ impl Process {
 
     /// A function of this library or of one that it depends on, but never the plug-in's own. The library then stays loaded.
     pub fn address_of(&self, library: &Library, name: &str) -> Option<*const ()> {
+        // Windows does not look in those that it depends on, but finds them by name alone, so there is one ggml-base.
+        let base = self.libraries().filter(|other| cfg!(windows) && other.is_ggml_base());
+        [library].into_iter().chain(base).find_map(|library| self.look_up(library, name))
+    }
+
+    fn look_up(&self, library: &Library, name: &str) -> Option<*const ()> {
         let handle = library.open()?;
         // SAFETY: the symbol is only taken as an address.
         let address = *unsafe { handle.get::<*const ()>(name) }.ok()?;

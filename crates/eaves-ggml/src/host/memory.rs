@@ -1,27 +1,29 @@
-//! Memory that may not be there. The bytes go through a pipe, so that the kernel touches them, and fails where this
-//! process would crash.
+//! Memory that may not be there. The system touches it for us, and fails where this process would crash.
+
+#[cfg_attr(unix, path = "memory/unix.rs")]
+#[cfg_attr(windows, path = "memory/windows.rs")]
+mod system;
 
 use std::ffi::{CStr, c_char, c_void};
-use std::io::{Read, Result, Write, pipe};
-use std::os::fd::AsRawFd;
+use std::io::Result;
 
-/// No page is smaller, and any pipe holds this much.
+pub use system::is_writable;
+
+/// No page is smaller.
 const PAGE: usize = 4096;
 /// More than any version or name of ggml's.
 const LONGEST_TEXT: usize = 64;
 
 /// As many of these bytes as can be read.
 fn bytes(address: *const c_void, count: usize) -> Result<Vec<u8>> {
-    let ((mut reader, writer), mut bytes) = (pipe()?, Vec::new());
+    let mut bytes = Vec::new();
     while bytes.len() < count {
         let (done, from) = (bytes.len(), address.wrapping_byte_add(bytes.len()));
-        let length = (PAGE - from.addr() % PAGE).min(count - done);
-        // SAFETY: the kernel checks the address.
-        if unsafe { libc::write(writer.as_raw_fd(), from, length) } != length as isize {
+        bytes.resize(done + (PAGE - from.addr() % PAGE).min(count - done), 0);
+        if !system::read(from, &mut bytes[done..])? {
+            bytes.truncate(done);
             break;
         }
-        bytes.resize(done + length, 0);
-        reader.read_exact(&mut bytes[done..])?;
     }
     Ok(bytes)
 }
@@ -38,17 +40,6 @@ pub fn text(address: *const c_char) -> Option<String> {
     Some(CStr::from_bytes_until_nul(&bytes).ok()?.to_string_lossy().into_owned())
 }
 
-/// Whether a word can be written. It is tried with its own value.
-///
-/// # Safety
-/// No other thread may write it meanwhile.
-pub unsafe fn is_writable(address: *mut usize) -> Result<bool> {
-    let ((reader, mut writer), word) = (pipe()?, bytes(address.cast(), size_of::<usize>())?);
-    writer.write_all(&word)?;
-    // SAFETY: the kernel checks the address, and the caller's promise.
-    Ok(unsafe { libc::read(reader.as_raw_fd(), address.cast(), word.len()) } == size_of::<usize>() as isize)
-}
-
 /// For the strings of a ggml that has passed its checks. Null gives an empty one.
 ///
 /// # Safety
@@ -56,4 +47,22 @@ pub unsafe fn is_writable(address: *mut usize) -> Result<bool> {
 pub unsafe fn trusted<'a>(text: *const c_char) -> &'a [u8] {
     // SAFETY: the caller's promise.
     if text.is_null() { &[] } else { unsafe { CStr::from_ptr(text) }.to_bytes() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_that_is_missing_or_constant_is_found_out() {
+        static CONSTANT: usize = 7;
+        let mut word = 5_usize;
+        assert_eq!(words((&raw const word).cast(), 1).unwrap(), [5]);
+        assert_eq!(words(std::ptr::without_provenance(8), 1).unwrap(), []);
+        assert_eq!((text(c"ggml".as_ptr()).as_deref(), text(std::ptr::null())), (Some("ggml"), None));
+        // SAFETY: no other thread has either.
+        let can =
+            [&raw mut word, (&raw const CONSTANT).cast_mut()].map(|at| unsafe { is_writable(at) }.unwrap());
+        assert_eq!((can, word), ([true, false], 5));
+    }
 }

@@ -20,7 +20,8 @@ pub fn find(torch_init: &Path) -> Option<&'static Library> {
     })
 }
 
-#[cfg(not(unix))]
-pub fn find(_: &Path) -> Option<&'static Library> {
-    None
+#[cfg(windows)]
+pub fn find(_torch_init: &Path) -> Option<&'static Library> {
+    let library = libloading::os::windows::Library::open_already_loaded("torch_cpu.dll").ok()?;
+    Some(Box::leak(Box::new(library.into())))
 }

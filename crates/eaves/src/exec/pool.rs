@@ -15,14 +15,15 @@
 mod bell;
 #[cfg(all(test, loom))]
 mod loom_tests;
+mod system;
 
 use std::any::Any;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::{PoisonError, atomic};
 use std::time::Duration;
-use std::{ptr, thread};
 
 use super::sync::{AtomicPtr, AtomicUsize, MOST_THREADS, Mutex, spawn, spin_until};
 use crate::base::collected;
@@ -45,7 +46,7 @@ pub(crate) fn available_threads() -> usize {
     let mut threads = AVAILABLE.load(Relaxed);
     if threads == 0 {
         reset_after_fork();
-        threads = thread::available_parallelism().map_or(1, usize::from);
+        threads = system::cores();
         AVAILABLE.store(threads, Relaxed);
     }
     threads
@@ -134,6 +135,7 @@ impl Pool {
     fn shared() -> Option<&'static Self> {
         if POOL.load(Acquire).is_null() {
             reset_after_fork();
+            system::stay_loaded();
             // The loser of a race leaks its pool, which has no threads.
             let _ = POOL.compare_exchange(ptr::null_mut(), Box::into_raw(Self::new()?), Release, Relaxed);
         }
@@ -230,30 +232,18 @@ impl Pool {
 }
 
 /// A forked child has none of the parent's threads, so it abandons their pool and starts its own.
-#[cfg(unix)]
 fn reset_after_fork() {
-    type Handler = Option<extern "C" fn()>;
-    unsafe extern "C" {
-        safe fn pthread_atfork(prepare: Handler, parent: Handler, child: Handler) -> std::ffi::c_int;
-    }
     extern "C" fn reset() {
         POOL.store(ptr::null_mut(), Relaxed);
         AVAILABLE.store(0, Relaxed);
     }
-    // Not a `Once`, which a child could inherit half-run. Registering twice is harmless.
-    static REGISTERED: atomic::AtomicBool = atomic::AtomicBool::new(false);
-    if !REGISTERED.load(Acquire) && pthread_atfork(None, None, Some(reset)) == 0 {
-        REGISTERED.store(true, Release);
-    }
+    system::after_fork(reset);
 }
-
-#[cfg(not(unix))]
-fn reset_after_fork() {}
 
 #[cfg(all(test, not(loom)))]
 mod tests {
-    use std::iter;
     use std::time::Instant;
+    use std::{iter, thread};
 
     use super::*;
 

@@ -53,4 +53,4 @@ def run(args: argparse.Namespace) -> Report | int:
         return compare.run(command, args.rounds or compare.ROUNDS)
     if not command:
         raise UsageError(f"needs --path, --env or a program, as in: {_EXAMPLE}")
-    return launch.run(command)
+    launch.run(command)

@@ -1,6 +1,7 @@
 """A user's own llama-bench command, run with and without the plug-in."""
 
 import os
+from collections.abc import Sequence
 from itertools import pairwise
 
 from eaves._bench.errors import UsageError
@@ -10,15 +11,15 @@ from eaves.cli.report import Cell, Report, Table
 
 ROUNDS = 2
 _DEFAULTS = {("-d", "--n-depth"): "0,2048,8192", ("-n", "--n-gen"): "32", ("-r", "--repetitions"): "3"}
-_RESERVED = (*launch.FLASH_ATTENTION, "-o", "--output")
+_RESERVED = ("-fa", "--flash-attn", "-o", "--output")
 _BLOCK_TYPES = ("q", "iq")
 
 
 def run(command: list[str], rounds: int) -> Report:
-    if launch.has_option(command, _RESERVED):
+    if _has_option(command, _RESERVED):
         raise UsageError("--compare sets llama-bench's -fa and -o itself")
     for names, value in _DEFAULTS.items():
-        if not launch.has_option(command, names):
+        if not _has_option(command, names):
             command = [*command, names[0], value]
     ours, stock = os.environ | launch.variables(), launch.stock_environment()
     # The plug-in goes first, so that one that gets no work is found out before the slow runs.
@@ -27,6 +28,11 @@ def run(command: list[str], rounds: int) -> Report:
         forms.append(Form("stock -fa 0", 0, stock))
 
     return _report(best_rates(command, forms, rounds), [form.name for form in forms])
+
+
+def _has_option(command: Sequence[str], names: Sequence[str]) -> bool:
+    """llama.cpp reads underscores in a long option as hyphens."""
+    return any(word.replace("_", "-") in names for word in command[1:])
 
 
 def _quantises_values(command: list[str]) -> bool:
