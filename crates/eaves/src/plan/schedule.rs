@@ -13,6 +13,8 @@ use crate::mask::Queries;
 const LUMPY: f64 = 1.08;
 /// What sorting costs for each task, in multiply-adds.
 const SORTING_WORK: f64 = 5000.0;
+/// How many lighter tasks a run's last one may go before. Earlier ones keep their order, since neighbours share keys.
+const LIGHT_END: usize = 3;
 
 #[derive(Clone)]
 pub(crate) struct Task {
@@ -82,9 +84,24 @@ impl Schedule {
     /// Ends the last run. Where blocks of rows are too coarse to fill the runs evenly, threads share one, heaviest first.
     pub(super) fn end_runs(&mut self) {
         self.runs.push(self.tasks.len());
-        if self.runs.len() > 1 && self.is_lumpy() {
+        if self.runs.len() == 1 {
+            return;
+        }
+        if self.is_lumpy() {
             self.tasks.sort_unstable_by(|a, b| b.work_with_fetch().total_cmp(&a.work_with_fetch()));
             self.runs.drain(..self.runs.len() - 1);
+            return;
+        }
+        // A run's last block takes what is left of its share. A slow core must not begin that while others are ending.
+        let mut start = 0;
+        for &end in &self.runs {
+            let run = &mut self.tasks[std::mem::replace(&mut start, end)..end];
+            for at in (1..run.len()).rev().take(LIGHT_END) {
+                if run[at].method.decodes() || run[at].work <= run[at - 1].work {
+                    break;
+                }
+                run.swap(at - 1, at);
+            }
         }
     }
 
