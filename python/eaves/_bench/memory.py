@@ -1,6 +1,7 @@
 """The peak resident memory of one call, whichever library allocates it. Linux only."""
 
 import ctypes
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -12,8 +13,9 @@ _RESET_PEAK = "5"  # proc_pid_clear_refs(5)
 
 def with_peak_growth(call: Callable[[], Result]) -> tuple[Result, int | None]:
     """The call's result, and the most bytes by which the process grew meanwhile, where that is known."""
+    if sys.platform != "linux":
+        return call(), None
     try:
-        (_PROCESS / "clear_refs").stat()
         _release_free_memory()
         (_PROCESS / "clear_refs").write_text(_RESET_PEAK)
         before = _data_bytes("VmRSS")

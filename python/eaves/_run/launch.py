@@ -58,7 +58,7 @@ def _watch(channel: socket.socket, folder: Path) -> None:
     # Whoever is at the other end of a pipe must see the program close it.
     os.closerange(0, 2)
     os.closerange(3, channel.fileno())
-    os.closerange(channel.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
+    os.closerange(channel.fileno() + 1, min(os.sysconf("SC_OPEN_MAX"), 1 << 20))  # macOS may set no limit
     try:
         channel.recv(1)
     finally:
