@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
-const PACKAGES: [&str; 3] = ["eaves-ggml", "eaves-onnx", "eaves-launcher"];
+const PACKAGES: [&str; 2] = ["eaves-ggml", "eaves-onnx"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=build.rs");

@@ -35,7 +35,7 @@
 //!
 //! # Debug builds
 //!
-//! Vector code is very slow unless it is optimised. To optimise only eaves, put this in your workspace's `Cargo.toml`:
+//! Unoptimised, its vector code is over a hundred times slower. To optimise only eaves, put this in your workspace's `Cargo.toml`:
 //!
 //! ```toml
 //! [profile.dev.package.eaves]
