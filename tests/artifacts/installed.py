@@ -12,6 +12,7 @@ import shutil
 import stat
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -35,14 +36,13 @@ attention (float[b, h, l, e] q, float[b, h, e, s] k, float[b, h, s, e] v) => (fl
 
 
 def run(*command, status=0, **variables):
-    done = subprocess.run(
-        list(map(str, command)),
-        env=os.environ | variables,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-    )
+    # Not pipes, which Wine's desktop process would inherit and hold open.
+    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": errors}
+        done = subprocess.run(list(map(str, command)), env=os.environ | variables, **streams)
+        for name in ("stdout", "stderr"):
+            streams[name].seek(0)
+            setattr(done, name, streams[name].read().decode(errors="replace"))
     assert done.returncode == status, done.stdout[-3000:] + done.stderr[-3000:]
     return done
 
