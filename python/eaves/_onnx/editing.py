@@ -83,10 +83,10 @@ class Editor:
 
 
 def _remove(node: ir.Node) -> None:
-    inputs = set(node.inputs)
+    inputs = {value for value in node.inputs if value is not None}
     if node.graph is not None:
         node.graph.remove(node, safe=True)
     for value in inputs:
-        is_needless = value is not None and not is_used(value) and not value.is_graph_input()
-        if is_needless and value is not None and value.is_initializer() and value.graph is not None:
+        is_needless = not is_used(value) and not value.is_graph_input()
+        if is_needless and value.is_initializer() and value.graph is not None:
             value.graph.initializers.pop(value.name or "")

@@ -11,6 +11,7 @@ from eaves._onnx.nodes import (
     Declined,
     attribute,
     is_stored,
+    is_used,
     name,
     number,
     operand,
@@ -98,7 +99,8 @@ class _Match:
 
     def softmax(self, node: ir.Node) -> Term:
         flattens, scores = self.facts.opset < 13, operand(node, 0)
-        if not self.is_last_axis(attribute(node, "axis", 1 if flattens else -1), scores):
+        axis = attribute(node, "axis", 1 if flattens else -1)
+        if not self.is_last_axis(axis, scores):
             raise Declined("its Softmax is not known to run along the last axis")
         path = _path(scores)
         if path is None:
@@ -108,12 +110,7 @@ class _Match:
         for place in range(1, len(path)):
             before, after = ([name(x) for x in part] for part in (nodes[1:place], nodes[place + 1 :]))
             term = self.keep(nodes[place], self.changed(nodes[place], path[place - 1], term, before, after))
-        return self.keep(
-            node,
-            step(
-                "Softmax", term, attributes=[attribute(node, "axis", 1 if flattens else -1), int(flattens), 0]
-            ),
-        )
+        return self.keep(node, step("Softmax", term, attributes=[axis, int(flattens), 0]))
 
     def product(self, node: ir.Node) -> Term:
         product = products.read(node)
@@ -258,8 +255,4 @@ def _zeroes_nan(node: ir.Node, test: ir.Node, weights: ir.Value) -> bool:
 def _is_idle_dropout(node: ir.Node) -> bool:
     training = optional(node, 2)
     is_idle = training is None or number(training) is False
-    return (
-        name(node) == "Dropout"
-        and is_idle
-        and not any(out.uses() or out.is_graph_output() for out in node.outputs[1:])
-    )
+    return name(node) == "Dropout" and is_idle and not any(map(is_used, node.outputs[1:]))
