@@ -94,6 +94,13 @@ def test_the_native_launcher_preloads_from_any_folder_and_through_a_link(unpacke
     assert b"libeaves_ggml.so" in done.stdout and not done.stderr
 
 
+def test_the_printed_variables_preload_from_a_path_with_spaces(unpacked):
+    lines = subprocess.check_output([unpacked("my env"), "--env"], text=True).splitlines()
+    printed = dict(line.split("=", 1) for line in lines)
+    done = subprocess.run(["cat", "/proc/self/maps"], env=os.environ | printed, capture_output=True)
+    assert b"libeaves_ggml.so" in done.stdout and not done.stderr
+
+
 @pytest.mark.parametrize(
     ("folder", "words", "variables", "cause"),
     [
