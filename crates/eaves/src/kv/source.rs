@@ -121,20 +121,26 @@ impl<'a> Sequence<'a> {
 
     /// Lists these keys of this many heads, one after another, to prefetch them. Of pages or picks, only the first head is listed.
     pub fn list_heads(&self, heads: usize, keys: Range<usize>, list: &mut Rows<'a>) {
-        self.list(keys.clone(), list);
-        if let (Some(whole), None) = (&self.whole, self.picks) {
-            (1..heads).for_each(|later| _ = list.run(whole, self.head + later, keys.clone()));
+        match (&self.whole, self.picks) {
+            (Some(whole), None) => _ = list.clear().runs(whole, self.head..self.head + heads, keys),
+            _ => _ = self.list(keys, list),
         }
     }
 
     /// These keys where they lie, if that is in one run; see [`Plane::matrix`].
+    #[inline]
     pub fn matrix<T: Real>(&self, keys: Range<usize>, dtype: DType) -> Option<Matrix<'a, T>> {
-        let (plane, row) = self.locate(keys.start);
-        if self.picks.is_none() && row + keys.len() <= plane.rows() {
-            plane.matrix(self.head, row..row + keys.len(), dtype)
-        } else {
-            None
-        }
+        let page;
+        // Copying the whole array's plane would show in the time of a small head.
+        let (plane, row) = match &self.whole {
+            Some(whole) => (whole, keys.start),
+            None => {
+                page = self.locate(keys.start);
+                (&page.0, page.1)
+            }
+        };
+        let is_one_run = self.picks.is_none() && row + keys.len() <= plane.rows();
+        is_one_run.then(|| plane.matrix(self.head, row..row + keys.len(), dtype))?
     }
 }
 

@@ -47,6 +47,9 @@ impl Queries {
     #[inline]
     pub fn list<'r, 'a>(&self, plane: &Plane<'a>, list: &'r mut Rows<'a>) -> &'r Rows<'a> {
         list.clear();
+        if self.group == 1 {
+            return list.runs(plane, self.heads(), self.rows.clone());
+        }
         for group in self.groups() {
             list.interleave(plane, group.heads(), group.rows);
         }

@@ -70,30 +70,42 @@ impl<'a> Rows<'a> {
     /// Appends consecutive rows of one head.
     #[inline]
     pub fn run(&mut self, plane: &Plane<'a>, head: usize, rows: Range<usize>) -> &mut Self {
-        self.interleave(plane, head..head + 1, rows)
+        self.runs(plane, head..head + 1, rows)
+    }
+
+    /// Appends the same consecutive rows of one head after another.
+    pub fn runs(&mut self, plane: &Plane<'a>, heads: Range<usize>, rows: Range<usize>) -> &mut Self {
+        self.adopt(plane);
+        if rows.is_empty() || heads.is_empty() {
+            return self;
+        }
+        assert!(heads.end <= plane.heads.size && rows.end <= plane.rows.size);
+        let (count, mut first) = (heads.len() * rows.len(), plane.row(heads.start, rows.start));
+        let heads_adjoin = plane.heads.stride == plane.rows.stride.wrapping_mul(rows.len() as isize);
+        for run in
+            self.starts[self.count..][..count].chunks_mut(if heads_adjoin { count } else { rows.len() })
+        {
+            fill(run, first, plane.rows.stride);
+            first = first.wrapping_offset(plane.heads.stride);
+        }
+        self.count += count;
+        self
     }
 
     /// Appends a part of the list that has each head's first row, then each head's second, and so on.
     pub fn interleave(&mut self, plane: &Plane<'a>, heads: Range<usize>, part: Range<usize>) -> &mut Self {
-        self.adopt(plane);
         let (known, group) = (self.count, heads.len());
-        if part.is_empty() {
-            return self;
+        if group == 1 || part.is_empty() {
+            return self.runs(plane, heads, part);
         }
+        self.adopt(plane);
         assert!(heads.end <= plane.heads.size && part.end <= plane.rows.size.saturating_mul(group));
-        let spare = &mut self.starts[known..known + part.len()];
-        let (mut member, row) =
-            if group == 1 { (0, part.start) } else { (part.start % group, part.start / group) };
-        let mut first = plane.row(heads.start, row);
-        if group == 1 {
-            fill(spare, first, plane.rows.stride);
-        } else {
-            for start in spare {
-                start.write(first.wrapping_offset(member as isize * plane.heads.stride));
-                member += 1;
-                if member == group {
-                    (member, first) = (0, first.wrapping_offset(plane.rows.stride));
-                }
+        let (mut member, mut first) = (part.start % group, plane.row(heads.start, part.start / group));
+        for start in &mut self.starts[known..known + part.len()] {
+            start.write(first.wrapping_offset(member as isize * plane.heads.stride));
+            member += 1;
+            if member == group {
+                (member, first) = (0, first.wrapping_offset(plane.rows.stride));
             }
         }
         self.count += part.len();
