@@ -8,7 +8,7 @@
 // What ONNX Runtime calls, and what it hands over. All `unsafe` but that of `Array::view` is here.
 mod host;
 
-// The three kinds of node.
+// The kinds of node.
 mod operators;
 
 // Reading a recipe, and going through its steps.

@@ -49,35 +49,11 @@ fn list<T: FromStr<Err: std::error::Error + 'static>>(text: &str) -> Result<Vec<
 }
 
 fn elementwise(name: &str, attributes: &[i64]) -> Option<Operation> {
-    use Operation::*;
-    let plain = [
-        Abs,
-        Add,
-        And,
-        Div,
-        Equal,
-        Greater,
-        GreaterOrEqual,
-        Less,
-        LessOrEqual,
-        Max,
-        Min,
-        Mul,
-        NanToZero,
-        Neg,
-        Not,
-        Or,
-        Sqrt,
-        Sub,
-        Tanh,
-        Where,
-        Xor,
-    ];
     // The codes of ONNX's `TensorProto.DataType`.
     let types = [(1, Type::Float), (6, Type::Int32), (7, Type::Int64), (9, Type::Bool)];
     match (name, attributes) {
-        ("Cast", &[to]) => types.into_iter().find(|(code, _)| *code == to).map(|(_, to)| Cast(to)),
-        (_, []) => plain.into_iter().find(|operation| format!("{operation:?}") == name),
+        ("Cast", &[to]) => types.into_iter().find(|(code, _)| *code == to).map(|(_, to)| Operation::Cast(to)),
+        (_, []) => Operation::plain(name),
         _ => None,
     }
 }

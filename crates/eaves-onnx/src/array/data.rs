@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use super::Number::{self, Bool, Float, Integer};
+use super::number::with_plain_operations;
 use super::{Operation, Type, room_for};
 use crate::Result;
 
@@ -109,12 +110,14 @@ impl Operation {
                 match self { $($name $(($to))? => loops(#[inline(always)] |numbers| $name $(($to))?.result(numbers), rows),)* }
             };
         }
+        macro_rules! with_casts {
+            ($($name:ident),*) => {
+                each!(Cast(Type::Bool), Cast(Type::Float), Cast(Type::Int32), Cast(Type::Int64), $($name),*)
+            };
+        }
         let first: smallvec::SmallVec<[Number; 3]> = rows.iter().map(|row| row.get(0)).collect();
         self.apply(&first)?;
-        let data = each! {
-            Abs, Add, And, Cast(Type::Bool), Cast(Type::Float), Cast(Type::Int32), Cast(Type::Int64), Div, Equal, Greater,
-            GreaterOrEqual, Less, LessOrEqual, Max, Min, Mul, NanToZero, Neg, Not, Or, Sqrt, Sub, Tanh, Where, Xor
-        };
+        let data = with_plain_operations!(with_casts);
         data.unwrap_or_else(|| Err(format!("{self:?} cannot take {first:?}").into()))
     }
 }

@@ -20,32 +20,34 @@ pub enum Type {
     Bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Operation {
-    Abs,
-    Add,
-    And,
-    Cast(Type),
-    Div,
-    Equal,
-    Greater,
-    GreaterOrEqual,
-    Less,
-    LessOrEqual,
-    Max,
-    Min,
-    Mul,
-    /// `Where(IsNaN(x), 0, x)`.
-    NanToZero,
-    Neg,
-    Not,
-    Or,
-    Sqrt,
-    Sub,
-    Tanh,
-    Where,
-    Xor,
+/// Gives a macro the operations that have no attribute, by their names in recipes. `NanToZero` is `Where(IsNaN(x), 0, x)`.
+macro_rules! with_plain_operations {
+    ($user:ident) => {
+        $user! {
+            Abs, Add, And, Div, Equal, Greater, GreaterOrEqual, Less, LessOrEqual, Max, Min, Mul, NanToZero, Neg, Not, Or, Sqrt,
+            Sub, Tanh, Where, Xor
+        }
+    };
 }
+pub(super) use with_plain_operations;
+
+macro_rules! declare {
+    ($($name:ident),*) => {
+        #[derive(Clone, Copy, Debug, PartialEq)]
+        pub enum Operation {
+            Cast(Type),
+            $($name,)*
+        }
+
+        impl Operation {
+            /// The one of this name, if it has no attribute.
+            pub fn plain(name: &str) -> Option<Self> {
+                [$((stringify!($name), Self::$name)),*].into_iter().find(|(own, _)| *own == name).map(|(_, found)| found)
+            }
+        }
+    };
+}
+with_plain_operations!(declare);
 
 use Number::{Bool, Float, Integer};
 

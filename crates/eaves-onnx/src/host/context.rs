@@ -199,7 +199,7 @@ impl<'a> Context<'a> {
 
 struct Job<'w> {
     work: &'w (dyn Fn(usize) + Sync),
-    /// Carried past the host's frames, which cannot be unwound.
+    /// Carried past the host's frames, which cannot be unwound. Unlike eaves's work, this crate's own may panic.
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
