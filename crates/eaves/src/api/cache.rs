@@ -173,7 +173,7 @@ impl KvCache {
     /// A cache of `items` items, each of which is the one of this cache that `source` names.
     fn picked(&self, items: usize, source: &dyn Fn(usize) -> usize) -> Result<Self> {
         let lengths = collected((0..items).map(|item| Ok(self.lengths[source(item)])))?;
-        check_room(lengths.iter().map(|length| 2 * PagedRows::reference_bytes(*length)).sum())?;
+        check_room((0..items).map(|item| 2 * self.k.reference_bytes(source(item))).sum())?;
         let [k, v] = [&self.k, &self.v].map(|half| half.picked(items, source));
         Ok(Self { lengths, k: k?, v: v? })
     }
@@ -337,14 +337,14 @@ impl KvCache {
     fn added(&self, counts: Option<&[i64]>, tokens: usize) -> Result<Vec<usize>> {
         let counts = self.counts("counts", counts.unwrap_or(&[tokens as i64]), |_| tokens as i64)?;
         let mut new_pages = 0;
-        for (&length, count) in self.lengths.iter().zip(&counts) {
+        for (item, (&length, count)) in self.lengths.iter().zip(&counts).enumerate() {
             let end = length + count;
             ensure!(
                 end <= LONGEST,
                 Value,
                 "k would make an item {end} tokens long, but the limit is {LONGEST}"
             );
-            new_pages += PagedRows::pages_for(end) - PagedRows::pages_for(length);
+            new_pages += self.k.pages_for(item, end) - self.k.pages_for(item, length);
         }
         check_room(new_pages.saturating_mul(self.k.page_bytes().saturating_add(self.v.page_bytes())))?;
         Ok(counts)

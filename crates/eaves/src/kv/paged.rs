@@ -83,9 +83,13 @@ impl Item {
         ((self.dropped + token) / PAGE, (self.dropped + token) % PAGE)
     }
 
+    fn pages_for(&self, tokens: usize) -> usize {
+        (self.dropped + tokens).div_ceil(PAGE)
+    }
+
     fn truncate(&mut self, length: usize) {
         self.dropped = if length == 0 { 0 } else { self.dropped };
-        self.pages.truncate(PagedRows::pages_for(self.dropped + length));
+        self.pages.truncate(self.pages_for(length));
     }
 }
 
@@ -95,14 +99,14 @@ impl PagedRows {
         Ok(Self { name, format, heads, width, scales: None, rotated: false, centered: false, centers, items })
     }
 
-    /// The pages that hold this many tokens.
-    pub fn pages_for(tokens: usize) -> usize {
-        tokens.div_ceil(PAGE)
+    /// The pages that would hold this many tokens of an item.
+    pub fn pages_for(&self, item: usize, tokens: usize) -> usize {
+        self.items[item].pages_for(tokens)
     }
 
-    /// What an item of this many tokens takes to refer to pages that it shares.
-    pub fn reference_bytes(tokens: usize) -> usize {
-        size_of::<Page>() * Self::pages_for(tokens)
+    /// What a copy of an item takes to refer to its pages.
+    pub fn reference_bytes(&self, item: usize) -> usize {
+        size_of_val(self.items[item].pages.as_slice())
     }
 
     pub fn page_bytes(&self) -> usize {
