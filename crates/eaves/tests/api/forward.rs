@@ -39,6 +39,14 @@ fn every_small_count_of_queries_and_keys() {
 }
 
 #[test]
+fn values_that_end_within_a_vector() {
+    // Five rows go as four and one, and those take a tile's keys in parts.
+    for (width, queries) in (17..150).step_by(3).flat_map(|width| [(width, 1), (width, 5)]) {
+        Case::plain([1, 1, 1, queries, 70, 8, width]).inputs().check_forward();
+    }
+}
+
+#[test]
 fn a_nan_key_reaches_exactly_the_rows_that_see_it() {
     for_all(150, (cases(strategy::tile_edges()), any::<usize>()), |(mut case, key)| {
         case.variant.causal = true;

@@ -149,6 +149,10 @@ impl<S: Simd, E: Element> Values<S> for Widened<E> {
         ahead: &mut Pace<'_, '_>,
     ) {
         let (at, mut sums) = ((to.column * E::DTYPE.size()) as isize, [[simd.zero(); VECTORS]; QUERIES]);
+        let (last, moves_back) =
+            (to.last_vector::<S>(VECTORS, values.rows.numbers()), matches!(VECTORS, 5 | 9));
+        let column =
+            |v: usize| if moves_back && v == VECTORS - 1 { last.column - to.column } else { v * S::LANES };
         // SAFETY: the caller's promise.
         unsafe {
             let (starts, mut key) = (values.rows.starts().get_unchecked(..to.keys.end), to.keys.start);
@@ -157,7 +161,7 @@ impl<S: Simd, E: Element> Values<S> for Widened<E> {
                     let row = starts.get_unchecked(key).offset(at);
                     outer_product!(simd, sums,
                         r in QUERIES => simd.splat_factor(*to.weights.add(r * DECODE_TILE + key)),
-                        v in VECTORS => simd.load_as(E::DTYPE, row.add(v * S::LANES * size_of::<E>())));
+                        v in VECTORS => simd.load_as(E::DTYPE, row.add(column(v) * size_of::<E>())));
                     key += 1;
                 }};
             }
@@ -185,7 +189,11 @@ impl<S: Simd, E: Element> Values<S> for Widened<E> {
             }
             for r in 0..QUERIES {
                 for v in 0..VECTORS {
-                    to.add(simd, (r, v), simd.mul(sums[r][v], simd.splat(values.factor)), VECTORS == 1);
+                    let sum = simd.mul(sums[r][v], simd.splat(values.factor));
+                    match moves_back && v == VECTORS - 1 {
+                        true => last.add(simd, (r, 0), sum, true),
+                        false => to.add(simd, (r, v), sum, VECTORS == 1),
+                    }
                 }
             }
         }

@@ -28,8 +28,8 @@ pub(super) trait Values<S: Simd> {
     ///
     /// # Safety
     /// - The CPU must have the product's instructions.
-    /// - `values` must have passed [`Stream::check`], and those vectors must lie within their width. For blocks,
-    ///   the column must be a multiple of the tile's numbers or of a block's.
+    /// - `values` must have passed [`Stream::check`], and those vectors must lie within their width, but for a part
+    ///   of the last of five or nine. For blocks, the column must be a multiple of the tile's numbers or of a block's.
     /// - `sums` must have room for that many queries.
     unsafe fn pv_tile<const QUERIES: usize, const VECTORS: usize>(
         simd: S,
@@ -51,7 +51,15 @@ pub(super) struct Sums<T> {
 }
 
 impl<T: Real> Sums<T> {
-    /// Adds one vector of a query's sums to those of any earlier keys. Only the narrowest tile `may_overlap`.
+    /// Those of a tile's last vector, moved back as far as it would pass the width.
+    #[inline(always)]
+    pub fn last_vector<S: Simd>(&self, vectors: usize, width: usize) -> Self {
+        let unmoved = self.column + (vectors - 1) * S::LANES;
+        let column = unmoved.min(width - S::LANES);
+        Self { keys: self.keys.clone(), column, done: unmoved - column, ..*self }
+    }
+
+    /// Adds one vector of a query's sums to those of any earlier keys. Only one that was moved back `may_overlap`.
     ///
     /// # Safety
     /// The query must be of the group, and the vector within the width.
@@ -142,16 +150,17 @@ unsafe fn pv_group<S: Simd, O: Values<S>, const QUERIES: usize>(
                 (sums.column, sums.done) = (column, sums.column - column);
             }
             // SAFETY: each arm takes no more vectors than the width has left, but for the narrowest, which `check`
-            // found room for, and which was just moved back to fit. Blocks fill whole tiles.
+            // found room for, and which was just moved back to fit, and those of five and nine. Blocks fill whole tiles.
             unsafe { O::pv_tile::<QUERIES, $vectors>(simd, values, &sums, ahead) };
             $vectors * S::LANES
         }};
     }
     while sums.column < width {
+        let begun = (width - sums.column).div_ceil(S::LANES);
         let taken = match (width - sums.column) / S::LANES {
             // A last vector by itself would wait on its own sum at every key.
-            9 if widest >= 8 && O::NARROWEST == 1 => tile!(9),
-            5 if widest >= 8 && O::NARROWEST == 1 => tile!(5),
+            _ if begun == 9 && widest >= 8 && O::NARROWEST == 1 => tile!(9),
+            _ if begun == 5 && widest >= 8 && O::NARROWEST == 1 => tile!(5),
             8.. if widest >= 8 => tile!(8),
             left if widest >= 4 && (left >= 4 || O::NARROWEST == 4) => tile!(4),
             // Four go as two and two.
