@@ -65,7 +65,7 @@ unsafe extern "C" fn supports_op(_: Opaque, node: Option<&Tensor>) -> bool {
     let plugin = started();
     // SAFETY: the caller's promise.
     node.is_some_and(|node| unsafe {
-        VIEWS.contains(&plugin.host.op_name(node)) || plugin.accept(node).is_some()
+        VIEWS.contains(&plugin.host.op_name(node)) || plugin.accept(node, None).is_some()
     })
 }
 
@@ -78,7 +78,7 @@ unsafe extern "C-unwind" fn new_backend(_: Opaque, parameters: *const c_char) ->
         if !backend.is_null() {
             *cpu.backend.name.within(backend) = name as *const () as usize;
             *cpu.backend.device.within(backend) = plugin.device.device;
-            (cpu.set_threads)(backend, plugin.default_threads as c_int);
+            (cpu.set_threads)(backend, plugin.settings.threads as c_int);
         }
         backend
     }

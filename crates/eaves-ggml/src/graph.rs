@@ -3,9 +3,10 @@
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::host::abi::{Opaque, Tensor, custom_parameters};
+use crate::operation::attention::Short;
 use crate::operation::{Operation, Resources, Scratch};
 use crate::report::Counts;
 use crate::settings::Settings;
@@ -23,10 +24,9 @@ pub struct Outcome {
 }
 
 /// What the jobs of a graph share.
-struct Run<'a> {
-    settings: &'a Settings,
+struct Run {
     team: Team,
-    /// Only the leader takes the lock.
+    /// Only the leader takes the lock, unless another thread fails.
     progress: Mutex<Progress>,
 }
 
@@ -36,12 +36,27 @@ struct Progress {
     failure: Option<String>,
 }
 
+impl Progress {
+    fn record(&mut self, operation: &Operation, outcome: Result<Duration, String>) {
+        match outcome {
+            Ok(time) => {
+                *if operation.is_linear() { &mut self.served.linear } else { &mut self.served.attention } +=
+                    1;
+                self.served.time += time;
+            }
+            Err(why) => _ = self.failure.get_or_insert(why),
+        }
+    }
+}
+
 struct Job<'a> {
     node: *mut Tensor,
     op: c_int,
     parameters: [u32; 16],
     operation: &'a Operation,
-    run: &'a Run<'a>,
+    /// Not in `run`, whose cache lines the leader writes.
+    settings: &'a Settings,
+    run: &'a Run,
 }
 
 impl Drop for Job<'_> {
@@ -63,13 +78,13 @@ pub unsafe fn compute(
     let spare = || SPARE.lock().unwrap_or_else(PoisonError::into_inner);
     let progress =
         Progress { scratch: spare().pop().unwrap_or_default(), served: Counts::default(), failure: None };
-    let run = Run { settings, team: Team::default(), progress: Mutex::new(progress) };
+    let run = Run { team: Team::default(), progress: Mutex::new(progress) };
     // All are saved before any changes, since a graph may list a node twice.
     let jobs: Vec<Job<'_>> = nodes
         .iter()
         // SAFETY: the caller's promise.
         .map(|&(node, ref operation)| unsafe {
-            Job { node, op: (*node).op, parameters: (*node).parameters, operation, run: &run }
+            Job { node, op: (*node).op, parameters: (*node).parameters, operation, settings, run: &run }
         })
         .collect();
     for job in &jobs {
@@ -87,18 +102,32 @@ pub unsafe fn compute(
 
 unsafe extern "C" fn enter(_: *mut Tensor, thread: c_int, threads: c_int, job: Opaque) {
     // SAFETY: ggml passes what `compute` gave it, which outlives the graph.
-    let Job { operation, run, .. } = unsafe { &*job.cast::<Job<'_>>() };
-    run.team.enter(thread as usize, threads.max(1) as usize, |threads| {
-        let Progress { scratch, served, failure } =
-            &mut *run.progress.lock().unwrap_or_else(PoisonError::into_inner);
-        let (resources, start) = (Resources { settings: run.settings, threads, scratch }, Instant::now());
-        // SAFETY: ggml is computing the node.
-        match catch_unwind(AssertUnwindSafe(|| unsafe { operation.run(resources) })) {
-            Ok(Ok(())) if operation.is_linear() => served.linear += 1,
-            Ok(Ok(())) => served.attention += 1,
-            Ok(Err(error)) => _ = failure.get_or_insert(error.to_string()),
-            Err(_) => _ = failure.get_or_insert("a bug in eaves".into()),
+    let &Job { operation, settings, run, .. } = unsafe { &*job.cast::<Job<'_>>() };
+    let (thread, threads) = (thread as usize, threads.max(1) as usize);
+    let progress = || run.progress.lock().unwrap_or_else(PoisonError::into_inner);
+    // SAFETY: ggml is computing the node, and numbers its threads.
+    if let Operation::Attention(attention) = operation
+        && let Some(short) = unsafe { Short::if_suited(attention, threads.min(settings.threads)) }
+    {
+        // SAFETY: as above.
+        let outcome = attempt(|| unsafe { short.run(thread, settings) });
+        if thread == 0 || outcome.is_err() {
+            progress().record(operation, outcome);
         }
-        served.time += start.elapsed();
+        return;
+    }
+    run.team.enter(thread, threads, |threads| {
+        let progress = &mut *progress();
+        let resources = Resources { settings, threads, scratch: &mut progress.scratch };
+        // SAFETY: as above.
+        let outcome = attempt(|| unsafe { operation.run(resources) });
+        progress.record(operation, outcome);
     });
+}
+
+/// The time that it took, or why it failed.
+fn attempt(work: impl FnOnce() -> eaves::Result<()>) -> Result<Duration, String> {
+    let start = Instant::now();
+    let outcome = catch_unwind(AssertUnwindSafe(work)).map_err(|_| "a bug in eaves")?;
+    outcome.map(|()| start.elapsed()).map_err(|error| error.to_string())
 }

@@ -19,8 +19,7 @@ pub struct Plugin {
     pub host: Host,
     pub device: Device,
     pub tally: Tally,
-    pub default_threads: usize,
-    settings: Settings,
+    pub settings: Settings,
     verdicts: Verdicts,
     /// By an operation's number, whether it is known to be none of ours. That spares most nodes a look at their name.
     is_foreign: [AtomicBool; 256],
@@ -59,7 +58,6 @@ impl Plugin {
     fn new(process: &Process, library: &Library) -> Result<Box<Self>, String> {
         let settings = Settings::read()?;
         let backend = eaves::default_backend().map_err(|error| error.to_string())?;
-        let default_threads = eaves::default_threads().map_err(|error| error.to_string())?;
         let host = Host::check(process, library)?;
 
         process.pin_plugin();
@@ -70,18 +68,18 @@ impl Plugin {
             device: Device::new(&host.cpu),
             tally: Tally::new(format!("{}, {backend}", host.name)),
             host,
-            default_threads,
             settings,
             verdicts: Verdicts::default(),
             is_foreign: [const { AtomicBool::new(false) }; _],
         }))
     }
 
-    /// The operation, if eaves is to compute this node. It reads none of the tensors' data.
+    /// The operation, if eaves is to compute this node. It reads none of the tensors' data. A model's layers are
+    /// alike, so one that is like the node `accepted` is not checked again.
     ///
     /// # Safety
-    /// `tensor` must be ggml's.
-    pub unsafe fn accept(&self, tensor: &Tensor) -> Option<Operation> {
+    /// The tensors must be ggml's.
+    pub unsafe fn accept(&self, tensor: &Tensor, accepted: Option<&Tensor>) -> Option<Operation> {
         let is_foreign =
             self.is_foreign.get(tensor.op as usize).filter(|is_foreign| !is_foreign.load(Relaxed))?;
         // SAFETY: the caller's promise, which holds for a node's sources too.
@@ -93,6 +91,9 @@ impl Plugin {
                 return Ok(None);
             };
             let operation = read?;
+            if accepted.is_some_and(|other| node.is_like(&Node::new(other, &dtype_of))) {
+                return Ok(Some(operation));
+            }
             if operation.is_linear_step() {
                 return Ok(None);
             }
@@ -117,11 +118,14 @@ impl Plugin {
     /// # Safety
     /// `graph` must be ggml's, and not otherwise in use. `stock` must compute it.
     pub unsafe fn compute(&self, graph: Opaque, stock: impl FnOnce() -> c_int) -> c_int {
+        let mut nodes: Vec<(*mut Tensor, Operation)> = Vec::new();
         // SAFETY: the caller's promise.
-        let accept =
-            |node: *mut Tensor| unsafe { Some((node, self.accept(&*node).filter(|_| has_memory(&*node))?)) };
-        // SAFETY: likewise.
-        let nodes: Vec<_> = unsafe { self.host.nodes(graph) }.filter_map(accept).collect();
+        unsafe {
+            for node in self.host.nodes(graph) {
+                let operation = self.accept(&*node, nodes.last().map(|(last, _)| &**last));
+                nodes.extend(operation.filter(|_| has_memory(&*node)).map(|operation| (node, operation)));
+            }
+        }
         self.tally.begin_graph(!nodes.is_empty());
         if nodes.is_empty() {
             return stock();

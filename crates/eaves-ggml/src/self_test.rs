@@ -79,7 +79,7 @@ unsafe fn difference(host: &Host, Kind { op, result_type, source_types, sample }
         (*result).fill(f32::NAN);
         let operation =
             Operation::read(host.op_name(&*node), &Node::new(&*node, &|it| host.dtype(it)))?.ok()?;
-        let settings = Settings { compute: Some(Compute::F32), min_keys: 0 };
+        let settings = Settings { compute: Some(Compute::F32), min_keys: 0, threads: 1 };
         graph::compute(&[(node, operation)], host.custom_op, &settings, || backend.compute(graph));
 
         let errors = theirs.iter().zip(&*result).map(|(theirs, ours)| (theirs - ours).powi(2));

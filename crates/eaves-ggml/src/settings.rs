@@ -10,6 +10,8 @@ pub struct Settings {
     pub compute: Option<Compute>,
     /// One query over fewer keys stays with ggml.
     pub min_keys: usize,
+    /// The most threads that may work on a node.
+    pub threads: usize,
 }
 
 impl Settings {
@@ -17,6 +19,7 @@ impl Settings {
         Ok(Self {
             compute: variable("EAVES_GGML_COMPUTE", "auto, f32, bf16 or int16")?,
             min_keys: variable("EAVES_GGML_MIN_KEYS", "a whole number")?.unwrap_or(0),
+            threads: eaves::default_threads().map_err(|error| error.to_string())?,
         })
     }
 

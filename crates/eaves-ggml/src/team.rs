@@ -4,14 +4,21 @@
 //! share. The others join each region that they see until the leader has finished. The leader waits only for those that
 //! are inside a region, so a late thread holds up nothing. All of them spin, as they do between ggml's own operations.
 
-use std::sync::RwLock;
+#[cfg(all(test, loom))]
+mod loom_tests;
+
+#[cfg(not(all(test, loom)))]
+use std as system;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use eaves::Executor;
+#[cfg(all(test, loom))]
+use loom as system;
+use system::sync::RwLock;
+use system::sync::atomic::{AtomicBool, AtomicUsize};
 
 /// After some tens of microseconds, a waiting thread lets others have its core.
-const SPINS: u32 = 1000;
+const SPINS: u32 = if cfg!(loom) { 0 } else { 1000 };
 
 /// The threads that compute one graph.
 #[derive(Default)]
@@ -58,7 +65,7 @@ fn wait_for<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
                 spins += 1;
                 std::hint::spin_loop();
             }
-            None => std::thread::yield_now(),
+            None => system::thread::yield_now(),
         }
     }
 }

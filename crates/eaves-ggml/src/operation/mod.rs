@@ -44,6 +44,14 @@ impl<'a> Node<'a> {
         Self { tensor, sources: tensor.sources.map(|source| unsafe { source.as_ref() }), type_of }
     }
 
+    /// Whether they have the same operation, parameters, types and sizes.
+    pub fn is_like(&self, other: &Node<'_>) -> bool {
+        let form = |tensor: &Tensor| (tensor.kind, tensor.sizes);
+        (self.tensor.op, self.tensor.parameters) == (other.tensor.op, other.tensor.parameters)
+            && form(self.tensor) == form(other.tensor)
+            && self.sources.iter().zip(other.sources).all(|(own, other)| own.map(form) == other.map(form))
+    }
+
     fn array_if(&self, name: &str, tensor: &Tensor, suits: impl Fn(DType) -> bool) -> Result<Array, String> {
         let dtype = (self.type_of)(tensor)
             .and_then(|dtype| if suits(dtype) { Ok(dtype) } else { Err(dtype.to_string()) });

@@ -2,8 +2,10 @@ use eaves::DType;
 
 use super::case::{Case, HEADS, PLAIN};
 use super::graphs::dtypes;
-use crate::operation::Operation;
+use crate::host::abi::Tensor;
 use crate::operation::attention::sparse::Gathering;
+use crate::operation::attention::{Attention, Short};
+use crate::operation::{Node, Operation};
 
 const MASKS: [[usize; 2]; 5] = [[1, 1], [1, 4], [HEADS, 4], [2, 1], [3, 2]];
 
@@ -65,14 +67,71 @@ fn scattered_keys_are_gathered() {
     Case { keys: 700, visible: 0.02, stored: [DType::Q4_0, DType::Q5_1], ..PLAIN }.check();
 }
 
+#[test]
+fn a_token_over_a_few_keys_is_shared_out_by_heads() {
+    // SAFETY: `ask` keeps the graph's memory.
+    let is_short = |case| ask(case, |attention| unsafe { Short::if_suited(attention, 2) }.is_some());
+    let masks: [fn(usize) -> bool; 5] =
+        [|key| key < 1, |key| key < 17, |_| true, |key| key % 37 == 7, |key| key == 0 || key == 44];
+    for (shows, keys) in masks.into_iter().flat_map(|shows| [(shows, 45), (shows, 256)]) {
+        let case = Case { queries: 1, keys, shows: Some(shows), ..PLAIN };
+        assert!(is_short(case) || keys == 45, "{case:?}");
+        check_variants(case);
+        Case { stored: [DType::Q8_0, DType::Q4_1], ..case }.check();
+    }
+    let one = Case { queries: 1, shows: Some(|key| key < 9), ..PLAIN };
+    for case in [
+        Case { shows: None, ..one },
+        Case { shows: Some(|_| false), ..one },
+        Case { shows: Some(|key| key != 9), ..one },
+        Case { keys: 257, ..one },
+        Case { queries: 2, ..one },
+        Case { items: 2, ..one },
+        Case { mask: Some([HEADS, 1]), ..one },
+    ] {
+        assert!(!is_short(case), "{case:?}");
+        case.check();
+    }
+}
+
+#[test]
+fn a_node_is_like_another_only_with_the_same_types_sizes_and_parameters() {
+    let is_like = |other: Case| {
+        let mut answer = false;
+        PLAIN.graph().with_node(
+            |_, _| {},
+            |own, _| {
+                // SAFETY: both graphs have their tensors until this returns.
+                let node = |tensor: *mut Tensor| unsafe { Node::new(&*tensor, &|_| Ok(DType::F32)) };
+                other.graph().with_node(|_, _| {}, |other, _| answer = node(own).is_like(&node(other)));
+            },
+        );
+        answer
+    };
+    assert!(is_like(Case { visible: 0.1, ..PLAIN }));
+    for other in [
+        Case { stored: [DType::F16, DType::Q8_0], ..PLAIN },
+        Case { keys: 46, ..PLAIN },
+        Case { softcap: 1.0, ..PLAIN },
+        Case { sinks: true, ..PLAIN },
+        Case { mask: None, ..PLAIN },
+    ] {
+        assert!(!is_like(other), "{other:?}");
+    }
+}
+
 fn is_gathered(case: Case) -> bool {
-    let mut answer = false;
+    // SAFETY: `ask` keeps the graph's memory.
+    ask(case, |attention| unsafe { Gathering::if_cheaper(attention) }.is_some())
+}
+
+fn ask<T: Default>(case: Case, question: impl Fn(&Attention) -> T) -> T {
+    let mut answer = T::default();
     case.graph().with_node(
         |_, _| {},
         |_, read| {
             let Ok(Operation::Attention(attention)) = read else { panic!("it is declined") };
-            // SAFETY: the graph has its memory until this returns.
-            answer = unsafe { Gathering::if_cheaper(&attention) }.is_some();
+            answer = question(&attention);
         },
     );
     answer

@@ -17,6 +17,8 @@ pub struct Case {
     pub mask: Option<[usize; 2]>,
     /// The share of keys that the mask leaves.
     pub visible: f32,
+    /// Makes it a mask of zeros at these keys, and hides the rest.
+    pub shows: Option<fn(usize) -> bool>,
     pub max_bias: f32,
     pub softcap: f32,
     pub sinks: bool,
@@ -31,6 +33,7 @@ pub const PLAIN: Case = Case {
     keys: 45,
     mask: Some([1, 1]),
     visible: 0.95,
+    shows: None,
     max_bias: 0.0,
     softcap: 0.0,
     sinks: false,
@@ -46,6 +49,9 @@ impl Case {
         let (keys, padded) = (self.keys, self.queries + 3);
         let (rows, stored_items) = if self.key_rows.is_some() { (4 * keys, 1) } else { (keys, self.items) };
         let term = |index: usize| {
+            if let Some(shows) = self.shows {
+                return if shows(index % keys) { 0.0 } else { f32::NEG_INFINITY };
+            }
             // The second query sees nothing.
             let is_hidden = noise(4)(index) > 2.0 * self.visible - 1.0 || index / keys % padded == 1;
             let is_padding = self.row_of(index / keys / padded, index % keys) < 0;

@@ -11,7 +11,7 @@ use crate::host::abi::{CustomFunction, Opaque, STATUS_SUCCESS, Tensor};
 use crate::operation::{Node, Operation};
 use crate::settings::Settings;
 
-const SETTINGS: Settings = Settings { compute: Some(Compute::F32), min_keys: 0 };
+const SETTINGS: Settings = Settings { compute: Some(Compute::F32), min_keys: 0, threads: 2 };
 const CUSTOM: c_int = 99;
 
 /// A type's number is its place here.

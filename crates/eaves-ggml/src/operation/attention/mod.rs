@@ -3,11 +3,13 @@
 mod bias;
 mod key_rows;
 mod run;
+mod short;
 pub mod sparse;
 
 use eaves::DType;
 
 pub use run::Scratch;
+pub use short::Short;
 
 use super::{AROUND_ZERO, Array, Fill, Node, Sample, UNKNOWN_SHAPES, UNKNOWN_SOURCE, padded, require};
 

@@ -58,7 +58,7 @@ pub fn share_out<T>(
 }
 
 impl Attention {
-    fn options(&self, settings: &Settings) -> Options<'static> {
+    pub(super) fn options(&self, settings: &Settings) -> Options<'static> {
         let compute = settings.compute([self.k.dtype, self.v.dtype]);
         let options = Options::new().scale(self.scale.into()).compute(compute).mixed_dtypes(true);
         match self.softcap {

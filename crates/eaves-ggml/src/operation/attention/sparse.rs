@@ -159,7 +159,7 @@ impl<'a> Gathering<'a> {
 }
 
 /// Writes the indices of a row's visible keys, and counts them.
-fn list_visible(row: &[f16], keys: &mut [i32]) -> usize {
+pub(super) fn list_visible(row: &[f16], keys: &mut [i32]) -> usize {
     let mut count = 0;
     let mut add = |first: usize, run: &[f16]| {
         // Without a branch, which scattered keys would mispredict.
