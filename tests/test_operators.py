@@ -167,6 +167,32 @@ def test_a_part_that_saw_no_key_reaches_no_gradient():
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("low", [torch.finfo(torch.float32).min, -1e9])
+def test_merge_refuses_lses_that_have_lost_their_sums(low):
+    # One part has three keys and the other one, which their equal lses do not tell.
+    outs, lses = torch.tensor([[[[1.0]]], [[[5.0]]]]), torch.full((2, 1, 1), low)
+
+    def batched(outs, lses, sinks):
+        return torch.vmap(merged, in_dims=(0, 0, None))(outs[None], lses[None], sinks)
+
+    for function in (merged, compiled(merged), batched, compiled(batched)):
+        for tracked in (outs, outs.clone().requires_grad_()):
+            with pytest.raises((ValueError, RuntimeError), match="too coarse to weigh the parts"):
+                function(tracked, lses, None)
+            beside_a_visible_part = torch.stack([lses[0], lses[1] * 0])
+            assert function(tracked, beside_a_visible_part, None)[0].item() == 5
+            assert function(tracked, lses, torch.zeros(1))[0].item() == 0
+
+
+def test_a_check_among_inductors_threads_raises_and_does_not_abort():
+    outs, lses = torch.ones(2, 8, 2048, 16), torch.zeros(2, 8, 2048)
+    function = torch.compile(merged, fullgraph=True)
+    assert function(outs, lses, None)[0].eq(1).all()
+    lses[:, 3, 5] = -1e9
+    with pytest.raises(RuntimeError, match="too coarse"):
+        function(outs, lses, None)
+
+
 def test_a_recorded_merge_agrees_with_a_plain_one():
     def loss(*inputs, function=merged):
         return sum(x.square().sum() for x in function(*inputs))

@@ -466,6 +466,7 @@ eaves_status eaves_attention(const struct eaves_array *q,
 //
 // `outs` and `lses` each hold `parts` pointers, to `[..., H, L, Ev]` and `[..., H, L]` arrays.
 // `options` may be null. Beside the sinks, only those from `backend` on and `keep_denormals` apply.
+// A row is refused if its leading lses are too large to tell their parts' weights: from 2^20 in f32.
 eaves_status eaves_merge(size_t parts,
                          const struct eaves_array *const *outs,
                          const struct eaves_array *const *lses,

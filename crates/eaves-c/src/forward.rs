@@ -57,6 +57,7 @@ pub unsafe extern "C" fn eaves_attention(
 ///
 /// `outs` and `lses` each hold `parts` pointers, to `[..., H, L, Ev]` and `[..., H, L]` arrays.
 /// `options` may be null. Beside the sinks, only those from `backend` on and `keep_denormals` apply.
+/// A row is refused if its leading lses are too large to tell their parts' weights: from 2^20 in f32.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn eaves_merge(
     parts: usize,

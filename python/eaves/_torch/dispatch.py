@@ -13,9 +13,12 @@ from eaves import _native
 from eaves._core.blocks import Quantized
 from eaves._torch import block_operators, operators, seeds, versions
 from eaves._torch.autograd import EagerAttention, OperatorAttention
+from eaves._torch.checks import require
 from eaves._torch.context import autocast_inputs, differentiated, is_traced
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+# As in the core's kernel/merge.rs.
+_COARSE, _NEGLIGIBLE = 0.125, 40
 
 
 def attention(q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
@@ -113,6 +116,7 @@ def merge(outs: Sequence[Any], lses: Sequence[Any], sinks: Any) -> tuple[Any, An
             )
         logits.append(per_head.reshape(*heads, 1).expand_as(lses[0]))
     stacked = torch.stack(logits)
+    _refuse_coarse(stacked.detach())
     is_empty = stacked.isneginf()
     sees_nothing = is_empty.all(0)
     stacked = stacked.masked_fill(sees_nothing, 0)
@@ -120,4 +124,15 @@ def merge(outs: Sequence[Any], lses: Sequence[Any], sinks: Any) -> tuple[Any, An
     values = torch.stack(list(outs)).masked_fill(is_empty[: len(outs), ..., None], 0)
     return (weights * values).sum(0).to(outs[0].dtype), stacked.logsumexp(0).masked_fill(
         sees_nothing, -torch.inf
+    )
+
+
+def _refuse_coarse(logits: Tensor) -> None:
+    """The core's check, on the lses and any sinks."""
+    largest = logits.amax(0)
+    spacing = largest.abs() * torch.finfo(logits.dtype).eps
+    leading = (logits >= largest - spacing - _NEGLIGIBLE).sum(0)
+    require(
+        ~((spacing >= _COARSE) & spacing.isfinite() & (leading > 1)),
+        "lses are too coarse to weigh the parts; hide keys with a mask or -inf, not with a large finite bias",
     )

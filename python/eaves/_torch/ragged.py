@@ -13,20 +13,12 @@ import torch
 from torch import Tensor
 
 from eaves._core.attention import attention, attention_varlen
-from eaves._torch import versions
+from eaves._torch.checks import require
 from eaves._torch.context import autocast, is_traced
 
 PACKED = ("tokens", "heads", "width")
 PAGED = ("pages", "page_size", "heads", "width")
 _PER_ITEM = ("q", "alibi_slopes", "kv_lens", "mask", "page_table")
-
-
-def require(holds: Tensor, rule: str) -> None:
-    """Checks values now, or else when the graph runs."""
-    if is_traced(holds):
-        versions.assert_async(holds.all(), rule)
-    elif not holds.all():
-        raise ValueError(rule)
 
 
 def check_axes(axes: tuple[str, ...], **tensors: object) -> None:

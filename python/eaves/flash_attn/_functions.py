@@ -8,6 +8,7 @@ from torch import Tensor
 
 from eaves._core.attention import drops_weights
 from eaves._torch import ragged
+from eaves._torch.checks import require
 from eaves._torch.context import is_traced
 from eaves._torch.ragged import PACKED, PAGED, check_axes
 from eaves.flash_attn._conventions import (
@@ -218,7 +219,7 @@ def _most_keys(stated: Any, cu_k: Tensor) -> int:
     if not is_traced(cu_k):
         return max(int(stated or 0), int(cu_k.diff().max()))
     most: Any = stated if isinstance(stated, (int, torch.SymInt)) and stated > 0 else _ANY_LENGTH
-    ragged.require(cu_k.diff() <= most, "max_seqlen_k must be at least the length of each sequence's keys")
+    require(cu_k.diff() <= most, "max_seqlen_k must be at least the length of each sequence's keys")
     return most  # type: ignore[no-any-return]
 
 

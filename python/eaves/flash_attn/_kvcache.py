@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from eaves._torch import ragged
-from eaves._torch.ragged import PAGED, check_axes, integers, require
+from eaves._torch.checks import require
+from eaves._torch.ragged import PAGED, check_axes, integers
 from eaves.flash_attn._conventions import (
     BATCHED,
     batched_lse,

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eaves._torch.ragged import require
+from eaves._torch.checks import require
 
 
 def rotate_pairs(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from eaves._torch.versions import assert_async
+from eaves._torch.checks import require_in_graph
 
 _FAR = 2**62
 
@@ -94,7 +94,7 @@ running = _Running()
 def require(holds: Tensor, message: str, traced: bool) -> None:
     """A compiled graph cannot branch on a value, so there the error is raised by the graph itself."""
     if traced:
-        assert_async(holds, message)
+        require_in_graph(holds, message)
     elif not holds:
         raise ValueError(message)
 

@@ -10,8 +10,9 @@ use crate::spec::{check_like, check_merge, check_per_row_type};
 /// key in common. Sinks are set in these options, and not in those of the parts. Beside them, only the
 /// back end, the threads, the executor, the interrupt check and the flushing of denormals apply.
 ///
-/// A row whose every bias is near the lowest float has lost its weights in its lse, so its parts count
-/// equally.
+/// # Errors
+/// Besides bad shapes and types: a row whose leading lses are so large that they no longer tell their parts' weights, from
+/// 2^20 in f32. That happens where a bias like the lowest float lies on all of a row's keys. Nothing is written then.
 ///
 /// ```
 /// use eaves::{Options, View, ViewMut};
