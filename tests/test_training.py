@@ -254,6 +254,22 @@ def test_a_compiled_backward_pass_does_not_draw_the_seed_again(way, budget):
         assert_close(v.grad, out.mT @ d_out)
 
 
+def test_a_seed_that_backward_would_draw_again_is_refused():
+    def with_given_seed(q, k, v, seed):
+        noise = torch.rand(())
+        return eaves.attention(q, k, v, dropout_p=0.5, seed=seed + 1), noise
+
+    q, k, v = leaves(randn(2, 16, 4), randn(2, 16, 4, seed=1), torch.eye(16).expand(2, 16, 16))
+    options = {"fullgraph": True, "backend": "aot_eager_decomp_partition"}
+    torch.compiler.reset()
+    with torch._functorch.config.patch(activation_memory_budget=0.0):
+        with pytest.raises(RuntimeError, match="would draw this seed again"):
+            torch.compile(with_own_seed, **options)(q, k, v, dropout_p=0.5)
+        out, _ = torch.compile(with_given_seed, **options)(q, k, v, torch.tensor(3))
+        out.sum().backward()
+    assert_close(v.grad, out.mT @ torch.ones_like(out))
+
+
 def test_a_gradient_shared_by_more_items_than_one_task_takes():
     q, k, v = qkv(2, 3, batch=500, heads=1, kv_heads=1, width=256, dtype=torch.float64)
     ours, exact = leaves(q, k[:1], v[:1]), leaves(q, k[:1], v[:1])

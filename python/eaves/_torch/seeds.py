@@ -40,7 +40,28 @@ def _draw() -> Tensor:
 
 def _keep(seed: Tensor) -> Tensor:
     with _policy("MUST_SAVE"):
-        return torch.maximum(seed, seed)  # Inductor would remove a clone, and its policy with it.
+        same = torch.maximum(seed, seed)  # Inductor would remove a clone, and its policy with it.
+    if versions.compiler_saves_nothing() and torch.is_grad_enabled() and _would_be_drawn_again():
+        raise ValueError(
+            "at an activation_memory_budget of 0, the backward pass would draw this seed again; "
+            "leave it out, or draw it outside the compiled function"
+        )
+    return same
+
+
+def _would_be_drawn_again() -> bool:
+    """Whether the node that was just traced comes from a random one, whose generator is not replayed."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # It is slow to import.
+
+    mode = get_proxy_mode()
+    sources = set[torch.fx.Node]()
+    for node in reversed(mode.tracer.graph.nodes) if mode else ():
+        if not sources or node in sources:
+            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+            if is_random and "recompute" not in node.meta:
+                return True
+            sources.update([node, *node.all_input_nodes])
+    return False
 
 
 @contextmanager
