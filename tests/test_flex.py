@@ -4,6 +4,7 @@ import inspect
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -85,6 +86,53 @@ def test_each_function_and_its_derivative(name):
     check(flex_attention, qkv(20, 30, dtype=torch.float64), score_mod, None, [x, y], tolerance=1e-6)
     if operands == 1:
         check(flex_attention, qkv(20, 30), score_mod, None, [x])
+
+
+AT_ZERO = {
+    "clamp": lambda x, y: x.clamp(0, 1) + 2 * x.clamp(-1, 0),
+    "clamp_min and clamp_max": lambda x, y: x.clamp_min(0) + 2 * y.clamp_max(0),
+    "clamp by tensors": lambda x, y: x.clamp(min=y) + 2 * x.clamp_max(y) + 4 * x.clamp(y, y + 1),
+    "clamp by a constant tensor": lambda x, y: x.clamp(min=torch.zeros_like(x)),
+    "extremes": lambda x, y: x.fmax(y) + 2 * x.fmin(y) + 4 * x.maximum(y) + 8 * x.minimum(y),
+    "xlogy": lambda x, y: x.xlogy(y + 2),
+    "kinks": lambda x, y: x.abs() + x.relu() + functional.hardtanh(y, 0, 1) + functional.leaky_relu(y),
+}
+
+
+@pytest.mark.parametrize("name", AT_ZERO)
+def test_a_table_that_starts_at_a_bound_has_torchs_gradient(name):
+    x, y = torch.zeros(30, requires_grad=True), torch.zeros(30, requires_grad=True)
+
+    def score_mod(s, b, h, i, j):
+        return s + AT_ZERO[name](x[j], y[j]) + y[j]
+
+    check(flex_attention, qkv(20, 30), score_mod, None, [x, y])
+
+
+def test_the_origin_gives_atan2_no_gradient():
+    x = torch.zeros(30, requires_grad=True)
+    flex_attention(
+        *qkv(20, 30, kv_heads=4), lambda s, b, h, i, j: s + x[j].atan2(x[j])
+    ).square().sum().backward()
+    assert not x.grad.any()
+
+
+def test_a_logarithm_sees_a_denormal_power():
+    def score_mod(s, b, h, i, j):
+        return s + ((-88.0 - j / 4).exp().log() + 88)
+
+    check(flex_attention, qkv(20, 10), score_mod)
+
+
+def test_a_numpy_array_that_changes_after_its_use_is_refused():
+    def score_mod(s, b, h, i, j):
+        gain = np.ones(1, np.float32)
+        scaled = s * torch.from_numpy(gain)[0]
+        gain += 1
+        return scaled
+
+    with pytest.raises(NotImplementedError, match="changes a NumPy array"):
+        flex_attention(*qkv(4, 4, kv_heads=4), score_mod)
 
 
 @pytest.mark.parametrize("name", ON_INTEGERS.split())

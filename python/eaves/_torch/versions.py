@@ -6,6 +6,7 @@ The exception is the patch of FlexAttention, which works inside that module of t
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -53,24 +54,26 @@ has_storage = _optional("_C._has_storage", lambda _: False)
 has_dispatch_mode = _optional("_C._len_torch_dispatch_stack", lambda: True)
 has_transform = _optional("_C._are_functorch_transforms_active", lambda: True)
 has_amx = _optional("cpu._is_amx_tile_supported", lambda: False)
-_is_jit_tracing = _optional("_C._is_tracing", _optional("jit.is_tracing", lambda: False))
+is_jit_tracing = _optional("_C._is_tracing", _optional("jit.is_tracing", lambda: False))
 # Negative unless tensors may carry forward-mode tangents.
 dual_level: Callable[[], int] = functools.partial(getattr, torch.autograd.forward_ad, "_current_level", 0)
 increment_version = torch.autograd.graph.increment_version
 # Each returns something true while operators are being recorded or transformed.
-TRACERS = (has_dispatch_mode, _is_jit_tracing, has_transform)
+TRACERS = (has_dispatch_mode, is_jit_tracing, has_transform)
 
 # Traced calls, the patch and FlexAttention use these.
 assert_async = _required("_assert_async")
 compile_id = _required("_guards.CompileContext.current_compile_id")
 dispatch_modes = _required("utils._python_dispatch._get_current_dispatch_mode_stack")
 disabled_torch_function = _required("_C._disabled_torch_function_impl")
+disable_subclass_functions = _required("_C.DisableTorchFunctionSubclass")
 is_alias_of = _required("_C._is_alias_of")
 is_forward_grad_enabled = _required("_C._is_fwd_grad_enabled")
 keys_after = _required("_C._dispatch_keyset_full_after")
 make_wrapper_subclass = _required("Tensor._make_wrapper_subclass")
 # A `torch.library.Library` whose kernels are removed when its `with` block ends.
 scoped_library = _required("library._scoped_library")
+tree_map_only = _required("utils._pytree.tree_map_only")
 # `torch.vmap` itself imports the compiler in torch 2.6.
 vmap_impl = _required("_functorch.vmap.vmap_impl")
 _disable_dynamo = _required("_compile._disable_dynamo")
@@ -134,3 +137,17 @@ def rounds_once(dtype: torch.dtype) -> bool:
     """Whether an f64 is rounded straight to this narrow float. Older releases go by way of f32."""
     with unrecorded():
         return torch.tensor(1 + torch.finfo(dtype).eps / 2 + 2**-40, dtype=torch.float64).to(dtype).item() > 1
+
+
+@functools.cache
+def slope_at_bound(name: str, is_tensor: bool) -> float:
+    """The gradient that `clamp_min` or `fmax` gives a number that equals the bound: once 1, and now less."""
+
+    def probe() -> float:
+        x, bound = torch.zeros((), requires_grad=True), torch.zeros(()) if is_tensor else 0
+        slopes = getattr(torch, name)(x, bound).grad_fn(torch.ones(()))
+        return float(slopes[0] if isinstance(slopes, tuple) else slopes)
+
+    # A new thread is outside all of the caller's modes and transforms.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(probe).result()

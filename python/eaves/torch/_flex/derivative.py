@@ -14,6 +14,12 @@ def _share(g: Term, wins: Term, ties: Term) -> Term:
     return wins.of("select", g, ties.of("select", g * 0.5, 0))
 
 
+def _over_squares(x: Term, other: Term) -> Term:
+    """Zero at the origin."""
+    squares = x * x + other * other
+    return squares.select(x / squares, 0)
+
+
 # For each operand, its gradient from that of the result `y`, and from the operands.
 _RULES: dict[str, tuple[Callable[..., Term] | None, ...]] = {
     "add": (lambda g, y, a, b: g, lambda g, y, a, b: g),
@@ -56,7 +62,7 @@ _RULES: dict[str, tuple[Callable[..., Term] | None, ...]] = {
     "acosh": (lambda g, y, a: g / (a * a - 1).of("sqrt"),),
     "atanh": (lambda g, y, a: g / (1 - a * a),),
     "hypot": (lambda g, y, a, b: g * (a / y), lambda g, y, a, b: g * (b / y)),
-    "atan2": (lambda g, y, a, b: g * (b / (a * a + b * b)), lambda g, y, a, b: g * (-a / (a * a + b * b))),
+    "atan2": (lambda g, y, a, b: g * _over_squares(b, a), lambda g, y, a, b: g * -_over_squares(a, b)),
     "pow": (
         lambda g, y, a, b: g * b.of("select", b * a.of("pow", b - 1), 0),
         lambda g, y, a, b: g * a.of("select", y * a.of("log"), 0),

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from eaves._torch.versions import slope_at_bound
 from eaves.torch._flex.terms import Term
 
 Formula = Callable[..., Term]
@@ -102,10 +103,28 @@ def _power(x: Term, exponent: Term) -> Term:
     return x.of("pow", exponent)
 
 
-def _clamp(x: Term, min: Term | None = None, max: Term | None = None) -> Term:
-    """At a bound, the first operand of these has all the gradient. `min` and `max` would halve it."""
-    x = x if min is None else x.of("at_least", min)
-    return x if max is None else x.of("at_most", max)
+def _bounded(x: Term, bound: Term, side: str, slope: float) -> Term:
+    """At the bound, x has this share of the gradient. The first operand has it all, or in `max` half."""
+    if slope == 0.5:
+        return x.of("max" if side == "at_least" else "min", bound)
+    return x.of(side, bound) if slope else bound.of(side, x)
+
+
+def _clamp(x: Term, min: Term | None = None, max: Term | None = None, *, by_tensor: bool = False) -> Term:
+    slope = slope_at_bound("clamp_min", by_tensor) if x.is_float else 1
+    x = x if min is None else _bounded(x, min, "at_least", slope)
+    return x if max is None else _bounded(x, max, "at_most", slope)
+
+
+def _skipping_nan(side: str, x: Term, other: Term) -> Term:
+    """`fmax` and `fmin`."""
+    extreme = _bounded(x, other, side, slope_at_bound("fmax", True))
+    return _is_nan(other).select(x, _is_nan(x).select(other, extreme))
+
+
+def _x_log_y(x: Term, other: Term) -> Term:
+    log = other.of("log").stored()
+    return (x.equals(0) & ~_is_nan(other) & ~(abs(log) < math.inf)).select(0, x * log + 0)
 
 
 def _hardtanh(x: Term, min_val: Term | float = -1.0, max_val: Term | float = 1.0) -> Term:
@@ -199,15 +218,15 @@ OF_OPERANDS: dict[str, Formula] = {
     "frac": lambda x: x - _trunc(x),
     "minimum": partial(_op, "min"),
     "maximum": partial(_op, "max"),
-    "fmin": lambda x, other: ((x <= other) | _is_nan(other)).select(x, other),
-    "fmax": lambda x, other: ((x >= other) | _is_nan(other)).select(x, other),
+    "fmin": partial(_skipping_nan, "at_most"),
+    "fmax": partial(_skipping_nan, "at_least"),
     "clamp": _clamp,
-    "clamp_min": lambda x, min: _clamp(x, min),
-    "clamp_max": lambda x, max: _clamp(x, None, max),
+    "clamp_min": _clamp,
+    "clamp_max": lambda x, max, *, by_tensor=False: _clamp(x, None, max, by_tensor=by_tensor),
     "where": lambda condition, input, other: condition.select(input, other),
     "masked_fill": lambda x, mask, value: mask.select(value, x),
     "heaviside": lambda x, values: x.equals(0).select(values, (x > 0).select(x.like(1), 0)),
-    "xlogy": lambda x, other: (x.equals(0) & other.equals(other)).select(0, x * other.of("log").stored()),
+    "xlogy": _x_log_y,
     "logaddexp": _log_add_exp,
     "bitwise_not": lambda x: ~x,
     "bitwise_and": lambda x, other: x & other,

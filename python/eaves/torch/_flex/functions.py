@@ -96,6 +96,8 @@ def _pointwise(use: Use) -> Value:
 
     elements = zip(*(terms(place, x) for place, x in given.items()), strict=True)
     formula, count = partial(use.bound, formulas.FORMULAS[name]), len(args)
+    if name.startswith("clamp"):
+        formula = partial(formula, by_tensor=sum(type(x) is Value for x in given.values()) > 1)
     return use.result(
         outcome, (formula(*x[:count], **dict(zip(kwargs, x[count:], strict=True))) for x in elements)
     )

@@ -60,6 +60,8 @@ class BoundedGraph(Graph):
             return Range(number, number) if math.isfinite(number) else Range(0, 0)
         if op == "load" or not of:
             found = self._given.get(number if op == "load" else op, ANY)
+        elif op == "scatter":
+            found = ANY
         elif op == "select":
             found = _hull(of[1:])
         else:

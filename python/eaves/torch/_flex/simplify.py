@@ -24,6 +24,7 @@ from eaves.torch._flex.ranges import BoundedGraph
 # Below these, integers and the floors of their quotients are exact in f32 and in f64.
 SINGLE_LIMIT, DOUBLE_LIMIT = 2**23, 2**52
 _STEPS = frozenset({*COMPARISONS, "floor", "round", "fmod", "to_int", "to_bf16", "to_f16"})
+_LOGS = frozenset({"log", "log2", "log10"})
 _FOLDED = {"add": lambda a, b: a + b, "sub": lambda a, b: a - b, "mul": lambda a, b: a * b}
 
 
@@ -54,6 +55,8 @@ class Simplifier:
         self.graph, self._linear = graph, dict[int, _Linear]()
         self._minds_zeros = any(_tells_zeros_apart(node, nodes) for node in nodes)
         sharp, new = before_steps(nodes), list[int]()
+        # A logarithm tells a denormal power from zero.
+        sharp |= {index for index in before_steps(nodes, _LOGS) if nodes[index].op == "exp"}
         for index, (op, old, number, type) in enumerate(nodes):
             operands = [new[operand] for operand in old]
             if op == "load":

@@ -13,7 +13,7 @@ from eaves._torch import versions
 from eaves.torch._flex import formulas, functions
 from eaves.torch._flex.graph import UnsupportedError, lacks
 from eaves.torch._flex.terms import NARROW_FLOATS
-from eaves.torch._flex.values import Trace, Value, leaves, mapped
+from eaves.torch._flex.values import MOST_ELEMENTS, Trace, Value, leaves, mapped
 
 _MOST_NODES = 8192
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -69,6 +69,7 @@ class Recorder(TorchFunctionMode):
         # Whether a symbol went through an `autograd.Function`, whose backward is then not seen.
         self.hides_a_backward = False
         self._captured: list[Tensor] = []
+        self._borrowed: list[tuple[Tensor, str]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = _name_of(func), dict(kwargs or {})
@@ -100,12 +101,19 @@ class Recorder(TorchFunctionMode):
         if type(x) is not Symbol:
             if isinstance(x, Tensor):
                 self._captured.append(x)
+                if (contents := _if_borrowed(x)) is not None:
+                    self._borrowed.append((x, contents))
             return Value.captured(self.trace, x) if isinstance(x, (Tensor, *_SYMBOLIC)) else x
         if x.value.trace is not self.trace:
             raise UnsupportedError("a score_mod or mask_mod uses an index that it kept from another call")
         if x.changes_seen != len(x.changes):
             raise lacks("use of a tensor after a change in place through another view of it")
         return x.value
+
+    def check_borrowed(self) -> None:
+        """NumPy changes a tensor's memory without a word to torch."""
+        if any(_if_borrowed(x) != contents for x, contents in self._borrowed):
+            raise UnsupportedError("a score_mod or mask_mod changes a NumPy array after it has used it")
 
     def _symbols(self, name: str, result: Any, first: Any, in_place: bool) -> Any:
         is_symbol = type(first) is Symbol
@@ -162,6 +170,15 @@ class Recorder(TorchFunctionMode):
                 raise UnsupportedError(
                     f"a score_mod or mask_mod changes a captured tensor with {name} after it has used it"
                 )
+
+
+def _if_borrowed(x: Tensor) -> str | None:
+    """The contents of a small tensor whose memory is another library's."""
+    if type(x) is not Tensor or not x.is_cpu or not versions.has_storage(x) or versions.has_dispatch_mode():
+        return None
+    with versions.unrecorded():
+        is_borrowed = x.numel() <= MOST_ELEMENTS and not x.untyped_storage().resizable()
+        return repr(x.tolist()) if is_borrowed else None
 
 
 def _name_of(func: Any) -> str:

@@ -85,6 +85,7 @@ def _run(recorder: Recorder, function: Mod, q: Tensor | None) -> int:
     )
     with without_autocast, recorder:
         result = function(*arguments)
+    recorder.check_borrowed()
     result = recorder.lift(result)
     if isinstance(result, (numbers.Real, np.bool_)):
         return Term.of_number(graph, float(result), dtype).node
