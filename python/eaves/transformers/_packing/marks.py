@@ -55,8 +55,8 @@ def by_labels(
 def by_positions(positions: Tensor, real: Tensor, follows: Tensor) -> Tensor:
     """`[B, L]`, True where a real token's position starts again. `follows` says which rows have cached ones.
 
-    A position starts again if it falls back to the lowest of its row. The lowest twice in a row is a document
-    of one token, unless other positions repeat too or all are the same.
+    A position starts again if it falls back to its row's first or below, or to 0, unless the row is shuffled.
+    The lowest twice in a row is a document of one token, unless other positions repeat too or all are equal.
     """
     indices = torch.arange(positions.shape[1])
     latest = torch.where(real, indices, -1).cummax(1).values
@@ -64,16 +64,28 @@ def by_positions(positions: Tensor, real: Tensor, follows: Tensor) -> Tensor:
     has_previous = real & (previous >= 0)
     steps = positions - positions.gather(1, previous.clamp(min=0))
     falls, repeats = has_previous & (steps < 0), has_previous & (steps == 0)
-    lowest = torch.where(real, positions, positions.amax(1, keepdim=True)).amin(1, keepdim=True)
-    is_lowest = real & (positions == lowest)
 
     def anywhere(flags: Tensor) -> Tensor:
         return flags.any(1, keepdim=True)
 
-    is_shuffled = (is_lowest.sum(1, keepdim=True) == 1) & anywhere(falls & ~is_lowest)
-    may_repeat = anywhere(real & ~is_lowest) & ~anywhere(repeats & ~is_lowest) & (~follows | (lowest == 0))
-    leaves_cache = real & ~has_previous & follows & (positions == 0)
-    return (is_lowest & ((falls & ~is_shuffled) | (repeats & may_repeat))) | leaves_cache
+    def least(among: Tensor) -> Tensor:
+        return torch.where(among, positions, positions.amax(1, keepdim=True)).amin(1, keepdim=True)
+
+    def recurs(position: Tensor) -> Tensor:
+        return (real & (positions == position)).sum(1, keepdim=True) > 1
+
+    first, lowest = least(real & ~has_previous), least(real)
+    counts = anywhere(has_previous & (steps == 1)) & ~anywhere(has_previous & (steps > 1))
+    is_shuffled = ~counts & ~recurs(first) & ~recurs(lowest) & anywhere(falls & (positions > lowest))
+    restarts = falls & (positions <= first.clamp(min=0)) & ~is_shuffled
+
+    # A row that falls to one last position may be padded with it, which says nothing of its documents.
+    last_change = torch.where(has_previous & ~repeats, indices, -1).amax(1, keepdim=True)
+    body = real & ~((indices >= last_change) & anywhere(falls & (indices == last_change)))
+    is_higher = positions > least(body)
+    may_repeat = anywhere(body & is_higher) & ~anywhere(body & repeats & is_higher)
+    is_single = repeats & ~is_higher & may_repeat & (~follows | (positions == 0))
+    return restarts | is_single | (real & ~has_previous & follows & (positions == 0))
 
 
 def along_text(positions: object, shape: tuple[int, int]) -> Tensor | None:
