@@ -115,6 +115,14 @@ def test_a_crop_takes_an_interrupted_pass_back(way, ours, dtype):
     assert_same(logits(model, cache, *STEPS[done:]), expected("llama")[done:])
 
 
+def test_a_cache_that_is_made_of_an_interrupted_one_is_refused():
+    _, ours = models("llama")
+    logits(ours, cache := Cache(), STEPS[0])
+    cut_short(ours, cache, STEPS[1], ours.model.layers[1])
+    with STOPPED:
+        Cache(cache, ours.config, dtype=torch.float16)
+
+
 def test_an_interrupt_after_the_last_layer_counts_and_one_before_the_first_does_not():
     model, cache = models("llama")[1], Cache()
     logits(model, cache, STEPS[0])

@@ -200,3 +200,10 @@ def test_a_compiled_prompt_closes_the_cache_only_if_it_is_packed(tmp_path):
     after_prompt(graph, "ours").save(tmp_path / "cache")
     with pytest.raises(ValueError, match="a compiled pass put them there"):
         run(ours, Cache.load(tmp_path / "cache"), 12, 13)
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "ours"])
+def test_a_cache_that_is_made_of_another_knows_its_documents(llamas, kind):
+    eager, ours = llamas
+    cache = Cache(after_prompt(ours, kind), ours.config)
+    assert_same(run(ours, cache, 12, 13, position_ids=[[7]]), alone(eager, 5, 13))

@@ -339,6 +339,65 @@ def test_a_file_knows_its_model(models, implementation, tmp_path):
     assert torch.equal(logits(own, loaded, *REST), logits(own, cache, *REST))
 
 
+def with_adapter(model):
+    """As peft names its parts."""
+    model.model.layers[1].self_attn.k_proj.lora_A = torch.nn.Linear(4, 4)
+
+
+CHANGES = {
+    "embeddings": lambda model: model.model.embed_tokens.weight.add_(0.01),
+    "1.mlp.up_proj": lambda model: model.model.layers[1].mlp.up_proj.weight.add_(0.01),
+    "4.input_layernorm": lambda model: model.model.layers[4].input_layernorm.weight.mul_(1.1),
+    "adapter": with_adapter,
+}
+
+
+@pytest.mark.parametrize("changed", CHANGES)
+def test_a_file_or_pickle_knows_the_weights_of_each_layer(changed, tmp_path):
+    _, own = eager_and_eaves(tiny_config("llama", num_hidden_layers=6))
+    logits(own, cache := Cache(), PROMPT)
+    cache.save(tmp_path / "cache")
+    CHANGES[changed](tuned := copy.deepcopy(own))
+    torch.compiler.reset()
+    for model in (tuned, torch.compile(tuned, backend="eager")):
+        for stored in (Cache.load(tmp_path / "cache"), pickle.loads(pickle.dumps(cache))):
+            with pytest.raises((ValueError, RuntimeError), match=f"not saved from this model.*{changed}"):
+                logits(model, stored, REST[0])
+
+
+def test_a_compiled_model_takes_its_own_file(models, tmp_path):
+    _, own = models["llama"]
+    logits(own, cache := Cache(), PROMPT)
+    cache.save(tmp_path / "cache")
+    torch.compiler.reset()
+    got = logits(torch.compile(own, backend="eager", fullgraph=True), Cache.load(tmp_path / "cache"), REST[0])
+    torch.testing.assert_close(got, logits(own, cache, REST[0]))
+
+
+@pytest.mark.parametrize(
+    "name", ["top_k_experts", "num_experts_per_token", "original_max_position_embeddings"]
+)
+def test_settings_that_resemble_those_of_generation_are_compared(name, tmp_path):
+    saved, other = (tiny_config("llama", **{name: value}) for value in (1, 3))
+    logits(eager_and_eaves(saved)[1], cache := Cache(), PROMPT)
+    cache.save(tmp_path / "cache")
+    with pytest.raises(ValueError, match=name):
+        Cache.load(tmp_path / "cache", other)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_a_write_after_a_crop_is_stored(name):
+    _, ours = eager_and_eaves(tiny_config(name, sliding_window=64))
+    results = []
+    for cache in (Cache(ours.config, dtype=torch.float32), DynamicCache(config=ours.config)):
+        logits(ours, cache, PROMPT)
+        values = cache.layers[0].values
+        cache.crop(-2)
+        values[:, :, 3] = 0
+        results.append(logits(ours, cache, slice(7, 9)))
+    torch.testing.assert_close(*results)
+
+
 def test_the_same_model_in_another_guise_takes_its_file(models, tmp_path):
     _, ours = models["llama"]
     logits(ours, cache := Cache(dtype="q8_0"), PROMPT)

@@ -2,10 +2,12 @@
 
 import copy
 import functools
+import json
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -17,6 +19,7 @@ from eaves.transformers._caches.guarded import GuardedCache
 from eaves.transformers._caches.layer import Layer, from_plain, in_place_of, to_plain
 from eaves.transformers._caches.pages import Copies
 from eaves.transformers._caches.progress import Progress
+from eaves.transformers._documents import require
 
 _PICKLE_VERSION = 2
 _PICKLED = {
@@ -27,6 +30,7 @@ _PICKLED = {
     "is_partial": "_is_partial",
 }
 """The entries of a pickle's state that are attributes as they stand, and those attributes."""
+_OTHER_MODEL = "{} was not saved from this model: {}"
 _PARTIAL = "its model keeps recurrent states in its own modules"
 
 
@@ -55,7 +59,9 @@ class Cache(GuardedCache):
     _identity: identity.Identity | None
     _has_met_model = False
     _source: str | None = None
-    """The file that it was loaded from, until a model has been compared with that file's."""
+    """The file or pickle that it came from, until a model has been compared with the one that filled it."""
+    _unchecked: str | None = None
+    """That model's identity as JSON, which a compiler takes for a constant."""
     _is_partial = False
     """Whether its model keeps states of the sequence in its own modules."""
     _without_copies: tuple[Layer, ...] = ()
@@ -83,11 +89,16 @@ class Cache(GuardedCache):
                 raise TypeError(f"ddp_cache_data must hold (keys, values) pairs, got {type(data).__name__}")
             data, config = None, data
         _check_config(config)
+        if isinstance(data, Cache):
+            data._progress.check(data)
         self._format = format_of(dtype, rotate_k, rotate_v, center_k, k_scale, v_scale)
         self._progress = Progress()
         self._identity = None if config is None else identity.of_config(config)
         super().__init__(data, config=config)
         self._set_layers([in_place_of(layer, self._format) for layer in self.layers], self._grows)
+        if isinstance(data, Cache) and (last_write := data._progress.last_write()):
+            self._progress.resume(*last_write)
+        packed.restore(self, packed.record_of(data))
 
     @property
     def _grows(self) -> bool:
@@ -110,7 +121,12 @@ class Cache(GuardedCache):
             )
 
     def _begin_compiled_pass(self, model: PreTrainedModel) -> None:
-        """Refuses a model that needs other layers, since a graph cannot replace them as `_meet` does."""
+        """As `_meet`, but it refuses a model that needs other layers, which a graph cannot replace."""
+        if self._source and self._unchecked:
+            if difference := identity.difference_when_compiled(self._unchecked, id(model)):
+                require(torch.tensor(False), _OTHER_MODEL.format(self._source, difference), traced=True)
+            else:
+                self._source = None
         config = model.config
         if self._grows and not self._has_met_model and getattr(config, "sliding_window", None):
             slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
@@ -133,7 +149,7 @@ class Cache(GuardedCache):
             return
         known, given = self._identity, identity.of_model(model)
         if self._source and known and (difference := identity.difference(known, given)):
-            raise ValueError(f"{self._source} was not saved from this model: {difference}")
+            raise ValueError(_OTHER_MODEL.format(self._source, difference))
         if self._grows and not any(self.is_sliding) and _models.leaves_window_to_cache(model):
             configured = Cache(model.config, **self._format or {}).layers
             for layer, (keys, values, _) in zip(configured, self, strict=False):
@@ -206,6 +222,7 @@ class Cache(GuardedCache):
         cache._set_layers(saved.layers, saved.grows)
         cache._identity = saved.model or (None if config is None else identity.of_config(config))
         cache._progress, cache._source = saved.progress, os.fsdecode(path)
+        cache._unchecked = json.dumps(cache._identity) if cache._identity else None
         packed.restore(cache, saved.packed)
         return cache
 
@@ -218,6 +235,7 @@ class Cache(GuardedCache):
             "layer_class_to_replicate",
             "_progress",
             "_without_copies",
+            "_unchecked",
         ):
             attributes.pop(name, None)
         return {
@@ -241,6 +259,9 @@ class Cache(GuardedCache):
         vars(self._progress).update(state["progress"])
         layers = [from_plain(layer) if isinstance(layer, dict) else layer for layer in state["layers"]]
         self._set_layers(layers, state["grows"])
+        if self._has_met_model and not self._is_empty():
+            self._source, self._has_met_model = "this pickle", False
+        self._unchecked = json.dumps(self._identity) if self._identity else None
 
     def __copy__(self) -> "Cache":
         """Shares the layers, as a `DynamicCache`'s shallow copy does."""

@@ -4,6 +4,8 @@ It must not tell a model from itself in another dtype, place, attention implemen
 transformers. So only what both sides have is compared.
 """
 
+import ctypes
+import json
 import math
 import re
 from collections.abc import Iterator
@@ -21,14 +23,17 @@ Identity: TypeAlias = dict[str, Any]
 
 # These settings of loading, training, outputs and generation leave the keys and values as they are.
 _INCIDENTAL = re.compile(
-    r"^_|^init|_init|^output_|^use_.*kernels?$|^is_(encoder_)?decoder$|_token(_ids?|_index)?$|_tokens$|_plan$"
+    r"^_|^init|_init|^output_|^use_.*kernels?$|^is_(encoder_)?decoder$|_tokens$|_plan$"
+    r"|(?<!_per)_token(_ids?|_index)?$|(?<!original_)max_position"
     r"|dtype|version|architectures|auto_map|name_or_path|quantization|implementation|tokenizer|torchscript|cache$"
     r"|dropout|pdrop|layerdrop|checkpointing|loss|label|problem_type|task|summary|classifier|pretraining_tp"
-    r"|return_dict|chunk_size_feed_forward|logits_to_keep|vocab_size|tie_|max_position"
-    r"|^(max|min)_length|num_beams|_penalty|early_stopping|no_repeat|do_sample|^top_[kp]|^temperature"
+    r"|return_dict|chunk_size_feed_forward|logits_to_keep|vocab_size|tie_"
+    r"|^(max|min)_length|num_beams|_penalty|early_stopping|no_repeat|do_sample|^top_[kp]$|^temperature"
     r"|^mask_(time|feature)|spec_augment|mambapy|associative_scan|mem_eff"
 )
 _SCALED_BY_LENGTH = ("dynamic", "longrope", "yarn")
+# peft's names. It wraps a layer, and keeps that as `base_layer`.
+_ADAPTER = re.compile(r"\.(lora|ia3)_")
 _SAMPLES = 8
 # Weights may differ by twice the rounding of bf16, or by the step of f16's subnormals.
 _TOLERANCE = {"rel_tol": 2**-7, "abs_tol": 2**-23}
@@ -68,24 +73,30 @@ def _is_plain(value: object) -> bool:
 
 
 def of_model(model: PreTrainedModel) -> Identity:
-    """Adds samples from the diagonals of the matrices in the first, middle and last layers."""
-    identity = of_config(model.config)
+    """Adds samples of the embeddings, and of each vector and matrix in the layers."""
+    identity, decoder = of_config(model.config), model.get_decoder()  # type: ignore[no-untyped-call]
     count = getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", None)
-    stacks = (x for x in model.get_decoder().modules() if isinstance(x, nn.ModuleList) and len(x) == count)  # type: ignore[no-untyped-call]
-    if layers := next(stacks, None):
-        for index in sorted({0, len(layers) // 2, len(layers) - 1}):
-            for name, weight in layers[index].named_parameters():
-                # The first expert stands for all those of a mixture.
-                if _is_plain_matrix(weight) and not re.search(r"experts\.[1-9]", name):
-                    diagonal = weight.detach().diagonal()
-                    samples = diagonal[:: max(len(diagonal) // _SAMPLES, 1)].tolist()[:_SAMPLES]
-                    identity["weights"][f"{index}.{name}{list(weight.shape)}"] = samples
+    stacks = (x for x in decoder.modules() if isinstance(x, nn.ModuleList) and len(x) == count)
+    for name, weight in next(stacks, nn.ModuleList()).named_parameters():
+        # The first expert stands for all those of a mixture.
+        if _is_plain_weight(weight) and not re.search(r"experts\.[1-9]", name):
+            identity["weights"][f"{name.replace('.base_layer', '')}{list(weight.shape)}"] = _samples(weight)
+    table = next((x.weight for x in decoder.modules() if isinstance(x, nn.Embedding)), None)
+    if table is not None and _is_plain_weight(table):
+        # A vocabulary may grow, and its first rows stay.
+        identity["weights"][f"embeddings[{table.shape[1]}]"] = _samples(table[:_SAMPLES])
     return identity
 
 
-def _is_plain_matrix(weight: torch.Tensor) -> bool:
-    is_plain = type(weight) is nn.Parameter and weight.dim() == 2 and not weight.is_meta
+def _is_plain_weight(weight: torch.Tensor) -> bool:
+    is_plain = type(weight) is nn.Parameter and weight.dim() in (1, 2) and not weight.is_meta
     return is_plain and weight.is_floating_point() and weight.dtype.itemsize > 1
+
+
+def _samples(weight: torch.Tensor) -> list[float]:
+    """Along a vector, or a matrix's diagonal."""
+    line = weight.detach().diagonal() if weight.dim() == 2 else weight.detach()
+    return line[:: max(len(line) // _SAMPLES, 1)].tolist()[:_SAMPLES]
 
 
 def difference(saved: Identity, given: Identity) -> str | None:
@@ -96,11 +107,21 @@ def difference(saved: Identity, given: Identity) -> str | None:
         other = given["settings"].get(name, own)
         if own != other and not (None in (own, other) and DERIVED_SETTINGS.search(name)):
             return f"its model has {own!r:.100} as {name}, and this one {other!r:.100}"
+    adapter = min(filter(_ADAPTER.search, saved["weights"].keys() ^ given["weights"].keys()), default=None)
+    if adapter and saved["weights"] and given["weights"]:
+        return f"only one of the two has the adapter in layer {adapter.partition('[')[0]}"
     for name, own in saved["weights"].items():
         pairs = zip(own, given["weights"].get(name, own), strict=False)
         if not all(math.isclose(*pair, **_TOLERANCE) or not math.isfinite(sum(pair)) for pair in pairs):
             return f"its model has other weights in layer {name.partition('[')[0]}"
     return None
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def difference_when_compiled(saved: str, model_id: int) -> str | None:
+    """A compiler runs this once for each identity and model. torch 2.6 can hand it only the model's `id`."""
+    # The model is running, so its address is still valid.
+    return difference(json.loads(saved), of_model(ctypes.cast(model_id, ctypes.py_object).value))
 
 
 def check(identity: Any) -> None:

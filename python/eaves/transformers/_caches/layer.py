@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from eaves._torch.versions import is_jit_tracing
 from eaves.transformers._caches import formats
 from eaves.transformers._caches.cropping import cropped_copy
 from eaves.transformers._caches.formats import Format
@@ -143,7 +144,7 @@ class Layer(DynamicLayer):  # type: ignore[no-untyped-call]
     def _append_in_format(
         self, format: Format, keys: Tensor, values: Tensor, traced: bool
     ) -> tuple[Tensor, Tensor]:
-        if traced and (type(keys) is not Tensor or torch._C._is_tracing()):
+        if traced and (type(keys) is not Tensor or is_jit_tracing()):
             raise ValueError("a cache with a dtype cannot be exported or traced: it is not made of tensors")
         storage = self.settle()
         pages = stored_in(format, keys, values, after=storage if isinstance(storage, Pages) else None)
@@ -172,7 +173,14 @@ class Layer(DynamicLayer):  # type: ignore[no-untyped-call]
     def crop(self, tokens_to_remove: int) -> None:
         length = self.get_seq_length()
         if (kept := length_after_crop(length, tokens_to_remove)) != length:
+            before = self.storage
             self.settle().crop(kept)
+            self._keep_copies(before, slice(kept))
+
+    def _keep_copies(self, before: Pages | Tensors, rows: slice) -> None:
+        """After a crop, other code may go on writing to its copies, as to a `DynamicLayer`'s states."""
+        if isinstance(before, Copies) and not before.is_assigned and isinstance(self.storage, Pages):
+            self.storage = before.narrowed(self.storage, rows)
 
     def batch_select_indices(self, indices: Tensor) -> None:
         self.settle().select(indices)
@@ -218,11 +226,14 @@ class WindowLayer(Layer, DynamicSlidingWindowLayer):  # type: ignore[no-untyped-
             self._cropped_indices(pages, tokens_to_remove)
 
     def crop(self, tokens_to_remove: int) -> None:
+        before = self.storage
         if isinstance(pages := self.settle(), Pages):
             stock = self._cropped_indices(pages, tokens_to_remove)
             kept = stock.keys.flatten().tolist()
-            pages.crop(kept[-1] + 1 if kept else 0)
+            end = kept[-1] + 1 if kept else 0
+            pages.crop(end)
             self.storage, self.cumulative_length = pages.last(len(kept)), stock.cumulative_length
+            self._keep_copies(before, slice(end - len(kept), end))
 
 
 def new_layer(format: Format | None, window: int | None, seen: int) -> Any:

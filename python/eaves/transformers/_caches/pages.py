@@ -270,6 +270,12 @@ class Copies(Tensors):
     def assign(self, which: int, states: Tensor | None) -> None:
         self.states[which], self.is_assigned = states, True
 
+    def narrowed(self, pages: Pages, rows: slice) -> "Copies":
+        """Views of these rows, which are all that `pages` now hold."""
+        narrow = Copies(self._format, None)
+        narrow.states, narrow._pages = [x if x is None else x[..., rows, :] for x in self.states], pages
+        return narrow
+
     def stored(self) -> Pages | None:
         """Pages that hold what the tensors hold now, or None if either tensor is missing."""
         (keys, values), pages = self.states, self._pages
