@@ -1,6 +1,6 @@
 """`attn_implementation="eaves"` against eager attention, on tiny random models."""
 
-import importlib
+import runpy
 
 import pytest
 import torch
@@ -291,4 +291,4 @@ def test_whisper_returns_to_eaves_after_word_timestamps(calls):
 def test_an_older_transformers_is_refused_by_name(version, monkeypatch):
     monkeypatch.setattr("transformers.__version__", version)
     with pytest.raises(ImportError, match=f"needs transformers 5.4.0 or later, but {version} is"):
-        importlib.reload(eaves.transformers)
+        runpy.run_path(eaves.transformers._versions.__file__)

@@ -109,13 +109,12 @@ impl<'p> Probe<'p> {
 }
 
 fn probed<'py>(
-    given: [&Object<'py>; 3],
+    given @ [q, k, v]: [&Object<'py>; 3],
     options: &Bound<'py, PyDict>,
     gradients: Option<[Object<'py>; 3]>,
     probe: Probe<'_>,
 ) -> PyResult<Object<'py>> {
-    let (Inputs { q, k, v }, settings) =
-        (Inputs::borrow(given[0], given[1], given[2])?, Settings::read(options)?);
+    let (Inputs { q, k, v }, settings) = (Inputs::borrow(q, k, v)?, Settings::read(options)?);
     let (queries, stored_keys, values) = (q.view()?, k.view()?, v.view()?);
     let mut result = settings.with_options(|options| {
         let options = probe.attach(options);

@@ -62,7 +62,7 @@ class Editor:
         old.name, new.name = next(self._names), old.name
         self._successors[old] = new
 
-    def sweep(self, shapes: Mapping[ir.Value, Term]) -> None:
+    def remove_unused(self, shapes: Mapping[ir.Value, Term]) -> None:
         """`shapes` has terms for values that need not be computed just to be measured."""
         for node in reversed(list(self._model.graph.all_nodes())):
             if not any(out.is_graph_output() or readers(out) for out in node.outputs):

@@ -26,7 +26,7 @@ def rewrite(model: ir.Model, threads: int = 0, refusals: Mapping[str, str] = {})
     TopologicalSortPass()(model)
     with _inferred_shapes(model):
         editor = Editor(model, threads)
-        editor.sweep({})  # A node whose result is unused must not count as a reader.
+        editor.remove_unused({})  # A node whose result is unused must not count as a reader.
         lifter = Lifter(Facts(model))
         for node in [node for node in model.graph.all_nodes() if _is_candidate(node)]:
             try:
@@ -36,7 +36,7 @@ def rewrite(model: ir.Model, threads: int = 0, refusals: Mapping[str, str] = {})
                 outcome.served += 1
             except Declined as why:
                 outcome.left.setdefault(str(why), []).append(node.name or node.outputs[0].name or "")
-        editor.sweep(lifter.shapes)
+        editor.remove_unused(lifter.shapes)
     return outcome
 
 

@@ -25,9 +25,8 @@ _stock_open: Callable[..., None] = getattr(onnxruntime.InferenceSession, OPEN)
 _ON_CPU = ("CPUExecutionProvider", "AzureExecutionProvider")
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _OLD = "ONNX Runtime before 1.28 gives its operator another meaning"
-_REFUSALS = dict.fromkeys(("Attention", "com.microsoft.GroupQueryAttention"), _OLD)
-if tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 28):
-    _REFUSALS = {}
+_IS_OLD = tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 28)
+_REFUSALS = dict.fromkeys(("Attention", "com.microsoft.GroupQueryAttention") if _IS_OLD else (), _OLD)
 
 
 class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]

@@ -4,19 +4,8 @@
 `_attention`, `_layers` and `_caches`.
 """
 
-# ruff: noqa: E402
-
-import transformers
-from packaging.version import Version
-
-_OLDEST = "5.4.0"
-# Before the other imports, which an older release would fail with no word of why.
-if Version(transformers.__version__) < Version(_OLDEST):
-    raise ImportError(
-        f"eaves.transformers needs transformers {_OLDEST} or later, "
-        f"but {transformers.__version__} is installed"
-    )
-
+from eaves._core.pickles import publish as _publish
+from eaves.transformers import _versions  # noqa: F401  It refuses an old release before others import it.
 from eaves.transformers._caches import migration as _migration
 from eaves.transformers._caches.cache import Cache
 from eaves.transformers._patches import register, unregister
@@ -24,6 +13,5 @@ from eaves.transformers._report import report
 
 __all__ = ["Cache", "register", "report", "unregister"]
 
-for _name in __all__:
-    globals()[_name].__module__ = __name__  # Pickles hold this name, so it must outlast the layout.
+_publish(globals())
 _migration.provide_old_names(Cache)

@@ -5,9 +5,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from eaves._torch.versions import make_wrapper_subclass
+from eaves._torch import versions
 
 _Self = TypeVar("_Self", bound="Deferred")
 
@@ -24,7 +23,7 @@ outside_graph: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compil
 
 def is_traced() -> bool:
     """Whether a compiler is recording the model, in which case only ordinary tensors will do."""
-    return torch.compiler.is_compiling() or torch._C._is_tracing()
+    return torch.compiler.is_compiling() or versions.is_jit_tracing()
 
 
 class Deferred(Tensor):
@@ -36,7 +35,7 @@ class Deferred(Tensor):
 
     @classmethod
     def shaped(cls: type[_Self], shape: Sequence[int], dtype: torch.dtype) -> _Self:
-        made: _Self = make_wrapper_subclass(cls, shape, dtype=dtype, device=CPU)
+        made: _Self = versions.make_wrapper_subclass(cls, shape, dtype=dtype, device=CPU)
         return made
 
     def dense(self) -> Tensor:
@@ -49,7 +48,7 @@ class Deferred(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if func in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with versions.disable_subclass_functions():
                 return func(*args, **kwargs)
         if func in _COPY_ONLY_IF_NEEDED and isinstance(args[0], Deferred):
             probe = torch.empty(0, 0, 0, 0, dtype=args[0].dtype)
@@ -65,5 +64,5 @@ class Deferred(Tensor):
 
 
 def _call_on_dense(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    args, kwargs = tree_map_only(Deferred, lambda tensor: tensor.dense(), (args, kwargs))
+    args, kwargs = versions.tree_map_only(Deferred, lambda tensor: tensor.dense(), (args, kwargs))
     return func(*args, **kwargs)

@@ -7,10 +7,16 @@ from typing import Any
 import torch
 import transformers
 from packaging.version import Version
-from transformers import DynamicCache, cache_utils, masking_utils
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 RELEASE = Version(transformers.__version__).release[:2]
+# Before the other imports, which an older release would fail with no word of why.
+if RELEASE < (5, 4):
+    raise ImportError(
+        f"eaves.transformers needs transformers 5.4.0 or later, but {transformers.__version__} is installed"
+    )
+
+from transformers import DynamicCache, cache_utils, masking_utils  # noqa: E402
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer  # noqa: E402
 
 CACHE_KEYWORD = "cache" if RELEASE >= (5, 24) else "past_key_values"
 """The name under which `forward` and `generate` take a cache."""

@@ -23,8 +23,9 @@ pub struct Context<'a> {
     api: Api,
     raw: *mut OrtKernelContext,
     inputs: Vec<Tensor>,
-    /// Whether the elements of the first input have been lent, and whether those of the output have.
-    lent: [AtomicBool; 2],
+    /// Whether their elements have been lent.
+    first_input_lent: AtomicBool,
+    output_lent: AtomicBool,
     threads: usize,
     run: PhantomData<&'a ()>,
 }
@@ -108,7 +109,8 @@ impl<'a> Context<'a> {
             let input = |index| Tensor::new(api, get!(api, KernelContext_GetInput(raw, index), ptr::null())?);
             (0..get!(api, KernelContext_GetInputCount(raw), 0)?).map(input).collect::<Result<_>>()?
         };
-        Ok(Self { api, raw, inputs, lent: Default::default(), threads, run: PhantomData })
+        let (first_input_lent, output_lent) = Default::default();
+        Ok(Self { api, raw, inputs, first_input_lent, output_lent, threads, run: PhantomData })
     }
 
     /// Weights that are mapped from a file can lie at any address, and are then copied.
@@ -126,8 +128,8 @@ impl<'a> Context<'a> {
 
     /// If the first is a cache, zeros stand in for its elements.
     pub fn inputs(&self, first_is_cache: bool) -> Result<Vec<Array<'a>>> {
-        ensure!(!self.lent[1].load(Relaxed), "the inputs are read after the output is made");
-        self.lent[0].fetch_or(!first_is_cache, Relaxed);
+        ensure!(!self.output_lent.load(Relaxed), "the inputs are read after the output is made");
+        self.first_input_lent.fetch_or(!first_is_cache, Relaxed);
         let array = |(index, tensor): (usize, &Tensor)| {
             if first_is_cache && index == 0 {
                 return Ok(Array::full(Number::Float(0.0), &tensor.shape));
@@ -168,7 +170,7 @@ impl<'a> Context<'a> {
 
     /// The output, and whether it is the first input.
     fn made<T: Element>(&self, shape: &[usize], may_be_first: bool) -> Result<(&'a mut [T], bool)> {
-        ensure!(!self.lent[1].swap(true, Relaxed), "the output is made twice");
+        ensure!(!self.output_lent.swap(true, Relaxed), "the output is made twice");
         let sizes: Vec<i64> = shape.iter().map(|&size| size as i64).collect();
         // SAFETY: the context is valid, and the sizes are as many as is said.
         let out = unsafe {
@@ -183,7 +185,7 @@ impl<'a> Context<'a> {
         };
         let is_first =
             self.inputs.first().is_some_and(|first| (first.data, &first.shape) == (out.data, &out.shape));
-        let is_same = may_be_first && is_first && !self.lent[0].load(Relaxed);
+        let is_same = may_be_first && is_first && !self.first_input_lent.load(Relaxed);
         ensure!(
             !self.inputs.iter().skip(is_same.into()).any(|input| input.overlaps(&out)),
             "the output overlaps an input"

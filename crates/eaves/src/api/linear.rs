@@ -116,9 +116,9 @@ pub fn gated_delta_rule(
 ) -> Result<()> {
     let (spec, initial) = (&inputs.spec()?, inputs.initial.apart());
     spec.check_results(out.view().form(), [Some(state.view().form()), initial.map(View::form)])?;
-    let names = ["q", "k", "v", "g", "beta", "the initial state"];
-    let named: [_; 6] =
-        std::array::from_fn(|at| inputs.arrays.get(at).copied().or(initial).map(|view| (names[at], view)));
+    let [q, k, v, g, beta] = inputs.arrays.map(Some);
+    let named = [("q", q), ("k", k), ("v", v), ("g", g), ("beta", beta), ("the initial state", initial)]
+        .map(|(name, view)| Some((name, view?)));
     check_apart(&[Some(("out", out.view())), Some(("state", state.view()))], &named)?;
     let (isa, team) = (options.chosen_backend()?.isa()?, options.team()?);
     if state.view().is_empty() {

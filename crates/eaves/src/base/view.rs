@@ -26,8 +26,7 @@ pub struct View<'a> {
     dtype: DType,
     shape: Shape,
     strides: Strides,
-    /// The ends of [`bytes`](Self::bytes).
-    reached: (usize, usize),
+    bytes: Range<usize>,
     borrow: PhantomData<&'a [u8]>,
 }
 
@@ -79,13 +78,13 @@ impl<'a> View<'a> {
         ensure!(count.is_some(), Value, "shape {shape:?} has more elements than an isize can count");
         let empty = shape.contains(&0);
         // A stride that is never stepped may hold anything, so it must not reach later arithmetic.
-        let (given, reached) = (Strides::from_slice(strides), (0, 0));
+        let given = Strides::from_slice(strides);
         let mut view = Self {
             origin,
             dtype,
             shape: Shape::from_slice(shape),
             strides: given,
-            reached,
+            bytes: 0..0,
             borrow: PhantomData,
         };
         view.strides
@@ -104,7 +103,7 @@ impl<'a> View<'a> {
             let span = view.span().ok_or_else(|| {
                 error!(Value, "strides {strides:?} of a {shape:?} array overflow an address")
             })?;
-            view.reached = (span.start, span.end);
+            view.bytes = span;
         }
         Ok(view)
     }
@@ -177,13 +176,13 @@ impl<'a> View<'a> {
         (self.is_empty() || axes.all(|(&size, (own, dense))| size == 1 || own == dense)).then(|| Self {
             shape: Shape::from_elem(self.shape.iter().product(), 1),
             strides: Strides::from_elem(1, 1),
-            ..*self
+            ..self.clone()
         })
     }
 
     /// The addresses from the lowest element to the end of the highest.
     pub(crate) fn bytes(&self) -> Range<usize> {
-        self.reached.0..self.reached.1
+        self.bytes.clone()
     }
 
     fn span(&self) -> Option<Range<usize>> {

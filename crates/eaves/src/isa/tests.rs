@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 
 use super::{Isa, Kernel, Microkernels, Packing, Product, available_kernels, backends, detect};
-use crate::base::block::{BlockFormat, FIFTH_BIT, Layout, with_block_format};
+use crate::base::block::{BlockFormat, BlockLayout, FIFTH_BIT, with_block_format};
 use crate::base::{DType, Element, F8E4M3, F8E5M2, Matrix, Real, Rows, Tensor, TensorMut, View, ViewMut};
 use crate::micro::*;
 
@@ -261,7 +261,7 @@ fn check_gemv<T: Real, E: Element>(isa: &Isa<T>, kind: &Kernel, stored: &[E], va
     }
 }
 
-fn largest_level(layout: &Layout) -> f64 {
+fn largest_level(layout: &BlockLayout) -> f64 {
     let Some(levels) = &layout.nibbles else { return 127.0 };
     let highest = levels.all[15] + if layout.fifth_bits.is_some() { FIFTH_BIT } else { 0 };
     f64::from(highest.max(-levels.all[0]))

@@ -66,15 +66,16 @@ impl Blocks<'_> {
         keys: &Range<usize>,
         visit: &mut dyn FnMut([Range<usize>; 2], BlockState),
     ) {
-        let mut first = 0;
+        let ([height, width], mut first) = (self.size, 0);
         while let Some(&(head, query)) = rows.get(first) {
-            let (row, rest) = (query / self.size[0], &rows[first..]);
-            let queries = row * self.size[0]..(row * self.size[0]).saturating_add(self.size[0]);
-            let alike =
-                |own: &&(usize, usize)| queries.contains(&own.1) && (own.0 == head || !self.differs_by_head);
+            let (row, rest) = (query / height, &rows[first..]);
+            let queries = row * height..(row * height).saturating_add(height);
+            let alike = |&&(own_head, own_query): &&(usize, usize)| {
+                queries.contains(&own_query) && (own_head == head || !self.differs_by_head)
+            };
             let run = first..first + rest.iter().take_while(alike).count();
-            for part in cut(keys.clone(), self.size[1].min(keys.end)) {
-                let state = self.state(head, row, part.start / self.size[1]).unwrap_or(BlockState::Hidden);
+            for part in cut(keys.clone(), width.min(keys.end)) {
+                let state = self.state(head, row, part.start / width).unwrap_or(BlockState::Hidden);
                 visit([run.clone(), part.start - keys.start..part.end - keys.start], state);
             }
             first = run.end;

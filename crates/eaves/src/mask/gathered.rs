@@ -83,7 +83,8 @@ impl Gathered {
         team: Team<'_>,
     ) -> Result<Option<Self>> {
         let (own, longest) = (mask.item(item), lists.iter().map(Vec::len).max().unwrap_or(0));
-        if longest == 0 || longest > tiles(mask, &own)[0] * KEY_TILE / ONE_IN {
+        let [visible, _] = tiles(mask, &own);
+        if longest == 0 || longest > visible * KEY_TILE / ONE_IN {
             return Ok(None);
         }
         let is_plain = mask.spec.queries == 1 && !mask.differs_by_head() && own.dense.bias.is_none();
@@ -132,7 +133,10 @@ fn distinct_queries(mask: Mask<'_>) -> usize {
 /// The [visible and the crowded](ItemMask::visible_and_crowded) tiles of an average group.
 fn tiles(mask: Mask<'_>, own: &ItemMask<'_>) -> [usize; 2] {
     let each = groups(mask).map(|queries| own.visible_and_crowded(&queries));
-    each.fold([0; 2], |sums, own| [sums[0] + own[0], sums[1] + own[1]]).map(|sum| sum / groups(mask).len())
+    each.fold([0; 2], |[visible, crowded], [more_visible, more_crowded]| {
+        [visible + more_visible, crowded + more_crowded]
+    })
+    .map(|sum| sum / groups(mask).len())
 }
 
 /// The index of each bit that is set, counted from `first`.

@@ -119,20 +119,21 @@ impl<'a> ItemMask<'a> {
     /// What lies beyond the band has no say, so neither has the padding of a batch.
     pub(super) fn visible_and_crowded(&self, queries: &Queries) -> [usize; 2] {
         let reach = self.band.reach(queries.indices());
-        let (whole, mut counts) =
-            (reach.start.next_multiple_of(KEY_TILE)..reach.end / KEY_TILE * KEY_TILE, [0; 2]);
+        let whole = reach.start.next_multiple_of(KEY_TILE)..reach.end / KEY_TILE * KEY_TILE;
+        let (mut all_visible, mut all_crowded) = (0, 0);
         for keys in cut(whole, GRANULES * KEY_TILE) {
             let tiles = !0 >> (GRANULES - keys.len() / KEY_TILE) << (keys.start / KEY_TILE % GRANULES);
             let (first, mut visible, mut crowded): (_, u128, u128) = (keys.start, tiles, tiles);
             for summary in self.summaries().filter(|summary| 1 << summary.shape.shift == KEY_TILE) {
                 let [heads, rows] = summary.distinct(queries.heads(), queries.indices());
                 let all = heads.flat_map(|head| rows.clone().map(move |row| summary.at(head, row, first)));
-                let any = all.fold([0; 2], |any, row| [any[0] | row.visible, any[1] | row.crowded]);
-                (visible, crowded) = (visible & any[0], crowded & any[1]);
+                visible &= all.clone().fold(0, |any, row| any | row.visible);
+                crowded &= all.fold(0, |any, row| any | row.crowded);
             }
-            counts = [counts[0] + visible.count_ones() as usize, counts[1] + crowded.count_ones() as usize];
+            all_visible += visible.count_ones() as usize;
+            all_crowded += crowded.count_ones() as usize;
         }
-        counts
+        [all_visible, all_crowded]
     }
 
     /// False only if none of these heads' queries sees any of the keys. It stops at the first row that may.

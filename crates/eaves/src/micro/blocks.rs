@@ -1,4 +1,4 @@
-//! Converting rows of blocks to and from floats, in any [`Layout`](crate::base::block::Layout).
+//! Converting rows of blocks to and from floats, in any [`BlockLayout`](crate::base::block::BlockLayout).
 
 use crate::base::block::{BLOCK, BlockFormat, FIFTH_BIT, with_block_format};
 use crate::base::{Real, Rows, fault};

@@ -63,7 +63,7 @@ impl Schedule {
                 (rows + keys) * (k.row_bytes(spec.k.width) + v.row_bytes(spec.v.width)) as f64 + terms;
             [kv_group.work / kv_group.kv_heads as f64, bytes].map(|each| each * count as f64)
         };
-        let (mut totals, limit) = ([0.0; 2], task_limit(spec, geometry));
+        let ([mut all_work, mut all_bytes], limit) = ([0.0; 2], task_limit(spec, geometry));
         let start = |schedule: &mut Self, [work, bytes]: [f64; 2], alike: usize| {
             let threads = threads.min(threads_worth_waking(work));
             (schedule.work, schedule.prefetches) = (work, bytes > (threads * L2_BYTES) as f64);
@@ -74,11 +74,11 @@ impl Schedule {
         };
         if !kv_groups.are_alike() {
             kv_groups.visit(&mut |kv_group, items, groups| {
-                let own = size(kv_group, items.len() * groups.len());
-                totals = [totals[0] + own[0], totals[1] + own[1]];
+                let [work, bytes] = size(kv_group, items.len() * groups.len());
+                (all_work, all_bytes) = (all_work + work, all_bytes + bytes);
                 Ok(())
             })?;
-            let (budget, _) = start(&mut schedule, totals, 1)?;
+            let (budget, _) = start(&mut schedule, [all_work, all_bytes], 1)?;
             let mut cutter = Cutter { schedule: &mut schedule, budget, lanes: geometry.lanes };
             kv_groups.visit(&mut |kv_group, items, groups| cutter.cut_all(kv_group, items, groups, 1))?;
             schedule.end_runs();

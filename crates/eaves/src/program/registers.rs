@@ -29,18 +29,18 @@ pub(super) enum Class {
 pub(super) enum Heads {
     /// One, with its queries in the lanes.
     One,
-    /// A few take turns in the lanes.
-    InTurn,
+    /// A few are interleaved in the lanes.
+    Interleaved,
     Any,
 }
 
 impl Heads {
-    pub const ALL: [Self; 3] = [Self::One, Self::InTurn, Self::Any];
+    pub const ALL: [Self; 3] = [Self::One, Self::Interleaved, Self::Any];
 
     pub fn of(tile: &TileIndices<'_>) -> Self {
         match (tile.strides[0], tile.group) {
             (1, 1) => Self::One,
-            (1, ..=MOST_DIAGONAL_HEADS) => Self::InTurn,
+            (1, ..=MOST_DIAGONAL_HEADS) => Self::Interleaved,
             _ => Self::Any,
         }
     }

@@ -13,7 +13,7 @@ pub struct TileIndices<'a> {
     pub(crate) rows: &'a [(usize, usize)],
     pub(crate) keys: Range<usize>,
     pub(crate) strides: [usize; 2],
-    /// How many heads take turns in the rows.
+    /// How many heads are interleaved in the rows.
     pub(crate) group: usize,
     /// One bit for each of the keys that a row sees. It is slow.
     pub(crate) seen: &'a dyn Fn(usize) -> u128,

@@ -17,6 +17,7 @@ from eaves import _native
 from eaves.transformers._deferred import is_traced
 from eaves.transformers._documents import Packing, require, running
 from eaves.transformers._models import is_chosen, names_used_by
+from eaves.transformers._versions import is_recording_past
 
 RULES = (
     "torch_chunk_gated_delta_rule",
@@ -76,7 +77,7 @@ def obstacle_to_packing(layer: torch.nn.Module, arguments: dict[str, Any], packi
     if len(packing.begins) > 1 or packing.cached:
         return "takes packed documents only in a prompt of one row"
     layers = (each for value in arguments.values() for each in getattr(value, "layers", ()))
-    return "is recording its past" if any(getattr(x, "record_past", False) for x in layers) else None
+    return "is recording its past" if any(map(is_recording_past, layers)) else None
 
 
 def obstacle_to_steps(model: torch.nn.Module, packing: Packing) -> str | None:

@@ -1,7 +1,7 @@
 use std::mem::offset_of;
 
 use super::rounding::{f16_bytes, nibbles, peak};
-use super::{BLOCK, BlockFormat, Layout};
+use super::{BLOCK, BlockFormat, BlockLayout};
 use crate::base::scalar::Levels;
 
 const LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
@@ -21,7 +21,7 @@ pub struct IQ4_NL {
 
 impl BlockFormat for IQ4_NL {
     const NAME: &str = "iq4_nl";
-    const LAYOUT: Layout = Layout {
+    const LAYOUT: BlockLayout = BlockLayout {
         minimum: None,
         fifth_bits: None,
         codes: offset_of!(Self, codes),

@@ -1,6 +1,6 @@
 //! Block formats, byte for byte as ggml stores them: each 32 numbers are small integers that share an f16 scale.
 //!
-//! A format is one file, which says where its fields lie and how it quantises. The microkernels unpack any [`Layout`],
+//! A format is one file, which says where its fields lie and how it quantises. The microkernels unpack any [`BlockLayout`],
 //! and [`with_block_format`] is the one place that finds a format by its [`DType`].
 
 mod iq4_nl;
@@ -28,7 +28,7 @@ pub(crate) const BLOCK: usize = 32;
 
 /// Where a block's fields lie, in bytes from its start. The f16 scale always comes first, and a number is
 /// `scale * level + minimum`.
-pub(crate) struct Layout {
+pub(crate) struct BlockLayout {
     /// An f16 that is added to each number.
     pub minimum: Option<usize>,
     /// A little-endian u32, whose bit `i` adds [`FIFTH_BIT`] to the level of number `i`.
@@ -45,7 +45,7 @@ pub(crate) const FIFTH_BIT: i8 = 16;
 pub(crate) trait BlockFormat: Element {
     /// ggml's name for it.
     const NAME: &str;
-    const LAYOUT: Layout;
+    const LAYOUT: BlockLayout;
     /// Magnitudes up to this many times the largest f16 are stored as finite numbers.
     const RANGE: f64;
 
@@ -111,7 +111,7 @@ macro_rules! define_formats {
 
 with_all_formats! { define_formats! {} }
 
-impl Layout {
+impl BlockLayout {
     /// Whether each field lies within a block of this size. The microkernels rely on that.
     const fn fills(&self, size: usize) -> bool {
         let is_before_codes = match (self.minimum, self.fifth_bits) {

@@ -1,7 +1,7 @@
 use std::mem::offset_of;
 
 use super::rounding::{around_zero, nibbles};
-use super::{BLOCK, BlockFormat, Layout};
+use super::{BLOCK, BlockFormat, BlockLayout};
 use crate::base::scalar::Levels;
 
 /// 32 numbers as ggml's `q4_0`: each is `scale * (code - 8)`.
@@ -16,7 +16,7 @@ pub struct Q4_0 {
 
 impl BlockFormat for Q4_0 {
     const NAME: &str = "q4_0";
-    const LAYOUT: Layout = Layout {
+    const LAYOUT: BlockLayout = BlockLayout {
         minimum: None,
         fifth_bits: None,
         codes: offset_of!(Self, codes),

@@ -1,7 +1,7 @@
 use std::mem::offset_of;
 
 use super::rounding::{from_minimum, nibbles};
-use super::{BLOCK, BlockFormat, Layout};
+use super::{BLOCK, BlockFormat, BlockLayout};
 use crate::base::scalar::Levels;
 
 /// 32 numbers as ggml's `q4_1`: each is `scale * code + minimum`.
@@ -18,7 +18,7 @@ pub struct Q4_1 {
 
 impl BlockFormat for Q4_1 {
     const NAME: &str = "q4_1";
-    const LAYOUT: Layout = Layout {
+    const LAYOUT: BlockLayout = BlockLayout {
         minimum: Some(offset_of!(Self, minimum)),
         fifth_bits: None,
         codes: offset_of!(Self, codes),

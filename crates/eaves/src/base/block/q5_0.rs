@@ -1,7 +1,7 @@
 use std::mem::offset_of;
 
 use super::rounding::{around_zero, fifth_bits, nibbles};
-use super::{BLOCK, BlockFormat, Layout};
+use super::{BLOCK, BlockFormat, BlockLayout};
 use crate::base::scalar::Levels;
 
 /// 32 numbers as ggml's `q5_0`: each is `scale * (code - 16)`.
@@ -18,7 +18,7 @@ pub struct Q5_0 {
 
 impl BlockFormat for Q5_0 {
     const NAME: &str = "q5_0";
-    const LAYOUT: Layout = Layout {
+    const LAYOUT: BlockLayout = BlockLayout {
         minimum: None,
         fifth_bits: Some(offset_of!(Self, fifth_bits)),
         codes: offset_of!(Self, codes),

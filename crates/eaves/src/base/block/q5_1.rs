@@ -1,7 +1,7 @@
 use std::mem::offset_of;
 
 use super::rounding::{fifth_bits, from_minimum, nibbles};
-use super::{BLOCK, BlockFormat, Layout};
+use super::{BLOCK, BlockFormat, BlockLayout};
 use crate::base::scalar::Levels;
 
 /// 32 numbers as ggml's `q5_1`: each is `scale * code + minimum`.
@@ -20,7 +20,7 @@ pub struct Q5_1 {
 
 impl BlockFormat for Q5_1 {
     const NAME: &str = "q5_1";
-    const LAYOUT: Layout = Layout {
+    const LAYOUT: BlockLayout = BlockLayout {
         minimum: Some(offset_of!(Self, minimum)),
         fifth_bits: Some(offset_of!(Self, fifth_bits)),
         codes: offset_of!(Self, codes),

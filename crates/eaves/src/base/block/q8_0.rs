@@ -1,7 +1,7 @@
 use std::mem::offset_of;
 
 use super::rounding::{f16_bytes, inverse, largest_magnitude, truncate};
-use super::{BLOCK, BlockFormat, Layout};
+use super::{BLOCK, BlockFormat, BlockLayout};
 
 /// 32 numbers as ggml's `q8_0`: each is `scale * code`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -15,8 +15,8 @@ pub struct Q8_0 {
 
 impl BlockFormat for Q8_0 {
     const NAME: &str = "q8_0";
-    const LAYOUT: Layout =
-        Layout { minimum: None, fifth_bits: None, codes: offset_of!(Self, codes), nibbles: None };
+    const LAYOUT: BlockLayout =
+        BlockLayout { minimum: None, fifth_bits: None, codes: offset_of!(Self, codes), nibbles: None };
     const RANGE: f64 = 127.0;
 
     /// Scales the largest magnitude to 127, and rounds halves away from zero.

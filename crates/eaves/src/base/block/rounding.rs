@@ -74,7 +74,7 @@ pub(super) fn from_minimum(values: &[f32; BLOCK], last: u8) -> ([u8; 2], [u8; 2]
     (f16_bytes(scale), f16_bytes(least), codes)
 }
 
-/// The low four bits of each code, as [`Layout::nibbles`](super::Layout::nibbles) has them.
+/// The low four bits of each code, as [`BlockLayout::nibbles`](super::BlockLayout::nibbles) has them.
 #[inline(always)]
 pub(super) fn nibbles(codes: &Codes) -> [u8; BLOCK / 2] {
     let mut bytes = [0; BLOCK / 2];

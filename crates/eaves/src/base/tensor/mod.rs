@@ -55,12 +55,12 @@ pub(crate) struct Tensor<'a> {
 }
 
 impl<'a> Tensor<'a> {
-    /// Broadcasts `view` to `batch + last`, which the caller has checked it allows. With `columns` false, the
-    /// view lacks the last axis. `last` is in the layout's own order.
+    /// Broadcasts `view` to `batch` and three more axes, which the caller has checked it allows. With `columns` false, the
+    /// view lacks the last axis. The three are in the layout's own order.
     pub fn new(
         view: &View<'a>,
         batch: &[usize],
-        last: [usize; 3],
+        [outer, inner, width]: [usize; 3],
         layout: Layout<'a>,
         columns: bool,
     ) -> Self {
@@ -72,8 +72,8 @@ impl<'a> Tensor<'a> {
                 Axis { size, stride: stride * view.dtype().size() as isize }
             }
         };
-        let columns = if columns { take(last[2]) } else { Axis { size: last[2], stride: 0 } };
-        let (inner, outer) = (take(last[1]), take(last[0]));
+        let columns = if columns { take(width) } else { Axis { size: width, stride: 0 } };
+        let (inner, outer) = (take(inner), take(outer));
         let batch = batch.iter().rev().map(|&size| take(size)).collect();
         let (heads, rows) = if matches!(layout, Layout::Batched) { (outer, inner) } else { (inner, outer) };
         let whole =

@@ -158,7 +158,8 @@ impl<T: Real> Qk<T> for Gemv {
         ahead: &mut Lookahead<'_>,
     ) {
         let (context, width, first) = (packer.context, scores.width, k.own(&scores.keys).start);
-        let keys = self.staged(context, k.data, k.layout[0], k.layout[1]);
+        let [count, columns, _] = k.layout;
+        let keys = self.staged(context, k.data, count, columns);
         let queries = PackedQueries { data: q.data, factors: &q.scales[..q.rows] };
         let (by_query, by_key) = packer.buffer.split_at_mut(width * DECODE_TILE);
         by_query[q.rows * DECODE_TILE..].fill(T::ZERO);

@@ -96,7 +96,8 @@ impl<'s, T: Real> Panel<'s, T> {
 
     /// The same lines of pairs, with their padding, from a copy whose columns are dense.
     pub(super) fn by_columns(&mut self, context: &Context<'_, T>, lines: Range<usize>) -> Matrix<'_, T> {
-        let ([count, columns, stride], height) = (self.layout, context.padded(self.layout[0]));
+        let [count, columns, stride] = self.layout;
+        let height = context.padded(count);
         let (rows, copy) = self.data.split_at_mut(height * stride);
         if !std::mem::replace(&mut self.has_columns, true) {
             context.routines.transpose(rows, height, stride, copy);

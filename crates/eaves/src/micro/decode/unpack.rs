@@ -1,4 +1,4 @@
-//! The levels of blocks as 16-bit integers, in any [`Layout`](crate::base::block::Layout).
+//! The levels of blocks as 16-bit integers, in any [`BlockLayout`](crate::base::block::BlockLayout).
 
 use crate::base::block::{BlockFormat, FIFTH_BIT};
 use crate::simd::{Integers, Simd};
