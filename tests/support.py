@@ -15,6 +15,7 @@ import reference
 
 # What the oldest torch lacks, and the release that has it.
 _TORCH_SINCE = {
+    "is_exporting": "2.7",
     "refusal of FlexAttention's gradients on a CPU": "2.7",
     "strict export of block masks": "2.7",
     "tags for the compiler's caches": "2.7",

@@ -9,7 +9,7 @@ import eaves
 import eaves.torch
 import variants
 from eaves._torch import operators
-from support import assert_close, leaves, qkv, randn, run_python, torch_math
+from support import assert_close, leaves, needs_torch, qkv, randn, run_python, torch_math
 
 
 def transposed(tensors):
@@ -182,6 +182,22 @@ def test_merge_refuses_lses_that_have_lost_their_sums(low):
             beside_a_visible_part = torch.stack([lses[0], lses[1] * 0])
             assert function(tracked, beside_a_visible_part, None)[0].item() == 5
             assert function(tracked, lses, torch.zeros(1))[0].item() == 0
+
+
+@needs_torch("is_exporting")
+def test_an_exported_merge_holds_only_torchs_operators():
+    class Merging(torch.nn.Module):
+        def forward(self, outs, lses):
+            return merged(outs, lses, None)
+
+    inputs = torch.ones(2, 1, 3, 4), torch.zeros(2, 1, 3)
+    assert "ops.eaves" not in torch.export.export(Merging(), inputs, strict=False).graph_module.code
+
+
+def test_a_differentiated_merge_takes_meta_tensors_and_narrow_lses():
+    outs, lses = torch.ones(2, 1, 3, 4, requires_grad=True), torch.full((2, 1, 3), 20.0)
+    assert merged(outs.to("meta"), lses.to("meta"), None)[0].shape == (1, 3, 4)
+    assert merged(outs, lses.bfloat16(), None)[0].eq(1).all()
 
 
 def test_a_check_among_inductors_threads_raises_and_does_not_abort():

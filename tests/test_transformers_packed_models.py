@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch.nn.functional import pad
-from transformers import AutoModel, AutoModelForSeq2SeqLM
+from transformers import AutoModel, AutoModelForSeq2SeqLM, DynamicCache
 
 import eaves.transformers
 import packed_families
@@ -22,6 +22,7 @@ from tiny_models import (
     enable_checkpointing,
     needs_recent_transformers,
     tiny_config,
+    using,
 )
 
 _SETTINGS = {
@@ -238,3 +239,18 @@ def test_a_compiled_model_that_needs_one_document_at_a_time_refuses_only_them():
         RuntimeError, match=r"compiled Lfm2Model, because layers.0.conv.conv \(Conv1d\) mixes"
     ):
         ours(**inputs)
+
+
+@pytest.mark.parametrize("cached", [4, 5, 6, 9])
+@torch.no_grad()
+def test_a_pass_that_begins_within_an_image_is_one_document(cached):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}
+    models = eager_and_eaves(tiny_config("qwen2_vl_text", rope_parameters=rope), AutoModel)
+    image = [[3, 3 + row, 3 + column] for row in range(3) for column in range(4)]
+    positions = torch.tensor([[0] * 3, [1] * 3, [2] * 3, *image, [7] * 3]).T[:, None]
+    ids, results = torch.arange(3, 19)[None], []
+    for model in models:
+        cache = using(DynamicCache())
+        model(ids[:, :cached], position_ids=positions[..., :cached], **cache)
+        results.append(model(ids[:, cached:], position_ids=positions[..., cached:], **cache)[0])
+    assert_same(*results)

@@ -341,7 +341,7 @@ def test_a_file_knows_its_model(models, implementation, tmp_path):
 
 def with_adapter(model):
     """As peft names its parts."""
-    model.model.layers[1].self_attn.k_proj.lora_A = torch.nn.Linear(4, 4)
+    model.model.layers[1].self_attn.k_proj.lora_A = torch.nn.ModuleDict({"default": torch.nn.Linear(4, 4)})
 
 
 CHANGES = {
@@ -361,17 +361,34 @@ def test_a_file_or_pickle_knows_the_weights_of_each_layer(changed, tmp_path):
     torch.compiler.reset()
     for model in (tuned, torch.compile(tuned, backend="eager")):
         for stored in (Cache.load(tmp_path / "cache"), pickle.loads(pickle.dumps(cache))):
-            with pytest.raises((ValueError, RuntimeError), match=f"not saved from this model.*{changed}"):
+            with pytest.raises(ValueError, match=f"not saved from this model.*{changed}"):
                 logits(model, stored, REST[0])
 
 
-def test_a_compiled_model_takes_its_own_file(models, tmp_path):
-    _, own = models["llama"]
+def test_a_compiled_model_takes_its_own_files_while_its_weights_stay(models, tmp_path):
+    own = copy.deepcopy(models["llama"][1])
     logits(own, cache := Cache(), PROMPT)
-    cache.save(tmp_path / "cache")
     torch.compiler.reset()
-    got = logits(torch.compile(own, backend="eager", fullgraph=True), Cache.load(tmp_path / "cache"), REST[0])
-    torch.testing.assert_close(got, logits(own, cache, REST[0]))
+    model, want = (
+        torch.compile(own, backend="aot_eager", fullgraph=True),
+        logits(own, copy.deepcopy(cache), REST[0]),
+    )
+    # They are more than dynamo would compile a graph for each.
+    for path in (tmp_path / str(number) for number in range(10)):
+        cache.save(path)
+        torch.testing.assert_close(logits(model, Cache.load(path), REST[0]), want)
+    CHANGES["embeddings"](own)
+    with pytest.raises(ValueError, match="not saved from this model"):
+        logits(model, Cache.load(path), REST[0])
+
+
+@pytest.mark.parametrize("off", [{"disable_adapters": True}, {"active_adapters": ["other"]}], ids=str)
+def test_an_adapter_that_is_not_in_use_makes_no_other_model(models, off):
+    own = copy.deepcopy(models["llama"][1])
+    logits(own, cache := Cache(), PROMPT)
+    with_adapter(own)
+    vars(own.model.layers[1].self_attn.k_proj).update(off)
+    assert torch.equal(logits(own, pickle.loads(pickle.dumps(cache)), *REST), logits(own, cache, *REST))
 
 
 @pytest.mark.parametrize(

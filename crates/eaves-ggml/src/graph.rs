@@ -105,10 +105,14 @@ unsafe extern "C" fn enter(_: *mut Tensor, thread: c_int, threads: c_int, job: O
     let &Job { operation, settings, run, .. } = unsafe { &*job.cast::<Job<'_>>() };
     let (thread, threads) = (thread as usize, threads.max(1) as usize);
     let progress = || run.progress.lock().unwrap_or_else(PoisonError::into_inner);
-    // SAFETY: ggml is computing the node, and numbers its threads.
-    if let Operation::Attention(attention) = operation
-        && let Some(short) = unsafe { Short::if_suited(attention, threads.min(settings.threads)) }
-    {
+    let short = match operation {
+        // SAFETY: ggml is computing the node, and numbers its threads.
+        Operation::Attention(attention) => unsafe {
+            Short::if_suited(attention, threads.min(settings.threads))
+        },
+        _ => None,
+    };
+    if let Some(short) = short {
         // SAFETY: as above.
         let outcome = attempt(|| unsafe { short.run(thread, settings) });
         if thread == 0 || outcome.is_err() {

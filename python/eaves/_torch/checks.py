@@ -11,7 +11,7 @@ from eaves._torch.context import is_traced
 
 def require(holds: Tensor, message: str) -> None:
     """Checks values now, or else when the graph runs."""
-    if is_traced(holds):
+    if is_traced(holds) or holds.is_meta:
         require_in_graph(holds, message)
     elif not holds.all():
         raise ValueError(message)
@@ -21,9 +21,11 @@ def require_in_graph(holds: Tensor, message: str) -> None:
     """Raises a RuntimeError unless all of `holds` is true, under any compiler or transform.
 
     torch's own assertion would abort the process where Inductor puts it among OpenMP's threads, and `vmap`
-    has no rule for it. Here it only keeps our operator from being pruned.
+    has no rule for it. Here it only keeps our operator from being pruned. An exported program does without
+    ours, so that it opens anywhere.
     """
-    versions.assert_async(torch.ops.eaves.require(holds, message), message)
+    passed = holds.all() if versions.is_exporting() else torch.ops.eaves.require(holds, message)
+    versions.assert_async(passed, message)
 
 
 def _require(holds: Tensor, message: str) -> Tensor:

@@ -130,7 +130,7 @@ def merge(outs: Sequence[Any], lses: Sequence[Any], sinks: Any) -> tuple[Any, An
 def _refuse_coarse(logits: Tensor) -> None:
     """The core's check, on the lses and any sinks."""
     largest = logits.amax(0)
-    spacing = largest.abs() * torch.finfo(logits.dtype).eps
+    spacing = largest.abs() * torch.finfo(torch.promote_types(logits.dtype, torch.float32)).eps
     leading = (logits >= largest - spacing - _NEGLIGIBLE).sum(0)
     require(
         ~((spacing >= _COARSE) & spacing.isfinite() & (leading > 1)),

@@ -5,8 +5,8 @@ The exception is the patch of FlexAttention, which works inside that module of t
 
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -55,6 +55,7 @@ has_dispatch_mode = _optional("_C._len_torch_dispatch_stack", lambda: True)
 has_transform = _optional("_C._are_functorch_transforms_active", lambda: True)
 has_amx = _optional("cpu._is_amx_tile_supported", lambda: False)
 is_jit_tracing = _optional("_C._is_tracing", _optional("jit.is_tracing", lambda: False))
+is_exporting = _optional("compiler.is_exporting", lambda: False)
 # Negative unless tensors may carry forward-mode tangents.
 dual_level: Callable[[], int] = functools.partial(getattr, torch.autograd.forward_ad, "_current_level", 0)
 increment_version = torch.autograd.graph.increment_version
@@ -142,12 +143,15 @@ def rounds_once(dtype: torch.dtype) -> bool:
 @functools.cache
 def slope_at_bound(name: str, is_tensor: bool) -> float:
     """The gradient that `clamp_min` or `fmax` gives a number that equals the bound: once 1, and now less."""
+    found: list[Any] = []
 
-    def probe() -> float:
+    def probe() -> None:
         x, bound = torch.zeros((), requires_grad=True), torch.zeros(()) if is_tensor else 0
-        slopes = getattr(torch, name)(x, bound).grad_fn(torch.ones(()))
-        return float(slopes[0] if isinstance(slopes, tuple) else slopes)
+        found.append(getattr(torch, name)(x, bound).grad_fn(torch.ones(())))
 
-    # A new thread is outside all of the caller's modes and transforms.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(probe).result()
+    # A new thread is outside all of the caller's modes, hooks and transforms.
+    thread = threading.Thread(target=probe)
+    thread.start()
+    thread.join()
+    (slopes,) = found
+    return float(slopes[0] if isinstance(slopes, tuple) else slopes)

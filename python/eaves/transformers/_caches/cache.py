@@ -7,19 +7,17 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from eaves._core.cache_file import AnyPath
 from eaves.transformers import _models, _versions
-from eaves.transformers._caches import files, identity, migration, packed
+from eaves.transformers._caches import compiled_identity, files, identity, migration, packed
 from eaves.transformers._caches.formats import Format, format_of
 from eaves.transformers._caches.guarded import GuardedCache
 from eaves.transformers._caches.layer import Layer, from_plain, in_place_of, to_plain
 from eaves.transformers._caches.pages import Copies
 from eaves.transformers._caches.progress import Progress
-from eaves.transformers._documents import require
 
 _PICKLE_VERSION = 2
 _PICKLED = {
@@ -30,7 +28,6 @@ _PICKLED = {
     "is_partial": "_is_partial",
 }
 """The entries of a pickle's state that are attributes as they stand, and those attributes."""
-_OTHER_MODEL = "{} was not saved from this model: {}"
 _PARTIAL = "its model keeps recurrent states in its own modules"
 
 
@@ -122,11 +119,9 @@ class Cache(GuardedCache):
 
     def _begin_compiled_pass(self, model: PreTrainedModel) -> None:
         """As `_meet`, but it refuses a model that needs other layers, which a graph cannot replace."""
-        if self._source and self._unchecked:
-            if difference := identity.difference_when_compiled(self._unchecked, id(model)):
-                require(torch.tensor(False), _OTHER_MODEL.format(self._source, difference), traced=True)
-            else:
-                self._source = None
+        if self._unchecked is not None:
+            compiled_identity.compare(self._unchecked, model)
+            self._source = self._unchecked = None
         config = model.config
         if self._grows and not self._has_met_model and getattr(config, "sliding_window", None):
             slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
@@ -144,12 +139,19 @@ class Cache(GuardedCache):
         self._without_copies = ()
         self._progress.end()
 
+    def _expect(self, source: str | None) -> None:
+        """Has the next model compared with the one that filled this file or pickle, if there is one."""
+        self._source, self._unchecked = (
+            source,
+            json.dumps(self._identity) if source and self._identity else None,
+        )
+
     def _meet(self, model: PreTrainedModel) -> None:
         if self._has_met_model:
             return
         known, given = self._identity, identity.of_model(model)
         if self._source and known and (difference := identity.difference(known, given)):
-            raise ValueError(_OTHER_MODEL.format(self._source, difference))
+            raise ValueError(f"{self._source} was not saved from this model: {difference}")
         if self._grows and not any(self.is_sliding) and _models.leaves_window_to_cache(model):
             configured = Cache(model.config, **self._format or {}).layers
             for layer, (keys, values, _) in zip(configured, self, strict=False):
@@ -157,7 +159,8 @@ class Cache(GuardedCache):
                     layer.update(keys, values)
             self._set_layers(configured, grows=False)
         self._is_partial = _models.keeps_states(model)
-        self._identity, self._source, self._has_met_model = given, None, True
+        self._identity, self._has_met_model = given, True
+        self._expect(None)
 
     @property
     def nbytes(self) -> int:
@@ -185,7 +188,8 @@ class Cache(GuardedCache):
             raise ValueError(f"this cache cannot be cropped: {_PARTIAL}")
         self._crop(argument)
         if self._is_empty():
-            self._source, self._has_met_model = None, False
+            self._has_met_model = False
+            self._expect(None)
 
     def reset(self) -> None:
         self._progress.is_mid_change = True
@@ -193,7 +197,8 @@ class Cache(GuardedCache):
             _versions.drop_window_states(layer)
         super().reset()  # type: ignore[no-untyped-call]
         packed.forget(self)
-        self._source, self._has_met_model = None, False
+        self._has_met_model = False
+        self._expect(None)
         self._progress.end()
 
     def save(self, path: AnyPath) -> None:
@@ -221,8 +226,8 @@ class Cache(GuardedCache):
         cache = cls(**saved.format or {})
         cache._set_layers(saved.layers, saved.grows)
         cache._identity = saved.model or (None if config is None else identity.of_config(config))
-        cache._progress, cache._source = saved.progress, os.fsdecode(path)
-        cache._unchecked = json.dumps(cache._identity) if cache._identity else None
+        cache._progress = saved.progress
+        cache._expect(os.fsdecode(path))
         packed.restore(cache, saved.packed)
         return cache
 
@@ -259,9 +264,8 @@ class Cache(GuardedCache):
         vars(self._progress).update(state["progress"])
         layers = [from_plain(layer) if isinstance(layer, dict) else layer for layer in state["layers"]]
         self._set_layers(layers, state["grows"])
-        if self._has_met_model and not self._is_empty():
-            self._source, self._has_met_model = "this pickle", False
-        self._unchecked = json.dumps(self._identity) if self._identity else None
+        self._expect("this pickle" if self._has_met_model and not self._is_empty() else self._source)
+        self._has_met_model = False
 
     def __copy__(self) -> "Cache":
         """Shares the layers, as a `DynamicCache`'s shallow copy does."""

@@ -4,8 +4,6 @@ It must not tell a model from itself in another dtype, place, attention implemen
 transformers. So only what both sides have is compared.
 """
 
-import ctypes
-import json
 import math
 import re
 from collections.abc import Iterator
@@ -33,7 +31,7 @@ _INCIDENTAL = re.compile(
 )
 _SCALED_BY_LENGTH = ("dynamic", "longrope", "yarn")
 # peft's names. It wraps a layer, and keeps that as `base_layer`.
-_ADAPTER = re.compile(r"\.(lora|ia3)_")
+_ADAPTER = re.compile(r"\.(lora|ia3)_\w+\.(?P<adapter>[^.[]+)")
 _SAMPLES = 8
 # Weights may differ by twice the rounding of bf16, or by the step of f16's subnormals.
 _TOLERANCE = {"rel_tol": 2**-7, "abs_tol": 2**-23}
@@ -77,10 +75,16 @@ def of_model(model: PreTrainedModel) -> Identity:
     identity, decoder = of_config(model.config), model.get_decoder()  # type: ignore[no-untyped-call]
     count = getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", None)
     stacks = (x for x in decoder.modules() if isinstance(x, nn.ModuleList) and len(x) == count)
-    for name, weight in next(stacks, nn.ModuleList()).named_parameters():
+    for index, layer in enumerate(next(stacks, ())):
         # The first expert stands for all those of a mixture.
-        if _is_plain_weight(weight) and not re.search(r"experts\.[1-9]", name):
-            identity["weights"][f"{name.replace('.base_layer', '')}{list(weight.shape)}"] = _samples(weight)
+        weights = {
+            f"{index}.{name.replace('.base_layer', '')}{list(weight.shape)}": weight
+            for name, weight in layer.named_parameters()
+            if _is_plain_weight(weight) and not re.search(r"experts\.[1-9]", name) and _is_in_use(layer, name)
+        }
+        # Where the matrices are quantised, their scales may have been folded into the vectors.
+        if any(weight.dim() == 2 for weight in weights.values()):
+            identity["weights"] |= {name: _samples(weight) for name, weight in weights.items()}
     table = next((x.weight for x in decoder.modules() if isinstance(x, nn.Embedding)), None)
     if table is not None and _is_plain_weight(table):
         # A vocabulary may grow, and its first rows stay.
@@ -91,6 +95,16 @@ def of_model(model: PreTrainedModel) -> Identity:
 def _is_plain_weight(weight: torch.Tensor) -> bool:
     is_plain = type(weight) is nn.Parameter and weight.dim() in (1, 2) and not weight.is_meta
     return is_plain and weight.is_floating_point() and weight.dtype.itemsize > 1
+
+
+def _is_in_use(layer: nn.Module, name: str) -> bool:
+    """False for a weight of an adapter that is switched off."""
+    if not (found := _ADAPTER.search(name)):
+        return True
+    owner, adapter = layer.get_submodule(name[: found.start()]), found["adapter"]
+    return not getattr(owner, "disable_adapters", False) and adapter in getattr(
+        owner, "active_adapters", [adapter]
+    )
 
 
 def _samples(weight: torch.Tensor) -> list[float]:
@@ -115,13 +129,6 @@ def difference(saved: Identity, given: Identity) -> str | None:
         if not all(math.isclose(*pair, **_TOLERANCE) or not math.isfinite(sum(pair)) for pair in pairs):
             return f"its model has other weights in layer {name.partition('[')[0]}"
     return None
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def difference_when_compiled(saved: str, model_id: int) -> str | None:
-    """A compiler runs this once for each identity and model. torch 2.6 can hand it only the model's `id`."""
-    # The model is running, so its address is still valid.
-    return difference(json.loads(saved), of_model(ctypes.cast(model_id, ctypes.py_object).value))
 
 
 def check(identity: Any) -> None:

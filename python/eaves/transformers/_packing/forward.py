@@ -143,6 +143,7 @@ def _by_positions(model: Any, arguments: _Arguments, shape: tuple[int, int], cac
     if full is not None and shape[1] == 1:
         return torch.zeros(shape, dtype=torch.bool)
     begins = marks.by_positions(positions, *marks.real_tokens(mask, shape, cached))
+    begins = begins & ~marks.within_images(arguments["position_ids"])
     return begins & marks.divides(full) & (cached == 0) if is_own and full is not None else begins
 
 

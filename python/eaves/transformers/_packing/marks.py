@@ -93,11 +93,18 @@ def along_text(positions: object, shape: tuple[int, int]) -> Tensor | None:
     if not isinstance(positions, Tensor) or not 1 <= positions.dim() <= 3:
         return None
     if positions.dim() == 3:
-        # Of four axes, the first is the text's. Within an image some of the others fall, but never all.
+        # Of four axes, the first is the text's. The others may fall within an image.
         positions = positions[0] if len(positions) == 4 else positions.amax(0)
     positions = positions.reshape(-1, positions.shape[-1])
     fits = positions.shape[1] == shape[1] and (len(positions) == 1 or len(positions) == shape[0])
     return positions.expand(shape) if fits else None
+
+
+def within_images(positions: Tensor) -> Tensor:
+    """True where axes differ and none is the text's. A pass that begins there may fall below its first."""
+    if positions.dim() < 3 or len(positions) == 4:
+        return torch.zeros((), dtype=torch.bool)
+    return positions.amax(0) != positions.amin(0)
 
 
 def prepared(mask: object) -> Tensor | None:
