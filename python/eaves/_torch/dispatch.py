@@ -17,7 +17,7 @@ from eaves._torch.checks import require
 from eaves._torch.context import autocast_inputs, differentiated, is_traced
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-# As in the core's kernel/merge.rs.
+# As in the core's api/merge.rs.
 _COARSE, _NEGLIGIBLE = 0.125, 40
 
 

@@ -1,10 +1,20 @@
 //! Merging results over disjoint sets of keys.
 
 use super::Options;
-use crate::base::{DType, Layout, Result, Tensor, TensorMut, View, ViewMut, check_apart, collected, ensure};
+use crate::base::{
+    DType, Layout, Result, Tensor, TensorMut, View, ViewMut, check_apart, collected, cut, ensure,
+};
 use crate::isa::with_isa;
 use crate::kernel::{Merge, Targets};
+use crate::micro::MAX_STRIP;
 use crate::spec::{check_like, check_merge, check_per_row_type};
+
+/// Lses this far apart from one float to the next have lost their sums. In f32 that is from 2^20 on.
+const COARSE: f64 = 0.125;
+/// A part whose lse is this far below another's has no weight to speak of.
+const NEGLIGIBLE: f64 = 40.0;
+/// Comparing an lse takes as long as this many multiply-adds.
+const LSE_WORK: f64 = 64.0;
 
 /// Joins the outputs `[..., H, L, Ev]` and lses `[..., H, L]` of calls that shared their queries and had no
 /// key in common. Sinks are set in these options, and not in those of the parts. Beside them, only the
@@ -65,5 +75,38 @@ pub fn merge(
         check_apart(&[Some(("out", out.view())), Some(("lse", lse.view()))], &inputs)?;
     }
     let merge = Merge { parts, sinks, targets };
+    let planes = merge.targets.out.layout().items() * heads;
+    team.sized_for(planes as f64 * rows as f64 * outs.len() as f64 * LSE_WORK)
+        .for_each(if rows == 0 { 0 } else { planes }, &|plane, _| {
+            check_weights(&merge, plane / heads, plane % heads, double)
+        })?;
     with_isa!(options.isa(double)?, |isa| merge.run(isa, team))
+}
+
+/// Refuses a row in which two parts have weight, but their lses are too coarse to say how much.
+#[inline(never)]
+fn check_weights(merge: &Merge<'_>, item: usize, head: usize, double: bool) -> Result<()> {
+    let epsilon = if double { f64::EPSILON } else { f32::EPSILON.into() };
+    let sink = merge.sinks.map_or(f64::NEG_INFINITY, |sinks| sinks[head]);
+    for queries in cut(0..merge.targets.out.layout().rows(), MAX_STRIP) {
+        let mut leading = [[sink, f64::NEG_INFINITY]; MAX_STRIP];
+        for lse in merge.parts.iter().map(|(_, lse)| lse.item(item)) {
+            for ([largest, second], query) in leading.iter_mut().zip(queries.clone()) {
+                let own: f64 = lse.get(head, query, 0);
+                if own > *second {
+                    (*largest, *second) = (largest.max(own), largest.min(own));
+                }
+            }
+        }
+        for ([largest, second], query) in leading.into_iter().zip(queries) {
+            let spacing = largest.abs() * epsilon;
+            ensure!(
+                !((COARSE..f64::INFINITY).contains(&spacing) && second >= largest - spacing - NEGLIGIBLE),
+                Value,
+                "the lses of head {head} and query {query} are too coarse to weigh the parts; hide keys with a mask \
+                 or -inf, not with a large finite bias"
+            );
+        }
+    }
+    Ok(())
 }
