@@ -176,9 +176,8 @@ def _if_borrowed(x: Tensor) -> str | None:
     """The contents of a small tensor whose memory is another library's."""
     if type(x) is not Tensor or not x.is_cpu or not versions.has_storage(x) or versions.has_dispatch_mode():
         return None
-    with versions.unrecorded():
-        is_borrowed = x.numel() <= MOST_ELEMENTS and not x.untyped_storage().resizable()
-        return repr(x.tolist()) if is_borrowed else None
+    is_borrowed = x.numel() <= MOST_ELEMENTS and not x.untyped_storage().resizable()
+    return repr(x.tolist()) if is_borrowed else None
 
 
 def _name_of(func: Any) -> str:
