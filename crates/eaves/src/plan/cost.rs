@@ -24,10 +24,6 @@ const PLANNING_WORK: f64 = (1 << 14) as f64;
 /// A task takes one part in this many of what is left of its thread's share. A core that is this much slower than the
 /// others still ends with them.
 const SHRINKING: f64 = 3.0;
-/// A slow core cannot hand on a task that it has begun, so one of more than this part of a share is cut even at a price.
-pub(super) const LARGEST_PART: f64 = 0.6;
-/// What that cut leaves must be at least this part of the smallest useful task.
-const LEAST_REST: f64 = 0.3;
 const MOST_SPLITS: f64 = (1 << 18) as f64;
 /// The most points at which a group's cost is sampled.
 const SAMPLES: usize = 4096;
@@ -84,10 +80,9 @@ impl Budget {
     /// What the next task should cost, for balance, if one is no use below `least`.
     pub fn fair(&self, least: f64) -> Fair {
         let small = self.small.max(least);
-        let last = (LARGEST_PART * self.share).max((1.0 + LEAST_REST) * small).min(2.0 * small);
         match self.left {
             _ if self.threads == 1 => Fair { work: f64::INFINITY, ends_share: false },
-            left if left < last => Fair { work: left.max(0.0), ends_share: true },
+            left if left < 2.0 * small => Fair { work: left.max(0.0), ends_share: true },
             left => Fair { work: (left / SHRINKING).max(small), ends_share: false },
         }
     }

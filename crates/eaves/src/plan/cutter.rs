@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::cost::{Budget, Fair, LARGEST_PART};
+use super::cost::{Budget, Fair};
 use super::groups::{FEW_CHUNKS, KvGroup};
 use super::method::Method;
 use super::schedule::{Branch, Schedule, Task};
@@ -110,9 +110,7 @@ impl Cutter<'_> {
         if kv_group.keys.len() > chunk && (many_rows >= fair.work || fair.ends_share) {
             let last_strip = Queries { rows: end.saturating_sub(strip)..end, ..whole.queries };
             let chunks = mask.estimate(&last_strip) as f64 / chunk as f64;
-            if chunks > FEW_CHUNKS as f64
-                || chunks > 1.5 && last(kv_group.least) > LARGEST_PART * self.budget.share
-            {
+            if chunks > FEW_CHUNKS as f64 || chunks > 1.5 && last(kv_group.least) > self.budget.share {
                 let fair = self.budget.fair(many_rows / chunks);
                 let rows = costs.rows_within(end, fair.work.min(self.budget.limit) * chunks, largest);
                 let start = match fair.ends_share {
