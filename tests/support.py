@@ -34,6 +34,12 @@ def needs_torch(feature):
     return pytest.mark.skipif(not torch_has(feature), reason=f"{feature}: from torch {_TORCH_SINCE[feature]}")
 
 
+def multiplies_floats_in(compute):
+    """Whether a prompt in f32 takes these products on this CPU, if they are asked for."""
+    x = torch.zeros(1, 512, 64)
+    return compute in eaves.compute_types() and eaves.explain(x, x, x, compute=compute).compute == compute
+
+
 def randn(*shape, seed=0, dtype=torch.float32):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
 

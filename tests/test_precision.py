@@ -9,8 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import eaves
 import reference
 import variants
-from eaves._bench.probes import product_types
-from support import assert_close, assert_matches_reference, qkv, rms
+from support import assert_close, assert_matches_reference, multiplies_floats_in, qkv, rms
 
 SIXTEEN_BIT = [torch.bfloat16, torch.float16]
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
@@ -18,7 +17,7 @@ SIZES = [(1, 300), (131, 259)]
 
 
 def needs(compute):
-    return pytest.mark.skipif(compute not in product_types(), reason=f"this CPU has no {compute} products")
+    return pytest.mark.skipif(not multiplies_floats_in(compute), reason=f"this CPU has no {compute} products")
 
 
 @pytest.mark.parametrize("size", SIZES, ids=str)

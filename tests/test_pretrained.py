@@ -9,9 +9,9 @@ import eaves
 import eaves.torch
 import eaves.transformers
 import reference
-from eaves._bench.probes import product_types
 from eaves.transformers import Cache
 from eaves.transformers._attention import function as attention_function
+from support import multiplies_floats_in
 from tiny_models import assert_same, using
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -56,7 +56,7 @@ def test_smollm_gives_the_same_greedy_tokens(smollm):
 
 
 def test_int16_products_beat_bf16_inputs_on_real_activations(smollm, monkeypatch):
-    if "int16" not in product_types():
+    if not multiplies_floats_in("int16"):
         pytest.skip("this back end multiplies in f32 even where int16 is permitted")
     model, tokenizer = smollm
     layers = []

@@ -38,10 +38,15 @@ def test_other_back_ends(backend):
 @pytest.mark.parametrize("kernel", eaves.kernels())
 def test_the_environment_forces_any_kernel(kernel):
     code = """
-        import numpy as np, eaves
+        import os, numpy as np, eaves
         q, k, v = np.random.default_rng(0).standard_normal((3, 2, 5, 32), np.float32)
         weights = np.exp(q @ k.swapaxes(1, 2) / 32**0.5)
         expected = weights / weights.sum(-1, keepdims=True) @ v
+        # Some kernels take only their own type.
+        if os.environ["EAVES_KERNEL"].endswith("-int16"):
+            k, v = eaves.quantize(k, "q8_0"), eaves.quantize(v, "q8_0")
+        elif os.environ["EAVES_KERNEL"].endswith("-f16"):
+            k, v = k.astype(np.float16), v.astype(np.float16)
         np.testing.assert_allclose(eaves.attention(q, k, v), expected, atol=0.05)
         print(eaves.explain(q, k, v).kernel_name)
     """

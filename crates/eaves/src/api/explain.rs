@@ -21,7 +21,7 @@ pub struct Plan {
     pub kernel: &'static str,
     /// The [`Kernel`] that multiplies, such as `avx2-f32`. Where varlen items differ, the one with the narrowest type.
     pub kernel_name: &'static str,
-    /// The type of the multiplications: `f32`, `f64`, `bf16` or `int16`. Where varlen items differ, the
+    /// The type of the multiplications: `f32`, `f64`, `bf16`, `f16` or `int16`. Where varlen items differ, the
     /// narrowest.
     pub compute: &'static str,
     /// The most rows in a tile of scores. Heads that share keys are rows of one tile.

@@ -7,17 +7,9 @@ use crate::micro::linear::Tokens;
 use crate::micro::{self, *};
 use crate::simd::{self, Floats, Multiply, Simd};
 
-/// Defines the table `MICROKERNELS` of one kernel. `$features` is the attribute that enables it.
-macro_rules! compile_gemm {
-    (#[$features:meta] $kernel:ident = $multiply:ty, $gemv:ident::<$($parameter:ty),*>, $pairs:expr) => {
-        /// # Safety
-        /// The CPU must have the features.
-        #[$features]
-        unsafe fn multiply(gemm: &mut Gemm<'_, T>, ahead: &mut Lookahead<'_>) {
-            // SAFETY: the caller's promise.
-            unsafe { gemm::vector::multiply::<S, $multiply>(S::new(), gemm, ahead) }
-        }
-
+/// Defines a kernel's loops for decode, and for its peak. `$features` is the attribute that enables it.
+macro_rules! compile_decode {
+    (#[$features:meta] $multiply:ty, $gemv:ident::<$($parameter:ty),*>) => {
         /// # Safety
         /// The CPU must have the features.
         #[$features]
@@ -41,8 +33,24 @@ macro_rules! compile_gemm {
             // SAFETY: the caller's promise.
             unsafe { decode::$gemv::pv::<$($parameter),*>(S::new(), values, weighing, ahead) }
         }
+    };
+}
 
-        pub static MICROKERNELS: Microkernels<T> = Microkernels { multiply, gemv_qk, gemv_pv, burst, pairs: $pairs, unit: None };
+/// Defines the table `MICROKERNELS` of a kernel that has a GEMM.
+macro_rules! compile_gemm {
+    (#[$features:meta] $kernel:ident = $multiply:ty, $gemv:ident::<$($parameter:ty),*>, $round:expr, $pairs:expr) => {
+        /// # Safety
+        /// The CPU must have the features.
+        #[$features]
+        unsafe fn multiply(gemm: &mut Gemm<'_, T>, ahead: &mut Lookahead<'_>) {
+            // SAFETY: the caller's promise.
+            unsafe { gemm::vector::multiply::<S, $multiply>(S::new(), gemm, ahead) }
+        }
+
+        compile_decode!(#[$features] $multiply, $gemv::<$($parameter),*>);
+
+        pub static MICROKERNELS: Microkernels<T> =
+            Microkernels { multiply, gemv_qk, gemv_pv, burst, round_in_place: $round, pairs: $pairs, unit: None };
 
         const _: () = {
             let strip = kernels::$kernel.strip;
@@ -63,7 +71,8 @@ macro_rules! compile_pairs {
                 #[$features]
                 $kernel = $pairs,
                 $gemv::<S, $pairs>,
-                Some(PairRoutines { pack_pairs, pair_rows, round_in_place, exponentiate })
+                Some(round_in_place),
+                Some(PairRoutines { pack_pairs, pair_rows, exponentiate })
             );
 
             /// # Safety
@@ -102,6 +111,29 @@ macro_rules! compile_pairs {
                 // SAFETY: the caller's promise.
                 unsafe { softmax::exponentiate_pairs::<S, $pairs>(S::new(), scores, width, state, rescale) }
             }
+        }
+    };
+}
+
+/// Defines a module with the microkernels of a kernel that only decodes. Its GEMM is that of floats.
+#[cfg(target_arch = "aarch64")]
+macro_rules! compile_decoder {
+    (#[$features:meta] mod $name:ident = $product:ty, $gemv:ident::<$($parameter:ty),*>) => {
+        pub mod $name {
+            use super::*;
+
+            compile_decode!(#[$features] $product, $gemv::<$($parameter),*>);
+
+            /// # Safety
+            /// The CPU must have the features.
+            #[$features]
+            unsafe fn round_in_place(data: &mut [T]) {
+                // SAFETY: the caller's promise.
+                unsafe { pairs::round_in_place::<S, $product>(S::new(), data) }
+            }
+
+            pub static MICROKERNELS: Microkernels<T> =
+                Microkernels { gemv_qk, gemv_pv, burst, round_in_place: Some(round_in_place), ..super::MICROKERNELS };
         }
     };
 }
@@ -146,7 +178,7 @@ macro_rules! compile_routines {
         pub const GEOMETRY: Geometry = Geometry::new(S::LANES, &kernels::$floats);
         const _: () = assert!(kernels::$floats.backend.lanes() == S::LANES);
 
-        compile_gemm!(#[$features] $floats = Floats, float::<S>, None);
+        compile_gemm!(#[$features] $floats = Floats, float::<S>, None, None);
 
         $(
             /// # Safety
@@ -212,9 +244,36 @@ pub(super) mod avx2 {
 #[cfg(target_arch = "aarch64")]
 pub(super) mod neon {
     use super::*;
+    use crate::simd::neon::bytes::{Dot, TwoByTwo};
 
     with_routines!(compile_routines! { #[target_feature(enable = "neon")] simd::neon::Neon, NEON_F32 });
-    compile_pairs! { #[target_feature(enable = "neon,bf16")] mod bf16: NEON_BF16 = simd::neon::Bf16, paired }
+    compile_pairs! { #[target_feature(enable = "neon,bf16")] mod bf16: NEON_BF16 = simd::neon::bf16::Bf16, paired }
+    compile_decoder! { #[target_feature(enable = "neon,dotprod")] mod sdot = Dot, bytes::<Dot> }
+    compile_decoder! { #[target_feature(enable = "neon,i8mm")] mod smmla = TwoByTwo, bytes::<TwoByTwo> }
+    compile_decoder! { #[target_feature(enable = "neon,fhm")] mod fmlal = simd::neon::f16::F16, f16::<> }
+
+    /// The microkernels of `bf16`, with another GEMM.
+    pub mod bfmmla {
+        use super::*;
+
+        /// # Safety
+        /// The CPU must have the features.
+        #[target_feature(enable = "neon,bf16")]
+        unsafe fn multiply(gemm: &mut Gemm<'_, T>, ahead: &mut Lookahead<'_>) {
+            // SAFETY: the caller's promise.
+            unsafe { gemm::two_by_two::multiply(S::new(), gemm, ahead) }
+        }
+
+        /// # Safety
+        /// The CPU must have the features.
+        #[target_feature(enable = "neon,bf16")]
+        unsafe fn burst(rounds: u64) -> f64 {
+            // SAFETY: the caller's promise.
+            unsafe { probe::burst::<S, simd::neon::bf16::TwoByTwo>(S::new(), rounds) }
+        }
+
+        pub static MICROKERNELS: Microkernels<T> = Microkernels { multiply, burst, ..bf16::MICROKERNELS };
+    }
 }
 
 pub(super) mod portable {

@@ -2,10 +2,13 @@
 
 use std::sync::OnceLock;
 
+use half::f16;
+
 use super::compiled::*;
-use super::{Backend, Geometry, Isa, Kernel, Maps, Microkernels, Routines, kernels};
-use crate::base::{Matrix, Result};
-use crate::micro::{Gemm, Lookahead, Pairing};
+use super::{Backend, Geometry, Isa, Kernel, Maps, Microkernels, Packing, Routines, kernels};
+use crate::base::block::{BLOCK, Q8_0};
+use crate::base::{Element, Matrix, Result, Rows, Tensor, View};
+use crate::micro::{DECODE_TILE, Gemm, Lookahead, PackedQueries, Pairing, Stream};
 use crate::simd::MAX_LANES;
 
 /// The f64 loops, which every CPU runs.
@@ -51,8 +54,8 @@ fn detect(backend: Backend) -> Option<Isa<f32>> {
     for &kernel in
         kernels::ALL.iter().filter(|&&kernel| kernel.backend == backend && kernel != geometry.floats)
     {
-        if let Some(microkernels) = supported(kernel).filter(|&found| gives_known_answer(found)) {
-            isa.others[isa.geometry.add(kernel, (kernel.outpaces_floats)())] = Some(microkernels);
+        if let Some(microkernels) = supported(kernel).filter(|&found| gives_known_answer(kernel, found)) {
+            isa.others[isa.geometry.add(kernel, (kernel.is_faster)())] = Some(microkernels);
         }
     }
     Some(isa)
@@ -68,8 +71,36 @@ impl<T> Isa<T> {
     }
 }
 
-/// Tries paired products on small integers, which they must get exactly. Few machines can test some of them.
-fn gives_known_answer(paired: &Microkernels<f32>) -> bool {
+/// Tries a product on small integers, which it must get exactly. Few machines can test some of them.
+fn gives_known_answer(kernel: &Kernel, microkernels: &Microkernels<f32>) -> bool {
+    match kernel.packing {
+        Packing::Int16Bytes => {
+            decodes_rightly(microkernels, &[Q8_0 { scale: f16::ONE.to_le_bytes(), codes: [-3; _] }])
+        }
+        Packing::F16 => decodes_rightly(microkernels, &[f16::from_f32_const(-3.0); BLOCK]),
+        _ => multiplies_rightly(microkernels),
+    }
+}
+
+/// The key is a block's worth of -3.
+fn decodes_rightly<E: Element>(microkernels: &Microkernels<f32>, key: &[E]) -> bool {
+    let Ok(view) = View::new(key, &[1, key.len()]) else { return false };
+    let (mut q, mut scores): ([f32; BLOCK], _) =
+        (std::array::from_fn(|at| 31.0 * at as f32 - 300.0), [0.0; DECODE_TILE]);
+    let (answer, mut rows) = (-3.0 * q.iter().sum::<f32>(), Rows::new());
+    let keys =
+        Stream { rows: rows.run(&Tensor::whole(&view).item(0), 0, 0..1), factor: 1.0, finite_only: false };
+    microkernels.round_in_place(&mut q);
+    microkernels.gemv_qk(
+        &keys,
+        &PackedQueries { data: &q, factors: &[1.0] },
+        &mut scores,
+        &mut Lookahead::none(),
+    );
+    scores[0] == answer
+}
+
+fn multiplies_rightly(paired: &Microkernels<f32>) -> bool {
     const WIDTH: usize = MAX_LANES;
     let from: [f32; 2 * WIDTH] = std::array::from_fn(|index| index as f32 - 5.0);
     let (mut pairs, mut result) = ([0.0; WIDTH], [0.0; WIDTH]);

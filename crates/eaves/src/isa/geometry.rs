@@ -6,7 +6,7 @@ use super::{Kernel, Product};
 pub(crate) const KEY_TILE: usize = 128;
 
 /// The most kernels that one back end has.
-pub(super) const MOST_KERNELS: usize = 4;
+pub(super) const MOST_KERNELS: usize = 6;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Geometry {
@@ -18,19 +18,19 @@ pub(crate) struct Geometry {
     pub forced: Option<&'static Kernel>,
     /// The other kernels that the CPU runs, the best first.
     pub(super) others: [Option<&'static Kernel>; MOST_KERNELS - 1],
-    /// For each of those, the answer of [`Kernel::outpaces_floats`].
-    pub(super) outpace_floats: [bool; MOST_KERNELS - 1],
+    /// For each of those, the answer of [`Kernel::is_faster`].
+    pub(super) are_faster: [bool; MOST_KERNELS - 1],
 }
 
 impl Geometry {
     pub(super) const fn new(lanes: usize, floats: &'static Kernel) -> Self {
-        Self { lanes, floats, forced: None, others: [None; _], outpace_floats: [false; _] }
+        Self { lanes, floats, forced: None, others: [None; _], are_faster: [false; _] }
     }
 
     /// Returns its place among the others.
-    pub(super) fn add(&mut self, kernel: &'static Kernel, outpaces_floats: bool) -> usize {
+    pub(super) fn add(&mut self, kernel: &'static Kernel, is_faster: bool) -> usize {
         let place = self.others.iter().flatten().count();
-        (self.others[place], self.outpace_floats[place]) = (Some(kernel), outpaces_floats);
+        (self.others[place], self.are_faster[place]) = (Some(kernel), is_faster);
         place
     }
 
@@ -42,18 +42,20 @@ impl Geometry {
         self.others.into_iter().flatten().chain([self.floats])
     }
 
-    /// The forced kernel if it has this product, and else the best that has.
+    /// The forced kernel if it has this product, else the fastest known, and else the plainest that has it.
     #[inline]
     pub fn kernel_for(&self, product: Product) -> Option<&'static Kernel> {
-        self.forced.into_iter().chain(self.kernels()).find(|kernel| kernel.product() == product)
+        let has_product = |kernel: &&Kernel| kernel.product() == product;
+        let known = self.forced.filter(has_product).or_else(|| self.faster_kernel_for(product));
+        known.or_else(|| self.kernels().filter(has_product).last())
     }
 
-    /// The best kernel with this product, if it is known to be faster than floats.
+    /// The best kernel with this product that is known to be faster than floats.
     #[inline]
     pub fn faster_kernel_for(&self, product: Product) -> Option<&'static Kernel> {
-        let has_product = |kernel: &Option<&Kernel>| kernel.is_some_and(|kernel| kernel.product() == product);
-        let place = self.others.iter().position(has_product)?;
-        self.others[place].filter(|_| self.outpace_floats[place])
+        let mut others = self.others.into_iter().zip(self.are_faster);
+        others
+            .find_map(|(kernel, is_faster)| kernel.filter(|kernel| is_faster && kernel.product() == product))
     }
 
     /// Rounds up to whole vectors.
@@ -76,7 +78,7 @@ pub(crate) fn every_geometry() -> [(&'static str, Geometry); 6] {
         with(&AVX512_F32, &[&AMX_BF16, &AVX512_BF16, &AVX512_INT16]),
         with(&AVX512_F32, &[&AVX512_BF16, &AVX512_INT16]),
         with(&AVX2_F32, &[&AVX2_INT16]),
-        with(&NEON_F32, &[&NEON_BF16]),
+        with(&NEON_F32, &[&BFMMLA_BF16, &NEON_BF16, &SMMLA_INT16, &SDOT_INT16, &FMLAL_F16]),
         with(&PORTABLE_F32, &[]),
         with(&PORTABLE_F64, &[]),
     ]

@@ -31,9 +31,9 @@ pub struct Kernel {
     pub(crate) break_even: usize,
     /// Whether its decode loops are worth taking with fewer rows.
     pub(crate) decodes: bool,
-    /// Whether it is known to outpace floats on this CPU, so that [`Compute::Auto`] may take it. That goes by what the
-    /// CPU is and never by a timing, or bits would vary from run to run.
-    pub(super) outpaces_floats: fn() -> bool,
+    /// Whether it is known to outpace floats and the later kernels of its type on this CPU, so that [`Compute::Auto`] may
+    /// take it. That goes by what the CPU is and never by a timing, or bits would vary from run to run.
+    pub(super) is_faster: fn() -> bool,
 }
 
 impl Kernel {
@@ -75,7 +75,17 @@ impl Kernel {
         match self.packing {
             Packing::Floats => Product::Float,
             Packing::Bf16Pairs | Packing::Bf16Squares => Product::Bf16,
-            Packing::Int16Pairs => Product::Int16,
+            Packing::Int16Pairs | Packing::Int16Bytes => Product::Int16,
+            Packing::F16 => Product::F16,
+        }
+    }
+
+    /// Whether it has a GEMM. Otherwise it has only decode's loops, which take keys and values as they are stored.
+    #[inline]
+    pub(crate) const fn prefills(&self) -> bool {
+        match self.packing {
+            Packing::Floats | Packing::Bf16Pairs | Packing::Bf16Squares | Packing::Int16Pairs => true,
+            Packing::Int16Bytes | Packing::F16 => false,
         }
     }
 }
@@ -125,6 +135,10 @@ pub(crate) enum Packing {
     Bf16Squares,
     /// Two 16-bit integers in each lane, with a scale for each row.
     Int16Pairs,
+    /// Queries and weights as 16-bit integers, each in a high and a low byte, against the codes of blocks as bytes.
+    Int16Bytes,
+    /// Queries and weights as f16 numbers in their own order, against keys and values in f16.
+    F16,
 }
 
 /// The number type of a kernel's operands.
@@ -134,6 +148,8 @@ pub(crate) enum Product {
     Float,
     /// Summed in f32.
     Bf16,
+    /// Summed in f32.
+    F16,
     /// Quantised, and summed in int32.
     Int16,
 }
@@ -144,6 +160,7 @@ impl Product {
         match compute {
             Compute::Auto | Compute::F32 => Self::Float,
             Compute::BF16 => Self::Bf16,
+            Compute::F16 => Self::F16,
             Compute::Int16 => Self::Int16,
         }
     }
@@ -153,15 +170,16 @@ impl Product {
         match self {
             Self::Float => (real, real),
             Self::Bf16 => ("bf16", real),
+            Self::F16 => ("f16", real),
             Self::Int16 => ("int16", "int32"),
         }
     }
 
-    /// The multiplications that one instruction does in each lane.
+    /// The numbers that it packs into a lane.
     pub fn per_lane(self) -> usize {
         match self {
             Self::Float => 1,
-            Self::Bf16 | Self::Int16 => 2,
+            Self::Bf16 | Self::F16 | Self::Int16 => 2,
         }
     }
 
@@ -170,6 +188,7 @@ impl Product {
         match self {
             Self::Float => true,
             Self::Bf16 => dtype == DType::BF16,
+            Self::F16 => dtype == DType::F16,
             Self::Int16 => false,
         }
     }
@@ -177,7 +196,7 @@ impl Product {
     /// The widest key that it takes.
     pub fn widest(self) -> usize {
         match self {
-            Self::Float | Self::Bf16 => usize::MAX,
+            Self::Float | Self::Bf16 | Self::F16 => usize::MAX,
             // Beyond this, the bound on a row's length leaves its integers too few bits.
             Self::Int16 => 512,
         }

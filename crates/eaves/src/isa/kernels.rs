@@ -3,7 +3,7 @@
 use super::compiled::*;
 use super::{Backend, Kernel, Packing};
 
-/// Of several for one number type, a back end takes the first that the CPU runs, unless another is forced.
+/// Of several for one number type, a back end takes the first that is faster on the CPU, unless another is forced.
 pub(super) static ALL: &[&Kernel] = &[
     &AMX_BF16,
     &AVX512_BF16,
@@ -11,7 +11,11 @@ pub(super) static ALL: &[&Kernel] = &[
     &AVX512_F32,
     &AVX2_INT16,
     &AVX2_F32,
+    &BFMMLA_BF16,
     &NEON_BF16,
+    &SMMLA_INT16,
+    &SDOT_INT16,
+    &FMLAL_F16,
     &NEON_F32,
     #[cfg(test)]
     &MODEL_BF16,
@@ -35,6 +39,12 @@ macro_rules! x86_has {
     ($($feature:tt),*) => { on!("x86_64", $(std::arch::is_x86_feature_detected!($feature))&&*, false) };
 }
 
+macro_rules! arm_has {
+    ($feature:tt) => {
+        on!("aarch64", std::arch::is_aarch64_feature_detected!($feature), false)
+    };
+}
+
 /// What the kernels of floats have in common, and what the others start from.
 const FLOATS: Kernel = Kernel {
     name: "portable-f32",
@@ -48,7 +58,7 @@ const FLOATS: Kernel = Kernel {
     few_keys: 512,
     break_even: 0,
     decodes: true,
-    outpaces_floats: || true,
+    is_faster: || true,
 };
 
 const BF16: Kernel = Kernel { packing: Packing::Bf16Pairs, break_even: 24, ..FLOATS };
@@ -77,7 +87,7 @@ pub(super) static AVX512_BF16: Kernel = Kernel {
     is_supported: || x86_has!("avx512bf16"),
     microkernels: on!("x86_64", Some(&avx512::bf16::MICROKERNELS), None),
     strip: 64,
-    outpaces_floats: || on!("x86_64", &x86_vendor() == b"AuthenticAMD", false),
+    is_faster: || on!("x86_64", &x86_vendor() == b"AuthenticAMD", false),
     ..BF16
 };
 
@@ -121,22 +131,58 @@ pub(super) static AVX2_F32: Kernel = Kernel {
     ..FLOATS
 };
 
-/// `bfdot` rounds to odd and has not been timed, so it is used only on request.
+/// Its tile is 8 keys by 2 vectors. It decodes as [`NEON_BF16`] does.
+pub(super) static BFMMLA_BF16: Kernel = Kernel {
+    name: "bfmmla-bf16",
+    microkernels: on!("aarch64", Some(&neon::bfmmla::MICROKERNELS), None),
+    is_faster: has_arms_own_cores,
+    ..NEON_BF16
+};
+
+/// Where `bfdot` is known to be fast, `bfmmla` is faster.
 pub(super) static NEON_BF16: Kernel = Kernel {
     name: "neon-bf16",
     backend: Backend::Neon,
-    is_supported: || on!("aarch64", std::arch::is_aarch64_feature_detected!("bf16"), false),
+    is_supported: || arm_has!("bf16"),
     microkernels: on!("aarch64", Some(&neon::bf16::MICROKERNELS), None),
     strip: 32,
-    outpaces_floats: || false,
+    is_faster: || false,
     ..BF16
+};
+
+pub(super) static SMMLA_INT16: Kernel = Kernel {
+    name: "smmla-int16",
+    is_supported: || arm_has!("i8mm"),
+    microkernels: on!("aarch64", Some(&neon::smmla::MICROKERNELS), None),
+    is_faster: has_arms_own_cores,
+    ..SDOT_INT16
+};
+
+/// NEON's products of 16-bit integers do no more than `fmla`, but two of bytes do twice as much.
+pub(super) static SDOT_INT16: Kernel = Kernel {
+    name: "sdot-int16",
+    backend: Backend::Neon,
+    is_supported: || arm_has!("dotprod"),
+    microkernels: on!("aarch64", Some(&neon::sdot::MICROKERNELS), None),
+    packing: Packing::Int16Bytes,
+    ..FLOATS
+};
+
+/// `fmlal` does no more than `fmla`. It saves converting keys and values, which only decode does for every few rows.
+pub(super) static FMLAL_F16: Kernel = Kernel {
+    name: "fmlal-f16",
+    backend: Backend::Neon,
+    is_supported: || arm_has!("fhm"),
+    microkernels: on!("aarch64", Some(&neon::fmlal::MICROKERNELS), None),
+    packing: Packing::F16,
+    ..FLOATS
 };
 
 /// 32 registers: 6 keys by 4 vectors. A strip is two tiles, since one would do little work for each tile of keys.
 pub(super) static NEON_F32: Kernel = Kernel {
     name: "neon-f32",
     backend: Backend::Neon,
-    is_supported: || on!("aarch64", std::arch::is_aarch64_feature_detected!("neon"), false),
+    is_supported: || arm_has!("neon"),
     microkernels: on!("aarch64", Some(&neon::MICROKERNELS), None),
     strip: 32,
     ..FLOATS
@@ -163,6 +209,26 @@ fn x86_vendor() -> [u8; 12] {
     let leaf = unsafe { std::arch::x86_64::__cpuid(0) };
     let words = [leaf.ebx, leaf.edx, leaf.ecx].map(u32::to_le_bytes);
     std::array::from_fn(|index| words[index / 4][index % 4])
+}
+
+/// Whether Arm designed the cores. In their published timings, the products of 2 x 2 matrices issue as often as those of
+/// vectors. Apple publishes none, and `smmla` is reported to be slower than `sdot` there. Only Linux is asked.
+fn has_arms_own_cores() -> bool {
+    #[cfg(all(target_arch = "aarch64", target_os = "linux"))]
+    {
+        // Microsoft's Cobalt is a Neoverse under its own name.
+        const ARM_AND_MICROSOFT: [u8; 2] = [0x41, 0x6d];
+        let mut identity = 0_u64;
+        // SAFETY: with this capability, Linux answers for the register.
+        unsafe {
+            if libc::getauxval(libc::AT_HWCAP) & libc::HWCAP_CPUID != 0 {
+                std::arch::asm!("mrs {}, midr_el1", out(reg) identity, options(nomem, nostack, preserves_flags));
+            }
+        }
+        ARM_AND_MICROSOFT.contains(&((identity >> 24) as u8))
+    }
+    #[cfg(not(all(target_arch = "aarch64", target_os = "linux")))]
+    false
 }
 
 /// Linux makes room for AMX's registers in a signal's frame only for a process that asks. It refuses if a thread has
@@ -202,6 +268,6 @@ mod tests {
             let has_flags = flags.iter().all(|&flag| cpuinfo.split_whitespace().any(|word| word == flag));
             assert_eq!(kernel.is_available(), has_flags, "{kernel}");
         }
-        assert_eq!((AVX512_BF16.outpaces_floats)(), cpuinfo.contains("AuthenticAMD"));
+        assert_eq!((AVX512_BF16.is_faster)(), cpuinfo.contains("AuthenticAMD"));
     }
 }

@@ -1,6 +1,6 @@
 //! Each microkernel by itself, on operands of a usual size that stay in L1 or L2, for a benchmark to time.
 
-use half::bf16;
+use half::{bf16, f16};
 
 use super::{Backend, Isa, KEY_TILE, Packing, Product};
 use crate::base::block::{BLOCK, Q8_0};
@@ -31,7 +31,7 @@ pub fn microkernels(backend: Backend) -> Result<Vec<Load>> {
     let mut add = |name: &str, items, run| loads.push(Load { name: name.to_owned(), items, run });
     let ones = |count: usize| vec![1_f32; count];
 
-    for kernel in isa.geometry.kernels() {
+    for kernel in isa.geometry.kernels().filter(|kernel| kernel.prefills()) {
         let (name, strip, product, packing) = (kernel.name, kernel.strip, kernel.product(), kernel.packing);
         let kernel = isa.microkernels(kernel);
         for (form, rows, depth) in [("QK", KEY_TILE, WIDTH), ("PV", WIDTH, KEY_TILE)] {
@@ -78,11 +78,13 @@ pub fn microkernels(backend: Backend) -> Result<Vec<Load>> {
     add("transpose", strip * WIDTH, Box::new(move || routines.transpose(&from, strip, WIDTH, &mut to)));
 
     static FLOATS: [f32; DECODE_TILE * WIDTH] = [1.0; _];
-    static HALVES: [bf16; DECODE_TILE * WIDTH] = [bf16::ONE; _];
+    static BF16: [bf16; DECODE_TILE * WIDTH] = [bf16::ONE; _];
+    static F16: [f16; DECODE_TILE * WIDTH] = [f16::ONE; _];
     static BLOCKS: [Q8_0; DECODE_TILE * WIDTH / BLOCK] = [Q8_0 { scale: [0, 0x3c], codes: [1; _] }; _];
     for (view, paired) in [
         (View::new(&FLOATS, &[DECODE_TILE, WIDTH])?, None),
-        (View::new(&HALVES, &[DECODE_TILE, WIDTH])?, Some(Product::Bf16)),
+        (View::new(&BF16, &[DECODE_TILE, WIDTH])?, Some(Product::Bf16)),
+        (View::new(&F16, &[DECODE_TILE, WIDTH])?, Some(Product::F16)),
         (View::new(&BLOCKS, &[DECODE_TILE, WIDTH / BLOCK])?, Some(Product::Int16)),
     ] {
         let (dtype, plane) = (view.dtype(), Tensor::whole(&view).item(0));

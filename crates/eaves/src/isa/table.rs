@@ -100,7 +100,9 @@ pub(crate) struct Microkernels<T> {
     pub(super) gemv_qk: GemvQk<T>,
     pub(super) gemv_pv: unsafe fn(&Stream<'_, T>, &mut Weighing<'_, T>, &mut Lookahead<'_>),
     pub(super) burst: unsafe fn(u64) -> f64,
-    /// The loops that pack its operands, if it holds two numbers in a lane.
+    /// Rounds to its type, if it holds two numbers in a lane.
+    pub(super) round_in_place: Option<unsafe fn(&mut [T])>,
+    /// The other loops that pack the operands of its GEMM, if those are pairs.
     pub(super) pairs: Option<PairRoutines<T>>,
     /// How its matrix unit is set up, if it has one.
     pub(super) unit: Option<UnitSetup>,
@@ -128,7 +130,6 @@ impl Drop for Configured {
 pub(super) struct PairRoutines<T> {
     pub pack_pairs: unsafe fn(&Pairing<'_, T>, &mut [T], usize),
     pub pair_rows: unsafe fn(&Rows<'_>, usize, &mut [T]),
-    pub round_in_place: unsafe fn(&mut [T]),
     pub exponentiate: unsafe fn(&mut [T], usize, &mut OnlineSoftmax<T>, &mut Lanes<T>),
 }
 
@@ -186,7 +187,7 @@ impl<T> Microkernels<T> {
     #[inline(always)]
     pub fn round_in_place(&self, data: &mut [T]) {
         // SAFETY: `detect` found the instructions.
-        unsafe { (self.pairs().round_in_place)(data) }
+        unsafe { self.round_in_place.expect("a product of 16 bits")(data) }
     }
 
     /// See [`micro::softmax::exponentiate_pairs`](crate::micro::softmax::exponentiate_pairs).

@@ -30,15 +30,15 @@ on_each_isa!(
     operands_that_do_not_suit_are_a_panic
 );
 
-/// Runs generic tests on each kernel of this CPU that has one of some products. The software models are among them.
+/// Runs generic tests on each kernel of this CPU that has one of some packings. The software models are among them.
 macro_rules! on_each_kernel {
-    ($($test:ident with $products:pat),*) => {
+    ($($test:ident with $packings:pat),*) => {
         mod on_each_kernel {$(
             #[test]
             fn $test() {
-                use super::Product::*;
+                use super::Packing::*;
                 let all = super::available_kernels();
-                for kernel in all.into_iter().filter(|kernel| matches!(kernel.product(), $products)) {
+                for kernel in all.into_iter().filter(|kernel| matches!(kernel.packing, $packings)) {
                     super::$test(kernel.backend.isa().unwrap(), kernel);
                 }
             }
@@ -47,11 +47,12 @@ macro_rules! on_each_kernel {
 }
 
 on_each_kernel!(
-    paired_gemms_are_exact_on_small_integers with Bf16 | Int16,
-    zeros_at_the_ends_of_a_bf16_sum_change_no_bit with Bf16,
-    rows_of_bf16_are_paired_as_floats_would_be with Bf16,
-    gemv_of_bf16_pairs with Bf16,
-    gemv_of_blocks with Int16
+    paired_gemms_are_exact_on_small_integers with Bf16Pairs | Bf16Squares | Int16Pairs,
+    zeros_at_the_ends_of_a_bf16_sum_change_no_bit with Bf16Pairs | Bf16Squares,
+    rows_of_bf16_are_paired_as_floats_would_be with Bf16Pairs | Bf16Squares,
+    gemv_of_bf16_pairs with Bf16Pairs | Bf16Squares,
+    gemv_of_f16 with F16,
+    gemv_of_blocks with Int16Pairs | Int16Bytes
 );
 
 /// A kernel that fails its known answer is left out, and so would go untested. tests/api/kernels.rs names those that
@@ -142,8 +143,9 @@ fn rounded<T: Real>(kernel: &Microkernels<T>, from: &[T]) -> Vec<T> {
 
 fn paired_gemms_are_exact_on_small_integers<T: Real>(isa: &Isa<T>, kind: &Kernel) {
     let lanes_of = |vectors: usize| vectors * isa.geometry.lanes;
-    let shapes =
-        [1, 13, 16, 32, 41, 64].into_iter().flat_map(|rows| [1, 5, 16, 37].map(|pairs| (rows, pairs)));
+    let shapes = [1, 13, 16, 32, 41, 64]
+        .into_iter()
+        .flat_map(|rows| [1, 5, 16, 37, 131, 170].map(|pairs| (rows, pairs)));
     for (case, (rows, pairs)) in shapes.enumerate() {
         let (kernel, width) = (isa.microkernels(kind), lanes_of(1 + case % 5 % 4));
         let (a, b, before) =
@@ -151,7 +153,12 @@ fn paired_gemms_are_exact_on_small_integers<T: Real>(isa: &Isa<T>, kind: &Kernel
         let (packed_a, packed_b, mut c) = (rounded(kernel, &a), paired(kernel, &b, width), before.clone());
         let [by_lane, by_row, rescale] = [3, 4, 5].map(|seed| lanes(&integers(MAX_STRIP, seed)));
         let mut max = [T::HIDDEN; MAX_STRIP];
-        let mut gemm = Gemm::new(Matrix::new(&packed_a, rows, pairs, pairs), &packed_b, &mut c, width);
+        let by_columns = Vec::from_iter((0..rows * pairs).map(|at| packed_a[at % rows * pairs + at / rows]));
+        let a_as_it_lies = match case % 7 < 3 && kind.packing != Packing::Bf16Squares {
+            true => Matrix::new(&by_columns, pairs, rows, rows).transposed(),
+            false => Matrix::new(&packed_a, rows, pairs, pairs),
+        };
+        let mut gemm = Gemm::new(a_as_it_lies, &packed_b, &mut c, width);
         (gemm.lane_scale, gemm.row_scale, gemm.max) = (Some(&by_lane), Some(&by_row[..]), Some(&mut max));
         (gemm.rescale, gemm.rescales_rows, gemm.first_step) = (Some(&rescale), case % 3 == 0, case / 2);
         kernel.multiply(&mut gemm, &mut Lookahead::none());
@@ -235,7 +242,7 @@ fn check_gemv<T: Real, E: Element>(isa: &Isa<T>, kind: &Kernel, stored: &[E], va
     for queries in 1..=9 {
         let (q, factors) = (integers::<T>(queries * stride, 1), integers::<T>(queries, 5));
         let (mut packed, mut scores) = (q.clone(), vec![T::ZERO; queries * DECODE_TILE]);
-        if kind.product() == Product::Int16 {
+        if kind.packing == Packing::Int16Pairs {
             packed.chunks_mut(4).for_each(|four| four.swap(1, 2));
         }
         if kind.product() != Product::Float {
@@ -248,13 +255,14 @@ fn check_gemv<T: Real, E: Element>(isa: &Isa<T>, kind: &Kernel, stored: &[E], va
         assert_eq!(leading(&scores, DECODE_TILE, keys), want.collect::<Vec<_>>(), "{kind:?} {}", E::DTYPE);
 
         let (mut weights, mut out) = (integers::<T>(queries * DECODE_TILE, 3), q.clone());
+        weights.iter_mut().for_each(|weight| *weight = weight.abs() * T::of(0.125));
         weights.chunks_mut(DECODE_TILE).for_each(|row| row[keys..].fill(T::ZERO));
         let sums = product(&leading(&weights, DECODE_TILE, keys), &doubled, [queries, keys, width]);
         let mut weighing = Weighing { weights: &mut weights, queries, out: &mut out };
         kernel.gemv_pv(&stream, &mut weighing, &mut Lookahead::none());
-        // Integer weights are within half a step of a peak of 14, and meet the format's largest level twice.
+        // Integer weights are within half a step of a peak of 1.75, and meet the format's largest level twice.
         let largest = with_block_format!(E::DTYPE, |B| largest_level(&B::LAYOUT), _ => 0.0);
-        let tolerance = keys as f64 * 14.0 * 2.0 * largest / 65_000.0;
+        let tolerance = keys as f64 * 1.75 * 2.0 * largest / 65_000.0;
         for (got, want) in leading(&out, stride, width).into_iter().zip(sums) {
             assert!((got - want).abs() <= tolerance, "{kind:?} {}: {got}, not {want}", E::DTYPE);
         }
@@ -290,10 +298,18 @@ fn gemv_for_every_type_width_and_count_of_rows<T: Real>(isa: &Isa<T>) {
 }
 
 fn gemv_of_bf16_pairs<T: Real>(isa: &Isa<T>, kernel: &Kernel) {
+    check_gemv_of_16_bits(isa, kernel, bf16::from_f64);
+}
+
+fn gemv_of_f16<T: Real>(isa: &Isa<T>, kernel: &Kernel) {
+    check_gemv_of_16_bits(isa, kernel, f16::from_f64);
+}
+
+fn check_gemv_of_16_bits<T: Real, E: Element>(isa: &Isa<T>, kernel: &Kernel, round: fn(f64) -> E) {
     let lanes = isa.geometry.lanes;
     for (keys, width) in gemv_shapes(lanes).filter(|&(_, width)| width >= 2 * lanes && width % 2 == 0) {
-        let k = integers::<T>(keys * width, 2);
-        check_gemv(isa, kernel, &in_bf16(&k), &wide(&k), keys);
+        let k = wide(&integers::<T>(keys * width, 2));
+        check_gemv(isa, kernel, &Vec::from_iter(k.iter().copied().map(round)), &k, keys);
     }
 }
 

@@ -51,9 +51,21 @@ pub(crate) fn widen<S: Simd>(simd: S, rows: &Rows<'_>, factor: S::Real, to: &mut
         } else if rows.is_dense() && width >= S::LANES {
             with_type!(rows.dtype(), [F32, F64, BF16, F16, F8E4M3, F8E5M2, Bool], |dtype| {
                 for (row, &from) in starts.iter().enumerate() {
-                    for_vectors!(column in width, {
-                        simd.store(to.add(row * stride + column), simd.mul(simd.load_as(dtype, from.add(column * dtype.size())), factors));
-                    });
+                    macro_rules! convert {
+                        ($column:expr) => {
+                            simd.store(to.add(row * stride + $column), simd.mul(simd.load_as(dtype, from.add($column * dtype.size())), factors))
+                        };
+                    }
+                    // One narrow vector is less work than the loop's own.
+                    if S::LANES == 4 && S::CONVERTS_ON_LOAD && width.is_multiple_of(16) {
+                        for first in (0..width / 16).map(|part| 16 * part) {
+                            for vector in 0..4 {
+                                convert!(first + 4 * vector);
+                            }
+                        }
+                    } else {
+                        for_vectors!(column in width, { convert!(column) });
+                    }
                 }
             }, [I32, I64] => fault())
         } else {

@@ -2,13 +2,14 @@
 
 use super::{Lanes, across, down};
 use crate::base::{Real, Rows, fault};
-use crate::simd::{MAX_LANES, Pairs, Simd, opaque};
+use crate::simd::{MAX_LANES, Pairs, Round, Simd, opaque};
 
 /// The largest integer that a value is scaled to. It shares 31 bits with the sum of a tile's weights.
 const VALUE_LIMIT: f64 = 16383.0;
 /// Leaves room for rounding half a step up on each of a tile's keys.
 const WEIGHT_SUM_LIMIT: f64 = 130_900.0;
-pub(super) const INT16_LIMIT: f64 = 32766.0;
+/// The largest integer that is also `256 high + low` in two signed bytes.
+pub(super) const INT16_LIMIT: f64 = 32639.0;
 /// Magnitudes below this are scaled as if they were this, so that factors stay finite.
 pub(super) const SMALLEST_SCALED: f64 = 1e-30;
 
@@ -88,12 +89,12 @@ pub(crate) fn pair_rows<S: Simd, P: Pairs<S>>(simd: S, rows: &Rows<'_>, lead: us
     }
 }
 
-/// Rounds whole vectors of numbers to 16 bits each, which then fill the first half of `data` in the same order.
+/// Rounds whole vectors of numbers to 16 bits each, which then fill the first half of `data` in the product's order.
 ///
 /// # Safety
 /// The CPU must have `P`'s instructions.
 #[inline(always)]
-pub(crate) unsafe fn round_in_place<S: Simd, P: Pairs<S>>(simd: S, data: &mut [S::Real]) {
+pub(crate) unsafe fn round_in_place<S: Simd, P: Round<S>>(simd: S, data: &mut [S::Real]) {
     down!(at in data, from 0, by 2 * S::LANES, {
         let high = if S::fits(data, at + S::LANES) { simd.get(data, at + S::LANES) } else { simd.zero() };
         // SAFETY: the caller's promise.

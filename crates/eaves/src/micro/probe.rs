@@ -65,5 +65,5 @@ pub(crate) unsafe fn burst<S: Simd, M: Multiply<S>>(simd: S, rounds: u64) -> f64
     for &sum in &sums[..S::ACCUMULATORS] {
         black_box(sum);
     }
-    rounds as f64 * (S::ACCUMULATORS * S::LANES) as f64
+    rounds as f64 * (S::ACCUMULATORS * S::LANES * M::DEPTH) as f64
 }

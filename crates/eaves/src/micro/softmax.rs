@@ -302,7 +302,11 @@ pub(crate) fn exponentiate_rows<S: Simd>(
             });
             let (row, shift, mut sums) =
                 (&mut row[..used.min(DECODE_TILE)], shift(simd, simd.splat(max)), simd.zero());
-            let done = to_weights::<S, 4>(simd, row, shift, &mut sums);
+            let done = match S::LANES == 4 && S::ACCUMULATORS >= 24 {
+                // NEON has four pipes to fill, and the registers for it.
+                true => to_weights::<S, 8>(simd, row, shift, &mut sums),
+                false => to_weights::<S, 4>(simd, row, shift, &mut sums),
+            };
             to_weights::<S, 1>(simd, &mut row[done.min(used.min(DECODE_TILE))..], shift, &mut sums);
             *sum = simd.sum(sums);
         }

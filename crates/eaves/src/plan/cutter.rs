@@ -88,9 +88,6 @@ impl Cutter<'_> {
     fn cut_block(&mut self, kv_group: &KvGroup<'_>, whole: &Task, end: usize) -> Result<usize> {
         let (&KvGroup { mask, costs, largest, .. }, Method { strip, chunk, .. }) =
             (kv_group, kv_group.method);
-        if kv_group.method.decodes() {
-            return self.split_block(kv_group, whole.clone());
-        }
         let (lanes, last) = (self.lanes, |rows: usize| costs.of(end.saturating_sub(rows)..end));
         let block = |start: usize| {
             let queries = Queries { rows: start..end, ..whole.queries };
@@ -101,6 +98,11 @@ impl Cutter<'_> {
                 ..whole.clone()
             }
         };
+        // Decode's bits depend on where its strips start.
+        if kv_group.method.decodes() {
+            let task = if kv_group.rows <= strip { whole.clone() } else { block((end - 1) / strip * strip) };
+            return self.split_block(kv_group, task);
+        }
         let spanned = (kv_group.keys.len() / chunk).max(1);
         self.end_runs_before(last(lanes) / spanned as f64);
         let fair = self.budget.fair(last(kv_group.least));

@@ -44,7 +44,7 @@ impl Method {
     pub fn choose(spec: &Spec<'_>, geometry: &Geometry, queries: usize) -> Self {
         let rows = queries * spec.group;
         let wanted = wanted(spec, geometry, rows);
-        let fits = spec.k.width <= wanted.product().widest();
+        let fits = wanted.prefills() && spec.k.width <= wanted.product().widest();
         let (kernel, phase) = if fits && prefill_pays(wanted, spec, rows) {
             (wanted, Phase::Prefill)
         } else if decodes(wanted, spec, geometry, rows) {
@@ -80,6 +80,9 @@ impl Method {
 
     /// The most rows in a block, but for a last vector of them.
     pub(super) fn block_rows(&self, width: usize) -> usize {
+        if self.decodes() {
+            return self.strip;
+        }
         let fitting = (self.kernel.block_elements / width).next_multiple_of(self.strip);
         fitting.clamp(self.strip, (BLOCK_STRIPS - 1) * self.strip)
     }
@@ -105,6 +108,7 @@ fn wanted(spec: &Spec<'_>, geometry: &Geometry, rows: usize) -> &'static Kernel 
         Compute::Auto if bf16_is_exact && rows >= ARITHMETIC_ROWS => {
             geometry.faster_kernel_for(Product::Bf16)
         }
+        Compute::Auto if is_exact(Product::F16, spec) => geometry.faster_kernel_for(Product::F16),
         // Their error is far below that of the blocks themselves.
         Compute::Auto if blocks(spec) > 0 => geometry.faster_kernel_for(Product::Int16),
         _ => None,
@@ -120,7 +124,7 @@ fn blocks(spec: &Spec<'_>) -> usize {
 /// Whether a paired kernel's prefill is allowed, and repays its packing.
 fn prefill_pays(kernel: &Kernel, spec: &Spec<'_>, rows: usize) -> bool {
     let may_round = match kernel.product() {
-        Product::Float => false,
+        Product::Float | Product::F16 => false,
         Product::Bf16 => true,
         Product::Int16 => spec.variant.compute == Compute::Int16 || blocks(spec) == 2,
     };
@@ -129,7 +133,14 @@ fn prefill_pays(kernel: &Kernel, spec: &Spec<'_>, rows: usize) -> bool {
 
 /// Whether decode takes this kernel. It multiplies 16-bit numbers only where they need no packing.
 fn decodes(kernel: &Kernel, spec: &Spec<'_>, geometry: &Geometry, rows: usize) -> bool {
+    let are_pairs_of = |dtype| {
+        [spec.k, spec.v]
+            .iter()
+            .all(|kv| kv.dtype == dtype && kv.width >= 2 * geometry.lanes && kv.width.is_multiple_of(2))
+    };
     match kernel.product() {
+        // A strip repays the unpacking of its blocks, so any count of rows can go a strip at a time.
+        Product::Int16 if !kernel.prefills() && blocks(spec) == 2 => true,
         _ if !kernel.decodes || rows > MAX_STRIP => false,
         // Decode adds each score across the lanes, and prefill pays for whole vectors of rows.
         Product::Float => {
@@ -137,9 +148,11 @@ fn decodes(kernel: &Kernel, spec: &Spec<'_>, geometry: &Geometry, rows: usize) -
             let prefill = (geometry.padded(rows) + PREFILL_EXTRA_ROWS) * width;
             rows * (width + VECTORS_FOR_A_SCORE * lanes) <= prefill
         }
-        Product::Bf16 => [spec.k, spec.v].iter().all(|kv| {
-            kv.dtype == DType::BF16 && kv.width >= 2 * geometry.lanes && kv.width.is_multiple_of(2)
-        }),
+        Product::Bf16 => are_pairs_of(DType::BF16),
+        Product::F16 => {
+            are_pairs_of(DType::F16)
+                && (geometry.forced == Some(kernel) || decodes(geometry.floats, spec, geometry, rows))
+        }
         Product::Int16 => match blocks(spec) {
             0 => false,
             1 => decodes(geometry.floats, spec, geometry, rows),

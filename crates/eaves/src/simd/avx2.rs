@@ -4,7 +4,7 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Integers, Multiply, Pairs, Simd, integer_intrinsics, intrinsics, lanewise};
+use super::{Integers, Multiply, Pairs, Round, Simd, integer_intrinsics, intrinsics, lanewise};
 use crate::base::DType;
 use crate::base::scalar::Levels;
 
@@ -288,9 +288,7 @@ impl Multiply<Avx2> for Int16 {
     }
 }
 
-impl Pairs<Avx2> for Int16 {
-    const INTEGER: bool = true;
-
+impl Round<Avx2> for Int16 {
     #[inline(always)]
     unsafe fn round(_: Avx2, first: __m256, second: __m256) -> __m256 {
         // SAFETY: the token proves the instructions.
@@ -299,6 +297,10 @@ impl Pairs<Avx2> for Int16 {
             _mm256_castsi256_ps(_mm256_permute4x64_epi64::<0xd8>(by_halves))
         }
     }
+}
+
+impl Pairs<Avx2> for Int16 {
+    const INTEGER: bool = true;
 
     #[inline(always)]
     fn interleave(_: Avx2, low: __m256, high: __m256) -> [__m256; 2] {

@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::avx2::{Avx2, e4m3_as_f16, e5m2_as_f16};
-use super::{Integers, Multiply, Pairs, Simd, integer_intrinsics, intrinsics, lanewise};
+use super::{Integers, Multiply, Pairs, Round, Simd, integer_intrinsics, intrinsics, lanewise};
 use crate::base::DType;
 use crate::base::scalar::Levels;
 
@@ -259,11 +259,7 @@ fn dot_in_place(a: __m512, b: __m512, mut sum: __m512) -> __m512 {
     sum
 }
 
-impl Pairs<Avx512> for Int16 {
-    const INTEGER: bool = true;
-
-    shuffles!();
-
+impl Round<Avx512> for Int16 {
     #[inline(always)]
     unsafe fn round(_: Avx512, first: __m512, second: __m512) -> __m512 {
         // SAFETY: the token proves the instructions.
@@ -275,6 +271,12 @@ impl Pairs<Avx512> for Int16 {
             ))
         }
     }
+}
+
+impl Pairs<Avx512> for Int16 {
+    const INTEGER: bool = true;
+
+    shuffles!();
 
     #[inline(always)]
     unsafe fn pair(_: Avx512, low: __m512, high: __m512) -> __m512 {
@@ -335,16 +337,18 @@ impl Multiply<Avx512> for Bf16 {
     }
 }
 
-impl Pairs<Avx512> for Bf16 {
-    const INTEGER: bool = false;
-
-    shuffles!();
-
+impl Round<Avx512> for Bf16 {
     #[inline(always)]
     unsafe fn round(_: Avx512, first: __m512, second: __m512) -> __m512 {
         // SAFETY: the caller's promise.
         unsafe { transmute::<__m512bh, __m512>(_mm512_cvtne2ps_pbh(second, first)) }
     }
+}
+
+impl Pairs<Avx512> for Bf16 {
+    const INTEGER: bool = false;
+
+    shuffles!();
 
     #[inline(always)]
     unsafe fn pair(_: Avx512, low: __m512, high: __m512) -> __m512 {

@@ -4,7 +4,7 @@ use std::array::from_fn;
 use std::cell::Cell;
 
 use super::portable::Portable;
-use super::{MatrixUnit, Multiply, Pairs, Squares, UnitConfig};
+use super::{MatrixUnit, Multiply, Pairs, Round, Squares, UnitConfig};
 use crate::base::dtype::f32_to_bf16;
 
 fn high(pair: f32) -> f32 {
@@ -29,13 +29,15 @@ fn halves(vector: [f32; 4]) -> [u32; 8] {
     from_fn(|i| vector[i / 2].to_bits() >> (i % 2 * 16) & 0xffff)
 }
 
-impl Pairs<Portable<f32>> for Model {
-    const INTEGER: bool = false;
-
+impl Round<Portable<f32>> for Model {
     unsafe fn round(simd: Portable<f32>, [a, b, c, d]: [f32; 4], [e, f, g, h]: [f32; 4]) -> [f32; 4] {
         // SAFETY: the model needs no instructions.
         unsafe { Self::pair(simd, [a, c, e, g], [b, d, f, h]) }
     }
+}
+
+impl Pairs<Portable<f32>> for Model {
+    const INTEGER: bool = false;
 
     fn interleave(_: Portable<f32>, low: [f32; 4], high: [f32; 4]) -> [[f32; 4]; 2] {
         let (low, high) = (halves(low), halves(high));

@@ -305,8 +305,10 @@ pub(crate) trait Multiply<S: Simd> {
     const SCALED: bool = true;
     /// The most vectors across a register tile.
     const TILE_VECTORS: usize = S::TILE_VECTORS;
+    /// The steps of depth that one [`mul_add`](Self::mul_add) takes for each lane.
+    const DEPTH: usize = 1;
 
-    /// `a` must be the same in every lane.
+    /// `a` must be the same in every lane, unless the implementation gives its own meaning.
     ///
     /// # Safety
     /// The CPU must have the instructions that the implementation names, which may be more than `S` proves.
@@ -332,12 +334,25 @@ pub(crate) trait Multiply<S: Simd> {
     }
 }
 
+/// A [`Multiply`] of numbers that take 16 bits each.
+#[cfg_attr(
+    not(any(target_arch = "x86_64", target_arch = "aarch64")),
+    allow(dead_code, reason = "no CPU has one")
+)]
+pub(crate) trait Round<S: Simd>: Multiply<S> {
+    /// Rounds both to nearest even, and puts the second after the first, unless the implementation gives another order.
+    ///
+    /// # Safety
+    /// As for [`Multiply::mul_add`].
+    unsafe fn round(simd: S, first: S::Vector, second: S::Vector) -> S::Vector;
+}
+
 /// A [`Multiply`] whose operands hold two 16-bit numbers in each lane.
 #[cfg_attr(
     not(any(target_arch = "x86_64", target_arch = "aarch64")),
     allow(dead_code, reason = "no CPU has one")
 )]
-pub(crate) trait Pairs<S: Simd>: Multiply<S> {
+pub(crate) trait Pairs<S: Simd>: Round<S> {
     /// Whether the numbers are integers, and not bf16.
     const INTEGER: bool;
 
@@ -346,12 +361,6 @@ pub(crate) trait Pairs<S: Simd>: Multiply<S> {
     /// # Safety
     /// As for [`Multiply::mul_add`].
     unsafe fn pair(simd: S, low: S::Vector, high: S::Vector) -> S::Vector;
-
-    /// Rounds both to nearest even, and puts the second after the first.
-    ///
-    /// # Safety
-    /// As for [`Multiply::mul_add`].
-    unsafe fn round(simd: S, first: S::Vector, second: S::Vector) -> S::Vector;
 
     /// [`Multiply::mul_add`] for an `a` whose lanes may differ.
     ///
@@ -438,9 +447,9 @@ use integer_intrinsics;
 /// Defines methods that are one expression of intrinsics each.
 #[cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), expect(unused_macros))]
 macro_rules! intrinsics {
-    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty = $body:expr;)*) => {$(
+    ($($visibility:vis fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty = $body:expr;)*) => {$(
         #[inline(always)]
-        fn $name(self, $($argument: $kind),*) -> $result {
+        $visibility fn $name(self, $($argument: $kind),*) -> $result {
             // SAFETY: `self` proves that the CPU has the instructions.
             unsafe { $body }
         }

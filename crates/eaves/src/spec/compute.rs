@@ -9,19 +9,22 @@ use crate::base::{Error, error};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Compute {
-    /// bf16 where q, k and v are all bf16, denormals are flushed and it is faster; else f32.
+    /// Where they are faster: int16 for block formats, and bf16 or f16 where q, k and v all have that type. Else f32.
     #[default]
     Auto,
     /// f32 products.
     F32,
     /// The CPU's own bf16 products. An error where it has none.
     BF16,
-    /// Permits scaled 16-bit integer products where they pay, which is in prefill.
+    /// Permits scaled 16-bit integer products where they pay.
     Int16,
+    /// Permits the CPU's own f16 products where they pay, which is in decode from f16 keys and values. An error where it
+    /// has none.
+    F16,
 }
 
 impl Compute {
-    pub(crate) const ALL: [Self; 4] = [Self::Auto, Self::F32, Self::BF16, Self::Int16];
+    pub(crate) const ALL: [Self; 5] = [Self::Auto, Self::F32, Self::BF16, Self::F16, Self::Int16];
 
     /// The name that [`FromStr`] reads.
     pub const fn name(self) -> &'static str {
@@ -29,6 +32,7 @@ impl Compute {
             Self::Auto => "auto",
             Self::F32 => "f32",
             Self::BF16 => "bf16",
+            Self::F16 => "f16",
             Self::Int16 => "int16",
         }
     }
@@ -46,6 +50,8 @@ impl FromStr for Compute {
     #[inline(never)]
     fn from_str(name: &str) -> Result<Self, Error> {
         let known = Self::ALL.into_iter().find(|compute| compute.name() == name);
-        known.ok_or_else(|| error!(Value, "compute is {name:?}; the choices are auto, f32, bf16 and int16"))
+        known.ok_or_else(|| {
+            error!(Value, "compute is {name:?}; the choices are auto, f32, bf16, f16 and int16")
+        })
     }
 }

@@ -25,7 +25,11 @@ fn assert_backward_repeats_the_scores(inputs: &Inputs, tolerance: impl Fn(&str) 
         // Over the keys, dv sums to dO times the sum of the weights.
         let (d_v, want) = (d_v.unwrap(), column_sums(&d_out));
         let sums = Tensor::dense(d_v.dtype, &[width], &column_sums(&d_v.values()));
-        let rounding = if d_v.dtype == DType::BF16 { 8e-3 } else { 3e-6 };
+        let rounding = match d_v.dtype {
+            DType::BF16 => 8e-3,
+            DType::F16 => 1e-3,
+            _ => 3e-6,
+        };
         sums.assert_rms_close(&format!("the weights of {}", label(&plan)), &want, &want, rounding);
         if let Some(tolerance) = Some(tolerance(plan.compute)).filter(|tolerance| tolerance.is_finite()) {
             d_q.unwrap().assert_rms_close(
@@ -50,9 +54,30 @@ fn backward_has_the_forward_scores_where_keys_have_a_large_part_in_common() {
 }
 
 #[test]
-fn backward_has_the_forward_scores_where_bf16_ones_are_huge() {
-    for queries in [1, 96] {
-        let case = Case { types: Types::all(DType::BF16), ..Case::plain([1, 1, 1, queries, 256, 64, 64]) };
+fn products_of_the_inputs_own_type_add_little_to_the_rounding_of_the_output() {
+    for (dtype, heads, queries) in
+        [(DType::F16, 1, 1), (DType::F16, 4, 1), (DType::BF16, 4, 1), (DType::BF16, 1, 70)]
+    {
+        let inputs =
+            Case { types: Types::all(dtype), ..Case::plain([4, heads, 1, queries, 300, 64, 64]) }.inputs();
+        let expected = reference::attention(&inputs, None).out;
+        let error = |options: &Options<'_>| {
+            let got = inputs.run(options).out.values();
+            rms(&Vec::from_iter(got.iter().zip(&expected).map(|(got, want)| got - want)))
+        };
+        let in_floats = error(&Options::new().compute(Compute::F32));
+        for kernel in eaves::available_kernels() {
+            if kernel.name().ends_with(&format!("-{dtype}")) {
+                assert!(error(&Options::new().kernel(kernel)) < 1.6 * in_floats, "{kernel}");
+            }
+        }
+    }
+}
+
+#[test]
+fn backward_has_the_forward_scores_where_16_bit_ones_are_huge() {
+    for (dtype, queries) in [(DType::BF16, 1), (DType::BF16, 96), (DType::F16, 1)] {
+        let case = Case { types: Types::all(dtype), ..Case::plain([1, 1, 1, queries, 256, 64, 64]) };
         let mut inputs = trainable(case).inputs();
         change(&mut inputs.q, |_, old| old * 1000.0);
         change(&mut inputs.k, |_, old| old * 1000.0);

@@ -124,6 +124,39 @@ fn check_auto<B: Block>() {
 }
 
 #[test]
+fn each_kernel_of_integers_takes_blocks_at_any_count_of_rows() {
+    let random = &mut Random(4);
+    let mut blocks = Vec::from_iter((0..2 * 140).map(|_| Q4_0::random(random)));
+    blocks.iter_mut().for_each(|block| block.set_peak(random.between(-1.5, 1.5)));
+    for kernel in eaves::available_kernels().into_iter().filter(|kernel| kernel.name().ends_with("int16")) {
+        for rows in [1, 5, 131] {
+            let (zeros, forced) = (vec![0_f32; rows * 64], Options::new().kernel(kernel));
+            let (q, kv) = (View::new(&zeros, &[rows, 64]).unwrap(), View::new(&blocks, &[140, 2]).unwrap());
+            assert_eq!(eaves::explain(&q, &kv, &kv, DType::F32, &forced).unwrap().kernel_name, kernel.name());
+            let exact = attend(&blocks, rows, &forced.clone().compute(Compute::F32));
+            let errors = attend(&blocks, rows, &forced).into_iter().zip(exact).map(|(a, b)| (a - b).abs());
+            assert!(
+                (1e-7..5e-4).contains(&errors.fold(0.0, |worst, error| if error <= worst {
+                    worst
+                } else {
+                    error
+                })),
+                "{kernel}"
+            );
+        }
+    }
+}
+
+#[test]
+fn blocks_give_the_same_bits_on_any_count_of_threads() {
+    let random = &mut Random(6);
+    let mut blocks = Vec::from_iter((0..2 * 700).map(|_| Q8_0::random(random)));
+    blocks.iter_mut().for_each(|block| block.set_peak(random.between(-1.5, 1.5)));
+    let on = |threads| attend(&blocks, 200, &Options::new().window(Some(333), Some(0)).threads(threads));
+    assert!([2, 3, 7].map(on).iter().all(|out| *out == on(1)));
+}
+
+#[test]
 fn auto_adds_far_less_error_than_the_blocks_have_and_hidden_ones_change_no_bit() {
     for_each_format!(|B| check_auto::<B>());
 }

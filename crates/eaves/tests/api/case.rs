@@ -143,7 +143,7 @@ impl Case {
         match self.types.q {
             DType::F64 => eaves::backends().into_iter().map(on).collect(),
             // Here the planner has a choice of its own to make.
-            DType::BF16 => forced.chain([Options::new()]).collect(),
+            DType::BF16 | DType::F16 => forced.chain([Options::new()]).collect(),
             _ => forced.collect(),
         }
     }
@@ -190,6 +190,7 @@ pub fn tolerance(plan: &Plan, logit: f64) -> f64 {
         "f64" => softmax * 1e-8,
         "f32" => softmax,
         "int16" => softmax + 2e-3,
+        "f16" => softmax + 4e-3,
         "bf16" => softmax + 3e-2,
         other => panic!("no tolerance for {other}"),
     }

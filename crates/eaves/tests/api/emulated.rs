@@ -30,6 +30,12 @@ mod quick {
     #[test]
     fn blocks() {
         for_all(32, cases(strategy::small()), crate::blocks::check_blocks);
+        // Several strips, of which the last is not whole.
+        let mut case = Case::plain([1, 2, 1, 70, 150, 1, 0]);
+        for seed in 0..3 {
+            (case.seed, case.variant.causal) = (seed, seed > 0);
+            crate::blocks::check_blocks(case.clone());
+        }
     }
 
     #[test]
@@ -50,28 +56,42 @@ mod quick {
 }
 
 mod picks {
-    use eaves::{Backend, Compute, Options};
+    use eaves::{Compute, DType, Element, Options, Q8_0, View, bf16, f16};
 
-    use crate::case::Case;
+    /// The kernel for this many rows.
+    fn kernel<Q: Element + Default, K: Element + Default>(rows: usize, compute: Compute) -> &'static str {
+        let (q, kv) = (vec![Q::default(); rows * 32], [K::default(); 32]);
+        let (q, length) =
+            (View::new(&q, &[rows, 32]).unwrap(), if DType::BLOCKS.contains(&K::DTYPE) { 1 } else { 32 });
+        let kv = View::new(&kv[..length], &[1, length]).unwrap();
+        eaves::explain(&q, &kv, &kv, DType::F32, &Options::new().compute(compute))
+            .map_or("none", |plan| plan.kernel_name)
+    }
 
     macro_rules! cpus {
-        ($($cpu:ident: $backend:ident, [$($product:ident),*];)*) => {$(
+        ($($cpu:ident: $kernels:expr;)*) => {$(
             #[test]
             #[ignore = "holds only on the CPU that it names"]
             fn $cpu() {
-                let plan = Case::plain([1, 1, 1, 64, 1, 1, 1]).inputs().plan(&Options::new().compute(Compute::Int16));
-                assert_eq!(plan.backend, Backend::$backend);
-                let has = [("bf16", plan.backend.compute_types().contains(&Compute::BF16)), ("int16", plan.compute == "int16")];
-                let products: Vec<_> = has.into_iter().filter(|&(_, has)| has).map(|(name, _)| name).collect();
-                assert_eq!(products, [$(stringify!($product)),*] as [&str; _]);
+                let kernels = [
+                    kernel::<bf16, bf16>(200, Compute::Auto),
+                    kernel::<f32, f32>(200, Compute::BF16),
+                    kernel::<f32, Q8_0>(200, Compute::Auto),
+                    kernel::<f32, f32>(200, Compute::Int16),
+                    kernel::<f16, f16>(1, Compute::Auto),
+                    kernel::<f32, f16>(1, Compute::Auto),
+                ];
+                assert_eq!(kernels, $kernels);
             }
         )*};
     }
 
     cpus! {
-        arm_with_bf16: Neon, [bf16];
-        cortex_a72: Neon, [];
-        nehalem: Portable, [];
-        tiger_lake: Avx512, [int16];
+        neoverse_v2: ["bfmmla-bf16", "bfmmla-bf16", "smmla-int16", "neon-f32", "fmlal-f16", "neon-f32"];
+        unknown_arm: ["neon-f32", "neon-bf16", "sdot-int16", "neon-f32", "fmlal-f16", "neon-f32"];
+        neoverse_n1: ["neon-f32", "none", "sdot-int16", "neon-f32", "neon-f32", "neon-f32"];
+        cortex_a72: ["neon-f32", "none", "neon-f32", "neon-f32", "neon-f32", "neon-f32"];
+        nehalem: ["portable-f32", "none", "portable-f32", "portable-f32", "portable-f32", "portable-f32"];
+        tiger_lake: ["avx512-f32", "none", "avx512-int16", "avx512-int16", "avx512-f32", "avx512-f32"];
     }
 }

@@ -5,12 +5,17 @@ use std::io::Write;
 use eaves::{Backend, Compute, DType, ErrorKind, Kernel, Options, Prepared, available_kernels};
 
 use crate::case::{Case, Types};
+use crate::tensor::Tensor;
 
 /// The sizes of one step of decode, and of a prefill.
 const SIZES: [[usize; 7]; 2] = [[1, 2, 2, 1, 150, 64, 64], [1, 2, 1, 70, 150, 64, 64]];
 
 fn cases(dtype: DType) -> impl Iterator<Item = Case> {
     SIZES.into_iter().map(move |sizes| Case { types: Types::all(dtype), ..Case::plain(sizes) })
+}
+
+fn decode_from_f16(q: DType) -> Case {
+    Case { types: Types { q, kv: DType::F16, out: DType::F32 }, ..Case::plain(SIZES[0]) }
 }
 
 #[test]
@@ -27,12 +32,37 @@ fn each_kernel_runs_when_forced_and_matches_the_reference() {
             continue;
         }
         assert_eq!(Kernel::named(kernel.name()).unwrap(), kernel);
-        for inputs in [DType::F32, DType::BF16].into_iter().flat_map(cases).map(|case| case.inputs()) {
+        let suited = match kernel.name() {
+            // The tests of blocks see to it that these run.
+            "sdot-int16" | "smmla-int16" => Vec::new(),
+            "fmlal-f16" => Vec::from_iter([DType::F32, DType::F16].map(decode_from_f16)),
+            _ => Vec::from_iter([DType::F32, DType::BF16].into_iter().flat_map(cases)),
+        };
+        for inputs in suited.iter().map(Case::inputs) {
             let plan = inputs.plan(&forced);
             assert_eq!((plan.kernel_name, plan.backend), (kernel.name(), kernel.backend()));
             assert!(kernel.name().ends_with(plan.compute) && plan.to_string().contains(kernel.name()));
             inputs.run(&forced).assert_matches(&crate::reference::attention(&inputs, None), &plan);
         }
+    }
+}
+
+#[test]
+fn queries_need_not_lie_in_the_range_of_f16_keys() {
+    let inputs = decode_from_f16(DType::F32).inputs();
+    for (kernel, size) in
+        available_kernels().into_iter().flat_map(|kernel| [1e-20, 1e-7, 1e5, 1e20].map(|size| (kernel, size)))
+    {
+        let (mut scaled, forced) = (inputs.clone(), Options::new().kernel(kernel));
+        scaled.q = Tensor::dense(
+            DType::F32,
+            &inputs.q.shape,
+            &Vec::from_iter(inputs.q.values().iter().map(|x| x * size)),
+        );
+        scaled.case.variant.scale = Some(0.125 / size);
+        scaled
+            .run(&forced)
+            .assert_matches(&crate::reference::attention(&inputs, None), &scaled.plan(&forced));
     }
 }
 

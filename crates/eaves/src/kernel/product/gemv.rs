@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::{PackedStrip, Packer, Panel, Qk, ScoreTile};
 use crate::base::{DType, Plane, Real, Rows};
-use crate::isa::{Microkernels, Product};
+use crate::isa::{Microkernels, Packing, Product};
 use crate::kernel::{Context, Filter};
 use crate::kv::{Format, Sequence, Streaming};
 use crate::micro::{DECODE_TILE, Lanes, Lookahead, MAX_STRIP, PackedQueries, Stream, TRANSPOSED_VECTORS};
@@ -44,6 +44,10 @@ impl Gemv {
         routines.widen(from, T::ONE, to, stride);
         if self.0 == Product::Int16 {
             routines.quantise_rows(to, stride, true, factors);
+        } else if self.0 == Product::F16 && from.dtype() != DType::F16 {
+            to.chunks_mut(stride).zip(&mut *factors).for_each(|(row, factor)| *factor = fit_f16(row));
+        }
+        if context.kernel.packing == Packing::Int16Pairs {
             // The order in which a block's codes are paired.
             to.as_chunks_mut::<4>().0.iter_mut().for_each(|four| four.swap(1, 2));
         }
@@ -78,8 +82,9 @@ impl Gemv {
         let streaming = match self.0 {
             Product::Int16 => Streaming::InPlace,
             Product::Bf16 if is_plain => Streaming::InPlace,
+            Product::F16 if is_plain && rows.is_dense() => Streaming::InPlace,
             Product::Float if is_plain && is_loaded => format.streaming(),
-            Product::Bf16 | Product::Float => Streaming::Staged,
+            Product::Bf16 | Product::F16 | Product::Float => Streaming::Staged,
         };
         let (plane, factor) = match streaming {
             Streaming::InPlace => {
@@ -103,7 +108,7 @@ impl Gemv {
     fn stage<T: Real>(self, context: &Context<'_, T>, rows: &Rows<'_>, filter: Filter<T>, copy: &mut [T]) {
         let stride = context.padded(rows.numbers());
         context.stage(rows, filter, copy, stride);
-        if self.0 == Product::Bf16 {
+        if self.0 != Product::Float {
             self.micro(context).round_in_place(&mut copy[..rows.starts().len() * stride]);
         }
     }
@@ -116,10 +121,26 @@ impl Gemv {
         count: usize,
         width: usize,
     ) -> Plane<'c> {
-        let dtype = if self.0 == Product::Bf16 { DType::BF16 } else { T::DTYPE };
+        let dtype = match self.0 {
+            Product::Bf16 => DType::BF16,
+            Product::F16 => DType::F16,
+            Product::Float | Product::Int16 => T::DTYPE,
+        };
         let stride = context.padded(width);
         Plane::of(copy, dtype, count, stride).slice_columns(0..width.max(context.geometry.lanes).min(stride))
     }
+}
+
+/// Scales a row by a power of two so that it fills f16's range, and returns the factor that undoes this.
+#[inline(never)]
+fn fit_f16<T: Real>(row: &mut [T]) -> T {
+    const EXPONENT: u32 = 0x7f80_0000;
+    let finite =
+        row.iter().map(|number| number.to_f32().to_bits() & EXPONENT).filter(|&bits| bits != EXPONENT);
+    // The largest then lies from 2^14 to 2^15, unless its factor would not be a normal number.
+    let step = f32::from_bits(finite.fold(15 << 23, u32::max) - (14 << 23));
+    row.iter_mut().for_each(|number| *number = *number * T::of_f32(1.0 / step));
+    T::of_f32(step)
 }
 
 impl<T: Real> Qk<T> for Gemv {

@@ -148,10 +148,11 @@ fn packing_of<T: Real>(kernel: &Kernel) -> Packing {
 #[inline]
 pub(super) fn of<T: Real>(kernel: &Kernel) -> &'static dyn Pv<T> {
     match packing_of::<T>(kernel) {
-        Packing::Floats => &Floats,
+        // Of a kernel that only decodes, just the range is asked.
+        Packing::Floats | Packing::F16 => &Floats,
         Packing::Bf16Pairs => &paired::Bf16,
         Packing::Bf16Squares => &squares::Bf16Squares,
-        Packing::Int16Pairs => &paired::Int16,
+        Packing::Int16Pairs | Packing::Int16Bytes => &paired::Int16,
     }
 }
 
@@ -160,6 +161,7 @@ pub(super) fn scores_of<T: Real>(method: &Method) -> &'static dyn Qk<T> {
     match (method.phase, method.kernel.product()) {
         (Phase::Decode, Product::Float) => &Gemv(Product::Float),
         (Phase::Decode, Product::Bf16) => &Gemv(Product::Bf16),
+        (Phase::Decode, Product::F16) => &Gemv(Product::F16),
         (Phase::Decode, Product::Int16) => unreachable!("blocks have no gradients"),
         (Phase::Prefill, _) => of::<T>(method.kernel),
     }
@@ -172,6 +174,6 @@ pub(super) fn gradients_of<T: Real>(method: &Method, d_out: DType) -> &'static d
         _ if method.decodes() || d_out != DType::BF16 => &Floats,
         Packing::Bf16Pairs => &paired::Bf16,
         Packing::Bf16Squares => &squares::Bf16Squares,
-        Packing::Floats | Packing::Int16Pairs => &Floats,
+        Packing::Floats | Packing::F16 | Packing::Int16Pairs | Packing::Int16Bytes => &Floats,
     }
 }

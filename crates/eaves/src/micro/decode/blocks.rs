@@ -11,6 +11,7 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
 use super::paired::{WEIGHT_PAIRS, weigh_pairs};
+use super::scales::{BlockSums, add_minimums, checked, copy_half, gather_halves, load_finite, minimum_of};
 use super::unpack::{self, Across};
 use super::{DECODE_TILE, PACE_KEYS, PackedQueries, Stream, Sums, Values, Weighing, in_groups};
 use crate::base::block::{BLOCK, BlockFormat, with_block_format};
@@ -98,7 +99,7 @@ pub(crate) unsafe fn qk<S: Simd, O: Integers<S>>(
             key += span;
         }
         if let Some(field) = minimum_of(dtype) {
-            add_minimums::<S, O>(simd, (keys, field), (q, stride), scores);
+            add_minimums::<S, Codes<O>>(simd, (keys, field), (q, stride), scores);
         }
     }
     ahead.finish();
@@ -117,55 +118,6 @@ pub(crate) unsafe fn pv<S: Simd, P: Integers<S>>(
 ) {
     // SAFETY: the caller's promise.
     unsafe { super::pv::<S, Codes<P>>(simd, values, weighing, DECODE_TILE, ahead) }
-}
-
-#[inline(always)]
-fn checked(dtype: DType) -> DType {
-    if dtype.is_block() { dtype } else { fault() }
-}
-
-/// Where a block of this format has its minimum, if it has one.
-#[inline(always)]
-fn minimum_of(dtype: DType) -> Option<usize> {
-    with_block_format!(dtype, |B| B::LAYOUT.minimum, _ => fault())
-}
-
-/// Adds each block's minimum, which lies `field` bytes into it, times the sum of the query's numbers that meet it.
-///
-/// # Safety
-/// - The CPU must have `P`'s instructions, and `keys` must have passed [`Stream::check`] for `q` and `scores`.
-/// - The field must lie within a block.
-#[inline(always)]
-unsafe fn add_minimums<S: Simd, P: Integers<S>>(
-    simd: S,
-    (keys, field): (&Stream<'_, S::Real>, usize),
-    (q, stride): (&PackedQueries<'_, S::Real>, usize),
-    scores: *mut S::Real,
-) {
-    let (starts, mut minimums) = (keys.rows.starts(), [0_u16; DECODE_TILE]);
-    // SAFETY: the caller's promise.
-    unsafe {
-        for index in 0..keys.rows.width() {
-            gather_halves(starts, index as isize * keys.rows.step() + field as isize, &mut minimums);
-            for (r, &factor) in q.factors.iter().enumerate() {
-                let (block, mut sums) = (q.data.as_ptr().add(r * stride + index * BLOCK_PAIRS), simd.zero());
-                for vector in 0..BLOCK_PAIRS / S::LANES {
-                    sums = P::mul_add(
-                        simd,
-                        P::splat(simd, [1; 2]),
-                        simd.load(block.add(vector * S::LANES)),
-                        sums,
-                    );
-                }
-                let sum = simd.splat(simd.sum(P::total(simd, sums)) * factor * keys.factor);
-                for key in (0..starts.len().div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
-                    let (to, minimums) =
-                        (scores.add(r * DECODE_TILE + key), minimums.as_ptr().add(key).cast());
-                    simd.store(to, simd.mul_add(simd.load_as(DType::F16, minimums), sum, simd.load(to)));
-                }
-            }
-        }
-    }
 }
 
 /// Where the `part`th codes that are split from a block's `four`th four bytes lie among its pairs.
@@ -265,36 +217,6 @@ unsafe fn transpose<S: Simd, P: Integers<S>, B: BlockFormat>(
     }
 }
 
-/// Copies a scale or a minimum.
-///
-/// # Safety
-/// Two bytes must be readable, and `to` writable.
-#[inline(always)]
-unsafe fn copy_half(from: *const u8, to: *mut u16) {
-    // SAFETY: the caller's promise. Volatile, or the compiler would take the vector units.
-    unsafe { to.write_volatile(from.cast::<u16>().read_unaligned()) }
-}
-
-/// Copies the f16 that lies `at` bytes into each row.
-///
-/// # Safety
-/// Those must be readable, and there may be at most [`DECODE_TILE`] rows.
-#[inline(always)]
-unsafe fn gather_halves(rows: &[*const u8], at: isize, to: &mut [u16; DECODE_TILE]) {
-    let (eights, rest) = rows.as_chunks::<8>();
-    // SAFETY: the caller's promise.
-    unsafe {
-        for (first, rows) in eights.iter().enumerate() {
-            for key in 0..8 {
-                copy_half(rows[key].offset(at), to.as_mut_ptr().add(8 * first + key));
-            }
-        }
-        for (key, row) in (8 * eights.len()..).zip(rest) {
-            copy_half(row.offset(at), to.as_mut_ptr().add(key));
-        }
-    }
-}
-
 /// Adds one block's products with `QUERIES` queries to their scores; returns how many.
 ///
 /// # Safety
@@ -333,8 +255,22 @@ unsafe fn add_products<S: Simd, P: Pairs<S>, const QUERIES: usize>(
     QUERIES
 }
 
-/// Blocks as values.
+/// Blocks under a product of pairs.
 struct Codes<P>(PhantomData<P>);
+
+impl<S: Simd, P: Integers<S>> BlockSums<S> for Codes<P> {
+    #[inline(always)]
+    unsafe fn sum_of_block(simd: S, integers: *const S::Real) -> S::Real {
+        let (ones, mut sums) = (P::splat(simd, [1; 2]), simd.zero());
+        // SAFETY: the caller's promise.
+        unsafe {
+            for vector in 0..BLOCK_PAIRS / S::LANES {
+                sums = P::mul_add(simd, ones, simd.load(integers.add(vector * S::LANES)), sums);
+            }
+            simd.sum(P::total(simd, sums))
+        }
+    }
+}
 
 impl<S: Simd, P: Integers<S>> Values<S> for Codes<P> {
     const NARROWEST: usize = BLOCK / S::LANES;
@@ -394,19 +330,6 @@ impl<S: Simd, P: Integers<S>> Values<S> for Codes<P> {
             }
         }
     }
-}
-
-/// A vector of f16 scales or minimums, with zeros for those that are not finite. These make `residue` NaN.
-///
-/// # Safety
-/// `LANES` of them must be readable.
-#[inline(always)]
-unsafe fn load_finite<S: Simd>(simd: S, from: *const u16, residue: &mut S::Vector) -> S::Vector {
-    // SAFETY: the caller's promise.
-    let numbers = unsafe { simd.load_as(DType::F16, from.cast()) };
-    let zero_if_finite = simd.sub(numbers, numbers);
-    *residue = simd.add(*residue, zero_if_finite);
-    simd.select(simd.equal(zero_if_finite, simd.zero()), numbers, simd.zero())
 }
 
 /// Each query's weighted sum of the minimums `at` bytes into the rows, which is NaN if one is not finite.

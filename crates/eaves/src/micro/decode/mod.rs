@@ -17,6 +17,10 @@
 
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "no integer products"))]
 pub(crate) mod blocks;
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod bytes;
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod f16;
 pub(crate) mod float;
 mod keys;
 #[cfg_attr(
@@ -24,6 +28,7 @@ mod keys;
     allow(dead_code, reason = "no paired products")
 )]
 pub(crate) mod paired;
+mod scales;
 mod transposed;
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "no integer products"))]
 mod unpack;
@@ -57,7 +62,7 @@ pub(crate) struct PackedQueries<'a, T> {
 }
 
 /// `out[query] = sum of weights[query][key] * value`. The rows of `out` are whole vectors, whose spare lanes
-/// are left alone, and the weights past the last key are zero. The product may overwrite them.
+/// are left alone, and the weights lie from 0 to 1, with zeros past the last key. The product may overwrite them.
 pub(crate) struct Weighing<'a, T> {
     pub weights: &'a mut [T],
     pub queries: usize,

@@ -2,6 +2,8 @@
 
 #[cfg_attr(not(any(target_arch = "x86_64", test)), allow(dead_code, reason = "no matrix unit"))]
 pub(crate) mod matrix;
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod two_by_two;
 pub(crate) mod vector;
 
 use super::{Lanes, MAX_STRIP};

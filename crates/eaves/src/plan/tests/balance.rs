@@ -63,6 +63,16 @@ fn prefill_keeps_threads_busy_even_with_one_head() {
 }
 
 #[test]
+fn a_prompt_over_blocks_keeps_threads_busy() {
+    for sizes in [[1, 1, 1, 8192, 8192], [1, 32, 8, 512, 4096], [1, 9, 3, 2048, 2048]] {
+        on_each_geometry_with(DType::Q8_0, sizes, &causal(true), None, |setup| {
+            let Schedule { tasks, runs, .. } = setup.schedule(THREADS);
+            assert_busy(setup, simulate(Tasks::Runs(&runs), |index| setup.task_cost(&tasks[index])), 0.85);
+        });
+    }
+}
+
+#[test]
 fn any_number_of_queries_over_many_keys_keeps_threads_busy() {
     for [heads, queries] in [[1, 1], [8, 1], [32, 1], [8, 4], [1, 100], [1, 256], [1, 700], [1, 4200]] {
         for keys in [1 << 17, 1 << 20] {

@@ -51,9 +51,11 @@ fn each_row_is_written_once() {
     ];
     for variant in &variants {
         for [heads, key_heads, queries] in [[1, 1, 1], [6, 2, 1], [5, 1, 13], [2, 2, 65], [3, 1, 700]] {
-            on_each_geometry([3, heads, key_heads, queries, 9000], variant, None, |setup| {
-                [1, 2, 5, THREADS].into_iter().for_each(|threads| _ = check_rows(setup, threads));
-            });
+            for dtype in [DType::F32, DType::Q8_0] {
+                on_each_geometry_with(dtype, [3, heads, key_heads, queries, 9000], variant, None, |setup| {
+                    [1, 2, 5, THREADS].into_iter().for_each(|threads| _ = check_rows(setup, threads));
+                });
+            }
         }
     }
 }

@@ -12,6 +12,7 @@ use super::backward::RoundPlan;
 use super::cost::FETCH_ROWS;
 use super::stages::Stage;
 use super::{Block, Rounds, Schedule, Sharing, Stages, Storage, Task, summarise};
+use crate::base::block::BLOCK;
 use crate::base::{DType, Form, Layout, Tensor, View, cut, overlap};
 use crate::exec::{Tasks, Team, Threading};
 use crate::isa::{AnyIsa, Backend, Geometry, KEY_TILE, every_geometry};
@@ -39,9 +40,23 @@ fn on_each_geometry(
     dense: Option<&View<'_>>,
     test: impl Fn(&Setup<'_>),
 ) {
+    on_each_geometry_with(DType::F32, sizes, variant, dense, test);
+}
+
+/// With keys and values of this type.
+fn on_each_geometry_with(
+    dtype: DType,
+    sizes: Sizes,
+    variant: &Variant<'_>,
+    dense: Option<&View<'_>>,
+    test: impl Fn(&Setup<'_>),
+) {
     let [batch, heads, key_heads, queries, keys] = sizes;
-    let shapes = [[batch, heads, queries, WIDTH], [batch, key_heads, keys, WIDTH]];
-    let [q, k] = shapes.each_ref().map(|shape| Form { shape, dtype: DType::F32 });
+    let q = Form { shape: &[batch, heads, queries, WIDTH], dtype: DType::F32 };
+    let k = Form {
+        shape: &[batch, key_heads, keys, if dtype.is_block() { WIDTH / BLOCK } else { WIDTH }],
+        dtype,
+    };
     let forms =
         Forms { q, k, v: k, mask: dense.map(View::form), block_mask: None, bias: None, page_table: None };
     let spec = &Spec::new(&forms, variant).unwrap();

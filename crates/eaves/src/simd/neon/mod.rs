@@ -1,15 +1,20 @@
-//! NEON, with the paired product of Arm BF16.
+//! NEON, with a module for each product that only some CPUs have.
 //!
-//! There is no int16 product: NEON's widening multiplies do four lanes an instruction, as `fmla` does.
 //! `asm!` stands in where the intrinsics are not stable in our oldest Rust.
+
+pub(crate) mod bf16;
+pub(crate) mod bytes;
+pub(crate) mod f16;
 
 use std::arch::aarch64::*;
 use std::arch::asm;
 use std::mem::transmute;
 
-use super::{Multiply, Pairs, Simd, intrinsics, lanewise};
+use super::{Simd, intrinsics, lanewise};
 use crate::base::DType;
 use crate::base::scalar::Levels;
+
+pub(crate) type Vector = float32x4_t;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Neon(());
@@ -105,6 +110,16 @@ impl Simd for Neon {
         unsafe {
             match dtype {
                 DType::F16 => vst1_u16(to.cast(), self.narrow_to_f16(vector)),
+                DType::BF16 => {
+                    let bits = vreinterpretq_u32_f32(vector);
+                    let odd = vandq_u32(vshrq_n_u32::<16>(bits), vdupq_n_u32(1));
+                    let rounded = vaddq_u32(vaddq_u32(bits, vdupq_n_u32(0x7fff)), odd);
+                    let quiet = vorrq_u32(bits, vdupq_n_u32(0x40_0000));
+                    vst1_u16(
+                        to.cast(),
+                        vshrn_n_u32::<16>(vbslq_u32(vceqq_f32(vector, vector), rounded, quiet)),
+                    );
+                }
                 _ => lanewise::store(self, dtype, to, vector),
             }
         }
@@ -146,11 +161,41 @@ impl Simd for Neon {
 
 /// One instruction from registers to a register, as an expression.
 macro_rules! instruction {
-    ($text:literal, $input:expr) => {{
+    ($text:literal, $($input:expr),*) => {{
         let output;
-        asm!($text, lateout(vreg) output, in(vreg) $input, options(pure, nomem, nostack, preserves_flags));
+        asm!($text, lateout(vreg) output, $(in(vreg) $input,)* options(pure, nomem, nostack, preserves_flags));
         output
     }};
+}
+
+/// One instruction that adds the product of two registers to a third, as an expression.
+macro_rules! product {
+    ($text:literal, $sum:expr, $a:expr, $b:expr) => {{
+        let mut sum = $sum;
+        asm!($text, inout(vreg) sum, in(vreg) $a, in(vreg) $b, options(pure, nomem, nostack, preserves_flags));
+        sum
+    }};
+}
+use {instruction, product};
+
+impl Neon {
+    intrinsics! {
+        pub fn zip_lanes(a: Vector, b: Vector) -> [Vector; 2] = [vzip1q_f32(a, b), vzip2q_f32(a, b)];
+        // Given the intrinsic, the compiler copies a register and inserts into that.
+        pub fn zip_halves(a: Vector, b: Vector) -> [Vector; 2] =
+            [instruction!("zip1 {:v}.2d, {:v}.2d, {:v}.2d", a, b), instruction!("zip2 {:v}.2d, {:v}.2d, {:v}.2d", a, b)];
+    }
+
+    /// A load that is never joined with its neighbour. In LLVM's models of Neoverse cores, `ldp` takes more of the
+    /// dispatcher than two `ldr`, and that limits the products of 2 x 2 matrices.
+    ///
+    /// # Safety
+    /// The vector must be readable and aligned.
+    #[inline(always)]
+    pub unsafe fn load_alone(self, from: *const Vector) -> Vector {
+        // SAFETY: the caller's promise.
+        unsafe { from.read_volatile() }
+    }
 }
 
 // Every NEON CPU has these conversions, and they keep f16 subnormals whatever the flush setting.
@@ -168,77 +213,4 @@ impl Neon {
 unsafe fn four_bytes(from: *const u8) -> uint8x8_t {
     // SAFETY: the caller's promise.
     unsafe { vreinterpret_u8_u32(vdup_n_u32(from.cast::<u32>().read_unaligned())) }
-}
-
-/// `bfdot`, which needs Arm BF16.
-pub(crate) struct Bf16;
-
-impl Multiply<Neon> for Bf16 {
-    #[inline(always)]
-    unsafe fn mul_add(_: Neon, a: float32x4_t, b: float32x4_t, mut sum: float32x4_t) -> float32x4_t {
-        // SAFETY: the caller's promise.
-        unsafe {
-            asm!(
-                "bfdot {:v}.4s, {:v}.8h, {:v}.2h[0]",
-                inlateout(vreg) sum,
-                in(vreg) b,
-                in(vreg) vgetq_lane_f32::<0>(a),
-                options(pure, nomem, nostack, preserves_flags),
-            );
-        }
-        sum
-    }
-}
-
-impl Pairs<Neon> for Bf16 {
-    const INTEGER: bool = false;
-
-    #[inline(always)]
-    unsafe fn round(_: Neon, first: float32x4_t, second: float32x4_t) -> float32x4_t {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let first: uint16x4_t = instruction!("bfcvtn {:v}.4h, {:v}.4s", first);
-            let second: uint16x4_t = instruction!("bfcvtn {:v}.4h, {:v}.4s", second);
-            vreinterpretq_f32_u16(vcombine_u16(first, second))
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn dot(_: Neon, a: float32x4_t, b: float32x4_t, mut sum: float32x4_t) -> float32x4_t {
-        // SAFETY: the caller's promise.
-        unsafe {
-            asm!(
-                "bfdot {:v}.4s, {:v}.8h, {:v}.8h",
-                inlateout(vreg) sum,
-                in(vreg) a,
-                in(vreg) b,
-                options(pure, nomem, nostack, preserves_flags),
-            );
-        }
-        sum
-    }
-
-    #[inline(always)]
-    fn interleave(_: Neon, low: float32x4_t, high: float32x4_t) -> [float32x4_t; 2] {
-        // SAFETY: the token proves the instructions.
-        unsafe {
-            let (low, high) = (vreinterpretq_u16_f32(low), vreinterpretq_u16_f32(high));
-            [vreinterpretq_f32_u16(vzip1q_u16(low, high)), vreinterpretq_f32_u16(vzip2q_u16(low, high))]
-        }
-    }
-
-    #[inline(always)]
-    fn in_order(_: Neon, first: float32x4_t, second: float32x4_t) -> [float32x4_t; 2] {
-        [first, second]
-    }
-
-    #[inline(always)]
-    unsafe fn pair(_: Neon, low: float32x4_t, high: float32x4_t) -> float32x4_t {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let low: uint16x8_t = instruction!("bfcvtn {:v}.4h, {:v}.4s", low);
-            let high: uint16x8_t = instruction!("bfcvtn {:v}.4h, {:v}.4s", high);
-            vreinterpretq_f32_u16(vzip1q_u16(low, high))
-        }
-    }
 }
