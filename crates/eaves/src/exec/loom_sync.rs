@@ -44,6 +44,10 @@ pub(super) fn spawn(serve: impl FnOnce() + Send + 'static) -> io::Result<()> {
     Ok(())
 }
 
+pub(super) fn publish(word: &AtomicUsize, value: usize) {
+    word.store(value, SeqCst);
+}
+
 /// One look covers both outcomes of spinning.
 pub(super) fn spin_until(_: Duration, ready: &mut impl FnMut() -> bool) -> bool {
     ready()

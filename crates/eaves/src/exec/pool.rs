@@ -25,7 +25,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::{PoisonError, atomic};
 use std::time::Duration;
 
-use super::sync::{AtomicPtr, AtomicUsize, MOST_THREADS, Mutex, spawn, spin_until};
+use super::sync::{AtomicPtr, AtomicUsize, MOST_THREADS, Mutex, publish, spawn, spin_until};
 use crate::base::collected;
 use bell::Bell;
 
@@ -157,12 +157,12 @@ impl Pool {
         let Some(board) = self.jobs.0.iter().position(claim) else { return work(0) };
 
         let ticket = self.ticket(board).next(&workers);
-        self.tickets.0[board].store(ticket.0, SeqCst);
+        publish(&self.tickets.0[board], ticket.0);
         self.regulars.ring(workers.end);
         self.spares.ring(workers.end);
         job.call(0);
         // With SeqCst on both sides, either this sees a worker's mark or that worker sees the ticket closed.
-        self.tickets.0[board].store(ticket.closed().0, SeqCst);
+        publish(&self.tickets.0[board], ticket.closed().0);
         for mark in &self.marks[workers] {
             let mut has_left = || mark.0.load(SeqCst) != board + 1;
             while !spin_until(SPIN, &mut has_left) {
@@ -219,13 +219,13 @@ impl Pool {
                 continue;
             };
             (served[board], spin) = (ticket, SPIN + SPIN_FOR_EACH * ticket.workers().len() as u32);
-            self.marks[worker].0.store(board + 1, SeqCst);
+            publish(&self.marks[worker].0, board + 1);
             if self.ticket(board) == ticket {
                 // SAFETY: the ticket was open after the mark was set, so `run` keeps its job posted and alive until that goes.
                 let job = unsafe { &*self.jobs.0[board].load(Relaxed).cast::<Job<'_>>() };
                 job.call(worker - ticket.workers().start + 1);
             }
-            self.marks[worker].0.store(0, SeqCst);
+            publish(&self.marks[worker].0, 0);
             self.callers.ring(1);
         }
     }

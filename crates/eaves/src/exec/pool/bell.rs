@@ -3,7 +3,7 @@
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use crate::exec::sync::{AtomicUsize, Condvar, Mutex};
+use crate::exec::sync::{AtomicUsize, Condvar, Mutex, publish};
 
 #[repr(align(128))]
 pub(super) struct Bell {
@@ -24,7 +24,7 @@ impl Bell {
     pub fn sleep(&self, number: usize, ready: &mut dyn FnMut() -> bool) {
         let guard = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
         // Either `ring` sees this sleeper, or `ready` sees what was written before the ring.
-        self.lowest.store(self.lowest.load(Relaxed).min(number), SeqCst);
+        publish(&self.lowest, self.lowest.load(Relaxed).min(number));
         if !ready() {
             drop(self.rung.wait(guard));
         }
