@@ -13,8 +13,9 @@ from typing import Any, NoReturn
 import torch
 
 OLDEST = "2.6"
+_RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 
-if tuple(map(int, torch.__version__.split(".")[:2])) < tuple(map(int, OLDEST.split("."))):
+if tuple(map(int, OLDEST.split("."))) > _RELEASE:
     raise ImportError(f"eaves needs torch {OLDEST} or later, but {torch.__version__} is installed")
 
 
@@ -126,6 +127,15 @@ def tag_compiler_caches(tag: str, *, present: bool) -> None:
     """Adds a tag to the keys of the caches on disk, or removes it. torch 2.6 has no such caches."""
     if (current := _find("compiler.config.cache_key_tag")) is not None:
         _find("compiler.config").cache_key_tag = current.replace(tag, "") + (tag if present else "")
+
+
+def keep_in_graphs(check: Any) -> None:
+    """Before torch 2.9, Inductor drops each assertion, and with it the operator that feeds it."""
+    if _RELEASE < (2, 9):
+        effects = _required("_higher_order_ops.effects")
+        effects._register_effectful_op(check, effects._EffectType.ORDERED)
+        # Or a graph without gradients would lose its effects too.
+        torch.fx.node.has_side_effect(torch.ops.prims._sink_tokens.default)
 
 
 def compiler_saves_nothing() -> bool:

@@ -56,11 +56,12 @@ pub fn check_gradients(mut inputs: Inputs) {
     let logit = expected.lse.iter().filter(|x| x.is_finite()).fold(0.0, |max, x| x.abs().max(max));
     for path in inputs.case.paths() {
         let (plan, types) = (inputs.plan(&path), inputs.case.types);
-        // With a wide `out`, gradients take floats, but it passes on the rounding of bf16 products on bf16 inputs.
+        // With a wide `out`, gradients take floats, but it passes on the rounding of 16-bit products on their own type.
         let tolerance = match plan.compute {
             _ if types.out == DType::BF16 => 6e-3,
             "f64" => 1e-14 + 1e-15 * logit,
             "bf16" if [types.q, types.kv] == [DType::BF16; 2] => 4e-3,
+            "f16" if [types.q, types.kv] == [DType::F16; 2] => 4e-3 / 8.0,
             _ => 2e-6 + 2e-7 * logit,
         };
         let names = ["q", "k", "v", "bias", "sinks"].iter().zip(gradients(&inputs, &path));
