@@ -22,6 +22,7 @@ _TORCH_SINCE = {
     "AuxRequest": "2.9",
     "threads to lend": "2.10",
     "today's varlen_attn": "2.12",
+    "whole graphs of transformers' models": "2.16",
 }
 
 

@@ -13,7 +13,7 @@ import eaves
 from eaves.transformers import Cache
 from eaves.transformers._attention import function
 from eaves.transformers._caches.pages import Pages
-from support import randn
+from support import randn, torch_has
 from test_cache_files import parts
 from tiny_models import (
     assert_same,
@@ -370,7 +370,7 @@ def test_a_compiled_model_takes_its_own_files_while_its_weights_stay(models, tmp
     logits(own, cache := Cache(), PROMPT)
     torch.compiler.reset()
     model, want = (
-        torch.compile(own, backend="aot_eager", fullgraph=True),
+        torch.compile(own, backend="aot_eager", fullgraph=torch_has("whole graphs of transformers' models")),
         logits(own, copy.deepcopy(cache), REST[0]),
     )
     # They are more than dynamo would compile a graph for each.

@@ -51,7 +51,7 @@ def may_be_packed(arguments: _Arguments, traced: bool) -> bool:
         return True
     if running.is_decided:
         return False
-    if not arguments.keys().isdisjoint(marks.EXPLICIT):
+    if any(name in arguments for name in marks.EXPLICIT):
         return True
     cache, positions = packed.cache_among(arguments.values()), arguments.get("position_ids")
     if packed.is_marked(cache):
