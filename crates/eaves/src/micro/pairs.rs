@@ -8,8 +8,9 @@ use crate::simd::{MAX_LANES, Pairs, Round, Simd, opaque};
 const VALUE_LIMIT: f64 = 16383.0;
 /// Leaves room for rounding half a step up on each of a tile's keys.
 const WEIGHT_SUM_LIMIT: f64 = 130_900.0;
-/// The largest integer that is also `256 high + low` in two signed bytes.
-pub(super) const INT16_LIMIT: f64 = 32639.0;
+/// Within 32,639, the largest that is `256 high + low` in two signed bytes. f32 holds its inverse to 30 bits, so a lone key's
+/// weight of one comes back exactly.
+pub(super) const INT16_LIMIT: f64 = 32627.0;
 /// Magnitudes below this are scaled as if they were this, so that factors stay finite.
 pub(super) const SMALLEST_SCALED: f64 = 1e-30;
 
