@@ -21,8 +21,8 @@ pub struct Plan {
     pub kernel: &'static str,
     /// The [`Kernel`] that multiplies, such as `avx2-f32`. Where varlen items differ, the one with the narrowest type.
     pub kernel_name: &'static str,
-    /// The type of the multiplications: `f32`, `f64`, `bf16`, `f16` or `int16`. Where varlen items differ, the
-    /// narrowest.
+    /// The type of the multiplications: `f32`, `f64`, or another that a [`Compute`](crate::Compute) names. Where varlen
+    /// items differ, the narrowest.
     pub compute: &'static str,
     /// The most rows in a tile of scores. Heads that share keys are rows of one tile.
     pub tile_queries: usize,
@@ -85,11 +85,11 @@ pub fn explain(
         (true, true) => "mixed",
     };
     let real = call.spec.real_dtype().name();
-    let narrowest = tasks().map(|task| task.method.kernel).max_by_key(|kernel| kernel.product().per_lane());
+    let narrowest = tasks().map(|task| task.method.kernel).max_by_key(|kernel| kernel.product());
     let narrowest: &Kernel = narrowest.unwrap_or(call.geometry.floats);
     let (compute, sum) = narrowest.product().type_names(real);
     let step = |name, operands: &str, result| Step { name, operands: operands.to_owned(), result };
-    let product = format!("{compute} x {compute}");
+    let (for_values, _) = narrowest.product().for_values().type_names(real);
     let threads = call.team.sized_for(schedule.work).threads.min(count).max(1);
     Ok(Plan {
         backend: if call.spec.is_double() { Backend::Portable } else { options.chosen_backend()? },
@@ -109,10 +109,10 @@ pub fn explain(
         steps: vec![
             step("load q", q.dtype().name(), compute),
             step("load k", k.dtype().name(), compute),
-            step("q x k", &product, sum),
-            step("softmax", real, compute),
-            step("load v", v.dtype().name(), compute),
-            step("p x v", &product, sum),
+            step("q x k", &format!("{compute} x {compute}"), sum),
+            step("softmax", real, for_values),
+            step("load v", v.dtype().name(), for_values),
+            step("p x v", &format!("{for_values} x {for_values}"), sum),
             step("store out", real, out_dtype.name()),
         ],
     })

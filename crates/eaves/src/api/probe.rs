@@ -15,15 +15,16 @@ pub use crate::kernel::{LoopTotal, Profile};
 const PARTS: u64 = 64;
 
 /// Runs `rounds` rounds of independent multiply-adds for each thread, in the options' compute type, and
-/// returns how many operations that was: two for each product.
+/// returns how many operations that was: two for each product. Where numbers are split, the products of their parts count as one.
 pub fn multiply_burst(rounds: u64, options: &Options<'_>) -> Result<f64> {
     let (Choice { backend, kernel }, compute) = (options.choice()?, options.variant.compute);
     let (isa, product) = (backend.isa()?, Product::named_by(compute));
     let kernel = isa.geometry.forcing(kernel).kernel_for(product);
     let kernel = kernel
         .ok_or_else(|| error!(Unsupported, "the {backend} back end has no {compute} products on this CPU"))?;
+    let terms = product.parts() * (product.parts() + 1) / 2;
     on_each_thread(options, rounds, &|rounds| {
-        isa.microkernels(kernel).burst(rounds) * (2 * product.per_lane()) as f64
+        isa.microkernels(kernel).burst(rounds) * (2 * product.per_lane()) as f64 / terms as f64
     })
 }
 

@@ -67,9 +67,10 @@ impl Backend {
     }
 }
 
-/// int16 only permits its products, so it is accepted without them.
+/// Integers and parts are only permitted, so they are accepted without their products.
 fn accepts(isa: &Isa<f32>, compute: Compute) -> bool {
-    compute == Compute::Int16 || isa.geometry.kernel_for(Product::named_by(compute)).is_some()
+    matches!(compute, Compute::Int16 | Compute::Int8 | Compute::BF16x2 | Compute::BF16x3)
+        || isa.geometry.kernel_for(Product::named_by(compute)).is_some()
 }
 
 impl fmt::Display for Backend {

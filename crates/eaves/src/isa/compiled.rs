@@ -49,8 +49,17 @@ macro_rules! compile_gemm {
 
         compile_decode!(#[$features] $multiply, $gemv::<$($parameter),*>);
 
-        pub static MICROKERNELS: Microkernels<T> =
-            Microkernels { multiply, gemv_qk, gemv_pv, burst, round_in_place: $round, pairs: $pairs, unit: None };
+        pub static MICROKERNELS: Microkernels<T> = Microkernels {
+            multiply,
+            gemv_qk,
+            gemv_pv,
+            burst,
+            round_in_place: $round,
+            pairs: $pairs,
+            unit: None,
+            overlap: None,
+            quads: None,
+        };
 
         const _: () = {
             let strip = kernels::$kernel.strip;
@@ -138,12 +147,14 @@ macro_rules! compile_decoder {
     };
 }
 
-/// Defines a module with the microkernels of the module `bf16`, but with their GEMM on a matrix unit.
+/// Defines a module with the microkernels of the module `bf16`, but with their GEMM on a matrix unit: by itself, and
+/// with the softmax beside it, in one part and in several.
 #[allow(unused_macros, reason = "not every CPU has a matrix unit")]
 macro_rules! compile_matrix_unit {
-    (#[$features:meta] mod $name:ident = $unit:ty) => {
+    (#[$features:meta] mod $name:ident = $unit:ty, $pairs:ty) => {
         pub mod $name {
             use super::*;
+            use crate::micro::overlap::Both;
             use crate::simd::MatrixUnit;
 
             /// # Safety
@@ -151,7 +162,7 @@ macro_rules! compile_matrix_unit {
             #[$features]
             unsafe fn multiply(gemm: &mut Gemm<'_, T>, ahead: &mut Lookahead<'_>) {
                 // SAFETY: the caller's promise.
-                unsafe { gemm::matrix::multiply::<S, $unit>(S::new(), gemm, ahead) }
+                unsafe { gemm::matrix::multiply::<S, $unit, _>(S::new(), (gemm, &[]), &mut (), ahead) }
             }
 
             /// # Safety
@@ -162,9 +173,134 @@ macro_rules! compile_matrix_unit {
                 unsafe { gemm::matrix::burst::<S, $unit>(S::new(), rounds) }
             }
 
+            /// # Safety
+            /// As for [`multiply`].
+            #[$features]
+            unsafe fn in_bf16(both: Both<'_, '_, '_, T>, ahead: &mut Lookahead<'_>) {
+                // SAFETY: the caller's promise.
+                unsafe { overlap::in_bf16::<S, $unit, $pairs>(S::new(), both, ahead) }
+            }
+
+            /// # Safety
+            /// As for [`multiply`].
+            #[$features]
+            unsafe fn in_parts(both: Both<'_, '_, '_, T>, ahead: &mut Lookahead<'_>) {
+                // SAFETY: the caller's promise.
+                unsafe { overlap::in_parts::<S, $unit, $pairs>(S::new(), both, ahead) }
+            }
+
+            /// # Safety
+            /// As for [`multiply`].
+            #[$features]
+            unsafe fn with_slopes(
+                gemm: &mut Gemm<'_, T>,
+                slopes: &mut Slopes<'_, T>,
+                ahead: &mut Lookahead<'_>,
+            ) {
+                // SAFETY: the caller's promise.
+                unsafe { overlap::with_slopes::<S, $unit>(S::new(), gemm, slopes, ahead) }
+            }
+
+            /// # Safety
+            /// The CPU must have the features.
+            #[$features]
+            unsafe fn split(
+                pairing: &Pairing<'_, T>,
+                factor: T,
+                to: &mut Split<'_, T>,
+                shape: [usize; 2],
+            ) -> T {
+                // SAFETY: the caller's promise.
+                unsafe { parts::split::<S, $pairs>(S::new(), pairing, factor, to, shape) }
+            }
+
             const UNIT: UnitSetup = UnitSetup { configure: <$unit>::configure, config: &<$unit>::CONFIG };
             pub static MICROKERNELS: Microkernels<T> =
                 Microkernels { multiply, burst, unit: Some(UNIT), ..bf16::MICROKERNELS };
+            pub static PIPELINED: Microkernels<T> = Microkernels {
+                overlap: Some(&OverlapRoutines { run: in_bf16, with_slopes, split }),
+                ..MICROKERNELS
+            };
+            pub static IN_PARTS: Microkernels<T> = Microkernels {
+                overlap: Some(&OverlapRoutines { run: in_parts, with_slopes, split }),
+                ..MICROKERNELS
+            };
+        }
+    };
+}
+
+/// Defines a module with the microkernels of a module of int16 products, but with `K Q` in bytes.
+#[cfg(target_arch = "x86_64")]
+macro_rules! compile_quads {
+    (#[$features:meta] mod $name:ident = $quads:ty, $int16:ident) => {
+        pub mod $name {
+            use super::*;
+            use crate::base::DType;
+
+            /// # Safety
+            /// The CPU must have the features.
+            #[$features]
+            unsafe fn pack_keys(rows: &Rows<'_>, to: &mut [T]) {
+                // SAFETY: the caller's promise.
+                gemm::quads::pack_keys::<S, $quads>(unsafe { S::new() }, rows, to)
+            }
+
+            /// # Safety
+            /// The CPU must have the features.
+            #[$features]
+            unsafe fn pack_queries(data: &mut [T], width: usize) {
+                // SAFETY: the caller's promise.
+                unsafe { gemm::quads::pack_queries::<S, $quads>(S::new(), data, width) }
+            }
+
+            /// # Safety
+            /// The CPU must have the features.
+            #[$features]
+            unsafe fn multiply(gemm: &mut Gemm<'_, T>, format: DType, ahead: &mut Lookahead<'_>) {
+                // SAFETY: the caller's promise.
+                unsafe { gemm::quads::multiply::<S, $quads>(S::new(), gemm, format, ahead) }
+            }
+
+            /// # Safety
+            /// The CPU must have the features.
+            #[$features]
+            unsafe fn burst(rounds: u64) -> f64 {
+                // SAFETY: the caller's promise.
+                unsafe { probe::burst::<S, $quads>(S::new(), rounds) }
+            }
+
+            const QUADS: QuadRoutines<T> = QuadRoutines { pack_keys, pack_queries, multiply };
+            pub static MICROKERNELS: Microkernels<T> =
+                Microkernels { burst, quads: Some(&QUADS), ..$int16::MICROKERNELS };
+        }
+    };
+}
+
+/// Defines a module with the microkernels of another, but with a GEMM of its own, and its peak.
+#[allow(unused_macros, reason = "not every CPU has two ways to multiply one type")]
+macro_rules! compile_other_gemm {
+    (#[$features:meta] mod $name:ident = $multiply:path, $product:ty, $like:ident) => {
+        pub mod $name {
+            use super::*;
+
+            /// # Safety
+            /// The CPU must have the features.
+            #[$features]
+            unsafe fn multiply(gemm: &mut Gemm<'_, T>, ahead: &mut Lookahead<'_>) {
+                // SAFETY: the caller's promise.
+                unsafe { $multiply(S::new(), gemm, ahead) }
+            }
+
+            /// # Safety
+            /// The CPU must have the features.
+            #[$features]
+            unsafe fn burst(rounds: u64) -> f64 {
+                // SAFETY: the caller's promise.
+                unsafe { probe::burst::<S, $product>(S::new(), rounds) }
+            }
+
+            pub static MICROKERNELS: Microkernels<T> =
+                Microkernels { multiply, burst, ..$like::MICROKERNELS };
         }
     };
 }
@@ -227,7 +363,14 @@ pub(super) mod avx512 {
         #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl,avx512bf16")]
         mod bf16: AVX512_BF16 = simd::avx512::Bf16, paired
     }
-    compile_matrix_unit! { #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl")] mod amx = simd::amx::Amx }
+    compile_quads! {
+        #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl,avx512vnni")]
+        mod int8 = simd::avx512::Int8, int16
+    }
+    compile_matrix_unit! {
+        #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl,avx512bf16")]
+        mod amx = simd::amx::Amx, simd::avx512::Bf16
+    }
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -239,6 +382,13 @@ pub(super) mod avx2 {
         simd::avx2::Avx2, AVX2_F32
     });
     compile_pairs! { #[target_feature(enable = "avx2,fma,f16c")] mod int16: AVX2_INT16 = simd::avx2::Int16, blocks }
+    compile_other_gemm! {
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        mod vnni = gemm::vector::multiply::<S, simd::avx_vnni::Int16>, simd::avx_vnni::Int16, int16
+    }
+    compile_quads! { #[target_feature(enable = "avx2,fma,f16c,avxvnni")] mod int8 = simd::avx_vnni::Int8, vnni }
+    #[cfg(any(test, feature = "models"))]
+    compile_quads! { #[target_feature(enable = "avx2,fma,f16c")] mod model = simd::model::bytes::Int8, int16 }
 }
 
 #[cfg(target_arch = "aarch64")]
@@ -251,28 +401,9 @@ pub(super) mod neon {
     compile_decoder! { #[target_feature(enable = "neon,dotprod")] mod sdot = Dot, bytes::<Dot> }
     compile_decoder! { #[target_feature(enable = "neon,i8mm")] mod smmla = TwoByTwo, bytes::<TwoByTwo> }
     compile_decoder! { #[target_feature(enable = "neon,fhm")] mod fmlal = simd::neon::f16::F16, f16::<> }
-
-    /// The microkernels of `bf16`, with another GEMM.
-    pub mod bfmmla {
-        use super::*;
-
-        /// # Safety
-        /// The CPU must have the features.
+    compile_other_gemm! {
         #[target_feature(enable = "neon,bf16")]
-        unsafe fn multiply(gemm: &mut Gemm<'_, T>, ahead: &mut Lookahead<'_>) {
-            // SAFETY: the caller's promise.
-            unsafe { gemm::two_by_two::multiply(S::new(), gemm, ahead) }
-        }
-
-        /// # Safety
-        /// The CPU must have the features.
-        #[target_feature(enable = "neon,bf16")]
-        unsafe fn burst(rounds: u64) -> f64 {
-            // SAFETY: the caller's promise.
-            unsafe { probe::burst::<S, simd::neon::bf16::TwoByTwo>(S::new(), rounds) }
-        }
-
-        pub static MICROKERNELS: Microkernels<T> = Microkernels { multiply, burst, ..bf16::MICROKERNELS };
+        mod bfmmla = gemm::two_by_two::multiply, simd::neon::bf16::TwoByTwo, bf16
     }
 }
 
@@ -280,10 +411,10 @@ pub(super) mod portable {
     use super::*;
 
     with_routines!(compile_routines! { #[inline(never)] simd::portable::Portable<f32>, PORTABLE_F32 });
-    #[cfg(test)]
-    compile_pairs! { #[inline(never)] mod bf16: MODEL_BF16 = simd::bf16_model::Model, paired }
-    #[cfg(test)]
-    compile_matrix_unit! { #[inline(never)] mod matrix = simd::bf16_model::MatrixModel }
+    #[cfg(any(test, feature = "models"))]
+    compile_pairs! { #[inline(never)] mod bf16: MODEL_BF16 = simd::model::Model, paired }
+    #[cfg(any(test, feature = "models"))]
+    compile_matrix_unit! { #[inline(never)] mod matrix = simd::model::MatrixModel, simd::model::Model }
 }
 
 pub(super) mod double {

@@ -8,6 +8,7 @@ use super::compiled::*;
 use super::{Backend, Geometry, Isa, Kernel, Maps, Microkernels, Packing, Routines, kernels};
 use crate::base::block::{BLOCK, Q8_0};
 use crate::base::{Element, Matrix, Result, Rows, Tensor, View};
+use crate::micro::gemm::quads::STEPS;
 use crate::micro::{DECODE_TILE, Gemm, Lookahead, PackedQueries, Pairing, Stream};
 use crate::simd::MAX_LANES;
 
@@ -78,8 +79,22 @@ fn gives_known_answer(kernel: &Kernel, microkernels: &Microkernels<f32>) -> bool
             decodes_rightly(microkernels, &[Q8_0 { scale: f16::ONE.to_le_bytes(), codes: [-3; _] }])
         }
         Packing::F16 => decodes_rightly(microkernels, &[f16::from_f32_const(-3.0); BLOCK]),
+        Packing::Int8Quads => multiplies_rightly(microkernels) && multiplies_bytes_rightly(microkernels),
         _ => multiplies_rightly(microkernels),
     }
+}
+
+/// The key is a block's worth of -3, and each query one of 127.
+fn multiplies_bytes_rightly(microkernels: &Microkernels<f32>) -> bool {
+    let key = [Q8_0 { scale: f16::ONE.to_le_bytes(), codes: [-3; _] }];
+    let Ok(view) = View::new(&key, &[1, 1]) else { return false };
+    let (quads, mut q, mut k, mut scores) =
+        (microkernels.quads(), [127.0; BLOCK * MAX_LANES], [0.0; STEPS], [0.0; MAX_LANES]);
+    quads.pack_keys(Rows::new().run(&Tensor::whole(&view).item(0), 0, 0..1), &mut k);
+    quads.pack_queries(&mut q, MAX_LANES);
+    let mut gemm = Gemm::new(Matrix::new(&k, 1, STEPS, STEPS), &q, &mut scores, MAX_LANES);
+    quads.multiply(&mut gemm, view.dtype(), &mut Lookahead::none());
+    scores == [-3.0 * 127.0 * BLOCK as f32; _]
 }
 
 /// The key is a block's worth of -3.

@@ -6,7 +6,7 @@ use super::{Kernel, Product};
 pub(crate) const KEY_TILE: usize = 128;
 
 /// The most kernels that one back end has.
-pub(super) const MOST_KERNELS: usize = 6;
+pub(super) const MOST_KERNELS: usize = 8;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Geometry {
@@ -47,7 +47,7 @@ impl Geometry {
     pub fn kernel_for(&self, product: Product) -> Option<&'static Kernel> {
         let has_product = |kernel: &&Kernel| kernel.product() == product;
         let known = self.forced.filter(has_product).or_else(|| self.faster_kernel_for(product));
-        known.or_else(|| self.kernels().filter(has_product).last())
+        known.or_else(|| self.kernels().filter(|kernel| has_product(kernel) && !kernel.is_model()).last())
     }
 
     /// The best kernel with this product that is known to be faster than floats.
@@ -67,7 +67,7 @@ impl Geometry {
 
 /// Those of the CPUs that the planner is tested for.
 #[cfg(test)]
-pub(crate) fn every_geometry() -> [(&'static str, Geometry); 6] {
+pub(crate) fn every_geometry() -> [(&'static str, Geometry); 7] {
     use super::kernels::*;
     let with = |floats: &'static Kernel, others: &[&'static Kernel]| {
         let mut geometry = Geometry::new(floats.backend.lanes(), floats);
@@ -76,6 +76,7 @@ pub(crate) fn every_geometry() -> [(&'static str, Geometry); 6] {
     };
     [
         with(&AVX512_F32, &[&AMX_BF16, &AVX512_BF16, &AVX512_INT16]),
+        with(&AVX512_F32, &[&AMX_PIPELINED_BF16, &AVX512_INT16, &AMX_BF16X2, &AMX_BF16X3, &AVX512_INT8]),
         with(&AVX512_F32, &[&AVX512_BF16, &AVX512_INT16]),
         with(&AVX2_F32, &[&AVX2_INT16]),
         with(&NEON_F32, &[&BFMMLA_BF16, &NEON_BF16, &SMMLA_INT16, &SDOT_INT16, &FMLAL_F16]),

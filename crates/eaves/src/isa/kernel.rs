@@ -24,6 +24,8 @@ pub struct Kernel {
     pub(crate) strip: usize,
     /// The elements of a block's queries and sums, over which the packing of each tile of keys is spread.
     pub(crate) block_elements: usize,
+    /// The most strips in a block. More would spread that cost no further to speak of.
+    pub(crate) block_strips: usize,
     /// Up to this many keys, PV is faster summed by query, which saves transposing the sums and padding the rows.
     pub(crate) few_keys: usize,
 
@@ -77,6 +79,9 @@ impl Kernel {
             Packing::Bf16Pairs | Packing::Bf16Squares => Product::Bf16,
             Packing::Int16Pairs | Packing::Int16Bytes => Product::Int16,
             Packing::F16 => Product::F16,
+            Packing::TwoParts => Product::Bf16x2,
+            Packing::ThreeParts => Product::Bf16x3,
+            Packing::Int8Quads => Product::Int8,
         }
     }
 
@@ -85,8 +90,15 @@ impl Kernel {
     pub(crate) const fn prefills(&self) -> bool {
         match self.packing {
             Packing::Floats | Packing::Bf16Pairs | Packing::Bf16Squares | Packing::Int16Pairs => true,
+            Packing::TwoParts | Packing::ThreeParts | Packing::Int8Quads => true,
             Packing::Int16Bytes | Packing::F16 => false,
         }
+    }
+
+    /// Whether it runs on a software model, and so only when it is forced.
+    #[inline]
+    pub(super) fn is_model(&self) -> bool {
+        cfg!(any(test, feature = "models")) && self.name.starts_with("model-")
     }
 }
 
@@ -139,19 +151,28 @@ pub(crate) enum Packing {
     Int16Bytes,
     /// Queries and weights as f16 numbers in their own order, against keys and values in f16.
     F16,
+    /// As [`Bf16Squares`](Self::Bf16Squares), with each number the sum of two bf16 parts, or of three.
+    TwoParts,
+    ThreeParts,
+    /// For `K Q`, four bytes in each lane, with a scale for each block. `V' P` has [`Int16Pairs`](Self::Int16Pairs).
+    Int8Quads,
 }
 
-/// The number type of a kernel's operands.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The number type of a kernel's operands, the widest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Product {
     /// The type computed in: f32 or f64.
     Float,
-    /// Summed in f32.
-    Bf16,
-    /// Summed in f32.
-    F16,
+    /// Split into bf16 parts, and summed in f32.
+    Bf16x3,
+    Bf16x2,
     /// Quantised, and summed in int32.
     Int16,
+    /// Summed in f32.
+    F16,
+    Bf16,
+    /// Int16, but for `K Q`.
+    Int8,
 }
 
 impl Product {
@@ -162,6 +183,9 @@ impl Product {
             Compute::BF16 => Self::Bf16,
             Compute::F16 => Self::F16,
             Compute::Int16 => Self::Int16,
+            Compute::Int8 => Self::Int8,
+            Compute::BF16x2 => Self::Bf16x2,
+            Compute::BF16x3 => Self::Bf16x3,
         }
     }
 
@@ -172,31 +196,45 @@ impl Product {
             Self::Bf16 => ("bf16", real),
             Self::F16 => ("f16", real),
             Self::Int16 => ("int16", "int32"),
+            Self::Int8 => ("int8", "int32"),
+            Self::Bf16x2 => ("bf16x2", real),
+            Self::Bf16x3 => ("bf16x3", real),
         }
     }
 
-    /// The numbers that it packs into a lane.
+    /// That of `V' P`.
+    pub fn for_values(self) -> Self {
+        if self == Self::Int8 { Self::Int16 } else { self }
+    }
+
+    /// The numbers that it packs into a lane, in `V' P`.
     pub fn per_lane(self) -> usize {
+        if self == Self::Float { 1 } else { 2 }
+    }
+
+    /// The parts that a number is the sum of.
+    pub fn parts(self) -> usize {
         match self {
-            Self::Float => 1,
-            Self::Bf16 | Self::F16 | Self::Int16 => 2,
+            Self::Float | Self::Bf16 | Self::F16 | Self::Int16 | Self::Int8 => 1,
+            Self::Bf16x2 => 2,
+            Self::Bf16x3 => 3,
         }
     }
 
     /// Whether packing keeps every number of this type as it is.
     pub fn holds_exactly(self, dtype: DType) -> bool {
         match self {
-            Self::Float => true,
+            Self::Float | Self::Bf16x3 => true,
             Self::Bf16 => dtype == DType::BF16,
             Self::F16 => dtype == DType::F16,
-            Self::Int16 => false,
+            Self::Int16 | Self::Int8 | Self::Bf16x2 => false,
         }
     }
 
     /// The widest key that it takes.
     pub fn widest(self) -> usize {
         match self {
-            Self::Float | Self::Bf16 | Self::F16 => usize::MAX,
+            Self::Float | Self::Bf16 | Self::F16 | Self::Bf16x2 | Self::Bf16x3 | Self::Int8 => usize::MAX,
             // Beyond this, the bound on a row's length leaves its integers too few bits.
             Self::Int16 => 512,
         }

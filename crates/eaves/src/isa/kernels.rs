@@ -8,8 +8,16 @@ pub(super) static ALL: &[&Kernel] = &[
     &AMX_BF16,
     &AVX512_BF16,
     &AVX512_INT16,
+    &AMX_PIPELINED_BF16,
+    &AMX_BF16X2,
+    &AMX_BF16X3,
+    &AVX512_INT8,
     &AVX512_F32,
     &AVX2_INT16,
+    &AVXVNNI_INT16,
+    &AVXVNNI_INT8,
+    #[cfg(any(test, feature = "models"))]
+    &MODEL_INT8,
     &AVX2_F32,
     &BFMMLA_BF16,
     &NEON_BF16,
@@ -17,10 +25,16 @@ pub(super) static ALL: &[&Kernel] = &[
     &SDOT_INT16,
     &FMLAL_F16,
     &NEON_F32,
-    #[cfg(test)]
+    #[cfg(any(test, feature = "models"))]
     &MODEL_BF16,
-    #[cfg(test)]
+    #[cfg(any(test, feature = "models"))]
     &MODEL_MATRIX,
+    #[cfg(any(test, feature = "models"))]
+    &MODEL_PIPELINED,
+    #[cfg(any(test, feature = "models"))]
+    &MODEL_BF16X2,
+    #[cfg(any(test, feature = "models"))]
+    &MODEL_BF16X3,
     &PORTABLE_F32,
 ];
 
@@ -55,6 +69,7 @@ const FLOATS: Kernel = Kernel {
     strip: 16,
     // A quarter of a megabyte, to stay within L2.
     block_elements: 1 << 16,
+    block_strips: 23,
     few_keys: 512,
     break_even: 0,
     decodes: true,
@@ -70,6 +85,17 @@ const INT16: Kernel =
 /// Beside a matrix unit, decode's bf16 products on vectors are no faster than f32.
 const MATRIX: Kernel = Kernel { packing: Packing::Bf16Squares, break_even: 8, decodes: false, ..FLOATS };
 
+/// The next kernels have not been timed, so `"auto"` leaves them out, and their sizes are reckoned. With 32 queries, a tile's
+/// scores and two tiles' weights fit L1. A block fills about half of the 2 MiB of L2 that these CPUs have.
+const PIPELINED: Kernel =
+    Kernel { strip: 32, block_elements: 1 << 18, block_strips: 64, is_faster: || false, ..MATRIX };
+
+/// Splitting a tile of keys and values costs about as much as a strip or two of its products.
+const IN_PARTS: Kernel = Kernel { block_elements: 3 << 16, break_even: 64, ..PIPELINED };
+
+/// Its other product is that of [`INT16`].
+const INT8: Kernel = Kernel { packing: Packing::Int8Quads, decodes: false, is_faster: || false, ..INT16 };
+
 pub(super) static AMX_BF16: Kernel = Kernel {
     name: "amx-bf16",
     backend: Backend::Avx512,
@@ -78,6 +104,28 @@ pub(super) static AMX_BF16: Kernel = Kernel {
     strip: 64,
     ..MATRIX
 };
+
+/// It has the bits of [`AMX_BF16`], with the softmax between its products.
+pub(super) static AMX_PIPELINED_BF16: Kernel = Kernel {
+    name: "amx-pipelined-bf16",
+    backend: Backend::Avx512,
+    is_supported: AMX_BF16.is_supported,
+    microkernels: on!("x86_64", Some(&avx512::amx::PIPELINED), None),
+    ..PIPELINED
+};
+
+pub(super) static AMX_BF16X2: Kernel = Kernel {
+    name: "amx-bf16x2",
+    backend: Backend::Avx512,
+    is_supported: AMX_BF16.is_supported,
+    microkernels: on!("x86_64", Some(&avx512::amx::IN_PARTS), None),
+    packing: Packing::TwoParts,
+    ..IN_PARTS
+};
+
+/// Six products on a unit that is 16 times as fast leave less gain to repay the splitting.
+pub(super) static AMX_BF16X3: Kernel =
+    Kernel { name: "amx-bf16x3", packing: Packing::ThreeParts, break_even: 128, ..AMX_BF16X2 };
 
 /// On Zen 4 and 5, `vdpbf16ps` does twice the work of an f32 multiply-add in the same time. On Intel's servers it is
 /// slower than f32.
@@ -100,6 +148,15 @@ pub(super) static AVX512_INT16: Kernel = Kernel {
     ..INT16
 };
 
+pub(super) static AVX512_INT8: Kernel = Kernel {
+    name: "avx512-int8",
+    backend: Backend::Avx512,
+    is_supported: AVX512_INT16.is_supported,
+    microkernels: on!("x86_64", Some(&avx512::int8::MICROKERNELS), None),
+    strip: 64,
+    ..INT8
+};
+
 /// 32 registers: a tile of sums is 6 keys by 4 vectors.
 pub(super) static AVX512_F32: Kernel = Kernel {
     name: "avx512-f32",
@@ -118,6 +175,25 @@ pub(super) static AVX2_INT16: Kernel = Kernel {
     strip: 48,
     few_keys: 128,
     ..INT16
+};
+
+/// It has the bits of [`AVX2_INT16`] and decodes as that does. Its tile is 4 keys by 3 vectors.
+pub(super) static AVXVNNI_INT16: Kernel = Kernel {
+    name: "avxvnni-int16",
+    is_supported: || x86_has!("avxvnni"),
+    microkernels: on!("x86_64", Some(&avx2::vnni::MICROKERNELS), None),
+    is_faster: || false,
+    ..AVX2_INT16
+};
+
+pub(super) static AVXVNNI_INT8: Kernel = Kernel {
+    name: "avxvnni-int8",
+    backend: Backend::Avx2,
+    is_supported: AVXVNNI_INT16.is_supported,
+    microkernels: on!("x86_64", Some(&avx2::int8::MICROKERNELS), None),
+    strip: 48,
+    few_keys: 128,
+    ..INT8
 };
 
 /// 16 registers: 4 keys by 3 vectors. Summed by query, its PV is about a tenth slower, so only one tile of keys repays that.
@@ -194,13 +270,48 @@ pub(super) static PORTABLE_F32: Kernel = Kernel { microkernels: Some(&portable::
 /// f64 inputs always take this. Four of them fill two registers: 4 keys by 1 vector, twice.
 pub(super) static PORTABLE_F64: Kernel = Kernel { name: "portable-f64", strip: 8, ..FLOATS };
 
-/// Software models, with which every CPU tests the packing of bf16 for vectors and for a matrix unit.
-#[cfg(test)]
-pub(crate) static MODEL_BF16: Kernel =
-    Kernel { name: "model-bf16", microkernels: Some(&portable::bf16::MICROKERNELS), ..BF16 };
-#[cfg(test)]
-pub(crate) static MODEL_MATRIX: Kernel =
-    Kernel { name: "model-matrix", microkernels: Some(&portable::matrix::MICROKERNELS), ..MATRIX };
+#[cfg(any(test, feature = "models"))]
+pub(crate) use models::*;
+
+/// On software models of their instructions, with which the tests run those kernels on any CPU.
+#[cfg(any(test, feature = "models"))]
+mod models {
+    use super::*;
+
+    pub static MODEL_BF16: Kernel = Kernel {
+        name: "model-bf16",
+        microkernels: Some(&portable::bf16::MICROKERNELS),
+        is_faster: || false,
+        ..BF16
+    };
+    pub static MODEL_MATRIX: Kernel = Kernel {
+        name: "model-matrix-bf16",
+        microkernels: Some(&portable::matrix::MICROKERNELS),
+        is_faster: || false,
+        ..MATRIX
+    };
+    pub static MODEL_PIPELINED: Kernel = Kernel {
+        name: "model-pipelined-bf16",
+        microkernels: Some(&portable::matrix::PIPELINED),
+        strip: 16,
+        ..PIPELINED
+    };
+    pub static MODEL_BF16X2: Kernel = Kernel {
+        name: "model-bf16x2",
+        microkernels: Some(&portable::matrix::IN_PARTS),
+        packing: Packing::TwoParts,
+        strip: 16,
+        ..IN_PARTS
+    };
+    pub static MODEL_BF16X3: Kernel =
+        Kernel { name: "model-bf16x3", packing: Packing::ThreeParts, ..MODEL_BF16X2 };
+    pub static MODEL_INT8: Kernel = Kernel {
+        name: "model-int8",
+        is_supported: || true,
+        microkernels: on!("x86_64", Some(&avx2::model::MICROKERNELS), None),
+        ..AVXVNNI_INT8
+    };
+}
 
 #[cfg(target_arch = "x86_64")]
 fn x86_vendor() -> [u8; 12] {
@@ -259,7 +370,13 @@ mod tests {
         let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").unwrap();
         for (kernel, flags) in [
             (&AMX_BF16, &["amx_bf16", "avx512_bf16"][..]),
+            (&AMX_PIPELINED_BF16, &["amx_bf16", "avx512_bf16"]),
+            (&AMX_BF16X2, &["amx_bf16", "avx512_bf16"]),
+            (&AMX_BF16X3, &["amx_bf16", "avx512_bf16"]),
             (&AVX512_BF16, &["avx512_bf16"]),
+            (&AVX512_INT8, &["avx512_vnni"]),
+            (&AVXVNNI_INT16, &["avx_vnni"]),
+            (&AVXVNNI_INT8, &["avx_vnni"]),
             (&AVX512_INT16, &["avx512_vnni"]),
             (&AVX512_F32, &["avx512bw"]),
             (&AVX2_INT16, &["avx2", "fma"]),

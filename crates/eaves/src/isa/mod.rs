@@ -22,7 +22,7 @@ pub(crate) use kernel::{Packing, Product};
 #[cfg(test)]
 pub(crate) use kernels::{MODEL_BF16, MODEL_MATRIX};
 pub use loads::{Load, microkernels};
-pub(crate) use table::{Maps, Microkernels, Routines};
+pub(crate) use table::{Maps, Microkernels, OverlapRoutines, Routines};
 
 use crate::base::Result;
 

@@ -1,11 +1,12 @@
 //! The table through which kernels reach the microkernels of one instruction set.
 
 use super::Geometry;
-use crate::base::{Matrix, MatrixMut, Rows, RowsMut};
+use crate::base::{DType, Matrix, MatrixMut, Rows, RowsMut};
 use crate::micro::linear::Tokens;
+use crate::micro::overlap::Both;
 use crate::micro::{
     Column, DropoutPattern, Gemm, Lanes, Lookahead, MapOp, OnlineSoftmax, PackedQueries, Pairing, Ramp,
-    RowStats, RowSummary, State, Stream, Weighing,
+    RowStats, RowSummary, Slopes, Split, State, Stream, Weighing,
 };
 use crate::simd::UnitConfig;
 
@@ -95,7 +96,7 @@ impl<T> Maps<T> {
 type GemvQk<T> = unsafe fn(&Stream<'_, T>, &PackedQueries<'_, T>, &mut [T], &mut Lookahead<'_>);
 
 /// The microkernels of one [`Kernel`](super::Kernel). `detect` hands them out only if the CPU can run them.
-pub(crate) struct Microkernels<T> {
+pub(crate) struct Microkernels<T: 'static> {
     pub(super) multiply: unsafe fn(&mut Gemm<'_, T>, &mut Lookahead<'_>),
     pub(super) gemv_qk: GemvQk<T>,
     pub(super) gemv_pv: unsafe fn(&Stream<'_, T>, &mut Weighing<'_, T>, &mut Lookahead<'_>),
@@ -106,6 +107,66 @@ pub(crate) struct Microkernels<T> {
     pub(super) pairs: Option<PairRoutines<T>>,
     /// How its matrix unit is set up, if it has one.
     pub(super) unit: Option<UnitSetup>,
+    /// The loops that keep that unit and the vector units busy at once, if it does.
+    pub(super) overlap: Option<&'static OverlapRoutines<T>>,
+    /// The loops of `K Q` in bytes, if that is its way.
+    pub(super) quads: Option<&'static QuadRoutines<T>>,
+}
+
+/// See [`micro::overlap`](crate::micro::overlap) and [`micro::parts`](crate::micro::parts).
+pub(crate) struct OverlapRoutines<T> {
+    pub(super) run: unsafe fn(Both<'_, '_, '_, T>, &mut Lookahead<'_>),
+    pub(super) with_slopes: unsafe fn(&mut Gemm<'_, T>, &mut Slopes<'_, T>, &mut Lookahead<'_>),
+    pub(super) split: SplitLoop<T>,
+}
+
+type SplitLoop<T> = unsafe fn(&Pairing<'_, T>, T, &mut Split<'_, T>, [usize; 2]) -> T;
+
+impl<T> OverlapRoutines<T> {
+    #[inline(always)]
+    pub fn run(&self, both: Both<'_, '_, '_, T>, ahead: &mut Lookahead<'_>) {
+        // SAFETY: `detect` found the instructions.
+        unsafe { (self.run)(both, ahead) }
+    }
+
+    #[inline(always)]
+    pub fn with_slopes(&self, gemm: &mut Gemm<'_, T>, slopes: &mut Slopes<'_, T>, ahead: &mut Lookahead<'_>) {
+        // SAFETY: `detect` found the instructions.
+        unsafe { (self.with_slopes)(gemm, slopes, ahead) }
+    }
+
+    #[inline(always)]
+    pub fn split(&self, pairing: &Pairing<'_, T>, factor: T, to: &mut Split<'_, T>, shape: [usize; 2]) -> T {
+        // SAFETY: `detect` found the instructions.
+        unsafe { (self.split)(pairing, factor, to, shape) }
+    }
+}
+
+/// See [`micro::gemm::quads`](crate::micro::gemm::quads).
+pub(crate) struct QuadRoutines<T> {
+    pub(super) pack_keys: unsafe fn(&Rows<'_>, &mut [T]),
+    pub(super) pack_queries: unsafe fn(&mut [T], usize),
+    pub(super) multiply: unsafe fn(&mut Gemm<'_, T>, DType, &mut Lookahead<'_>),
+}
+
+impl<T> QuadRoutines<T> {
+    #[inline(always)]
+    pub fn pack_keys(&self, rows: &Rows<'_>, to: &mut [T]) {
+        // SAFETY: `detect` found the instructions.
+        unsafe { (self.pack_keys)(rows, to) }
+    }
+
+    #[inline(always)]
+    pub fn pack_queries(&self, data: &mut [T], width: usize) {
+        // SAFETY: `detect` found the instructions.
+        unsafe { (self.pack_queries)(data, width) }
+    }
+
+    #[inline(always)]
+    pub fn multiply(&self, gemm: &mut Gemm<'_, T>, format: DType, ahead: &mut Lookahead<'_>) {
+        // SAFETY: `detect` found the instructions.
+        unsafe { (self.multiply)(gemm, format, ahead) }
+    }
 }
 
 /// See [`MatrixUnit`](crate::simd::MatrixUnit).
@@ -201,6 +262,16 @@ impl<T> Microkernels<T> {
     ) {
         // SAFETY: `detect` found the instructions.
         unsafe { (self.pairs().exponentiate)(scores, width, state, rescale) }
+    }
+
+    #[inline(always)]
+    pub fn overlap(&self) -> Option<&'static OverlapRoutines<T>> {
+        self.overlap
+    }
+
+    #[inline(always)]
+    pub fn quads(&self) -> &'static QuadRoutines<T> {
+        self.quads.expect("a product of bytes")
     }
 
     #[inline(always)]

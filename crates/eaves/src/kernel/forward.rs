@@ -57,11 +57,11 @@ fn lengths<T: Real>(mask: Mask<'_>, geometry: &Geometry, task: &Task) -> Workspa
     let tile = (KEY_TILE + 2) * rows.min(task.method.strip);
     Workspace {
         scores: tile,
-        q: rows * k_stride,
+        q: rows * product.query_len(k_stride),
         sums: for_prefill(rows * v_stride),
         states: state.len() * Tree::<T>::depth(first, last),
-        k: product::panel_len(KEY_TILE, k_stride),
-        v: product::panel_len(KEY_TILE, v_stride),
+        k: product.panel_len(KEY_TILE, k_stride),
+        v: product.panel_len(KEY_TILE, v_stride),
         by_query: only_if(mask.is_dense(), tile),
         by_key: only_if(mask.is_dense(), tile),
         packing: for_prefill(product.packing_len(k_stride, v_stride)),

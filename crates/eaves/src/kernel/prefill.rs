@@ -19,7 +19,7 @@ use std::ops::Range;
 
 use super::blocks::Visible;
 use super::forward::Workspace;
-use super::product::{self, PackedStrip, Packer, Panel, ScoreTile, Sums, TileStep};
+use super::product::{self, PackedStrip, Packer, Panel, ScoreTile, Sums, TileStep, Waiting};
 use super::state::State;
 use super::tile::{ScoreLayout, TileIndex};
 use super::tree::Tree;
@@ -113,7 +113,7 @@ fn attend_chunk<T: Real>(
     let (routines, spec, product) = (context.routines, context.spec, product::of::<T>(method.kernel));
     let Workspace { scores, q, sums, k, v, by_query, by_key, packing, q_scales, k_scales, v_scales, .. } =
         buffers;
-    let (k_stride, v_stride) = (context.padded(spec.k.width), result.stride);
+    let (q_stride, v_stride) = (product.query_len(context.padded(spec.k.width)), result.stride);
     let (packer, factor) =
         (&mut Packer { context, buffer: packing }, T::of(spec.score_factor(queries.first_head)));
     let (mut k, mut v) = (Panel::new(k, k_scales, queries.len()), Panel::new(v, v_scales, queries.len()));
@@ -152,6 +152,7 @@ fn attend_chunk<T: Real>(
     let [per_score, per_weight] =
         [spec.k.width, spec.v.width].map(|width| width / method.kernel.product().per_lane());
 
+    let waiting = &mut None;
     for keys in cut(overlap(&keys, &seen), KEY_TILE) {
         let users = strips.iter().filter(|strip| strip.mask.tile(&keys).is_some()).count();
         if users == 0 {
@@ -180,6 +181,7 @@ fn attend_chunk<T: Real>(
                 continue;
             }
             if packed.replace(strip.kv_head) != Some(strip.kv_head) {
+                Waiting::finish(waiting, packer, &mut v, sums, for_next_tile);
                 product.pack_keys(packer, &context.k.skip_heads(strip.kv_head), keys.clone(), &mut k);
                 product.pack_values(
                     packer,
@@ -190,7 +192,7 @@ fn attend_chunk<T: Real>(
                 );
             }
             let (lane, width, count) = (strip.lane, strip.width, tile.keys.len());
-            let (data, scales) = (&mut q[lane * k_stride..][..width * k_stride], &mut q_scales[lane..]);
+            let (data, scales) = (&mut q[lane * q_stride..][..width * q_stride], &mut q_scales[lane..]);
             let mut q = PackedStrip { data, scales, rows: strip.queries.len() };
             if !strip.started {
                 product.pack_queries(packer, strip.queries.list(&context.q, list), factor, &mut q);
@@ -203,9 +205,10 @@ fn attend_chunk<T: Real>(
                 let lists = list_first_uses(context, (rows, &strip.mask.keys), next, &tile, first_uses);
                 for_rows = Lookahead::new(lists, queries.kv_heads * count * width * per_score);
             }
+            let (earlier_sums, sums) = sums.split_at_mut(lane * v_stride);
             let sums = match strip.sums_by_query {
                 true => Sums::ByQuery(&mut result.weighted[strip.first * v_stride..], strip.queries.len()),
-                false => Sums::ByElement(&mut sums[lane * v_stride..]),
+                false => Sums::ByElement(sums),
             };
             let step = TileStep {
                 index: &TileIndex { context, queries: &strip.queries, tile: &tile, layout, visible },
@@ -218,9 +221,12 @@ fn attend_chunk<T: Real>(
                 softmax: &mut softmax[number],
                 sums,
                 has_sums: std::mem::replace(&mut strip.started, true),
+                waiting,
+                earlier_sums,
             };
             product.step(packer, step, &mut for_rows, for_next_tile);
         }
+        Waiting::finish(waiting, packer, &mut v, sums, for_next_tile);
     }
 
     // In order, because a strip's spare lanes land on the next one's rows.

@@ -8,11 +8,15 @@ pub(crate) mod gemm;
 pub(crate) mod linear;
 mod lookahead;
 pub(crate) mod map;
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "no matrix unit"))]
+pub(crate) mod overlap;
 #[cfg_attr(
     not(any(target_arch = "x86_64", target_arch = "aarch64")),
     allow(dead_code, reason = "no paired products")
 )]
 pub(crate) mod pairs;
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "no matrix unit"))]
+pub(crate) mod parts;
 pub(crate) mod probe;
 pub(crate) mod scan;
 pub(crate) mod score;
@@ -21,9 +25,12 @@ pub(crate) mod softmax;
 pub(crate) use convert::TRANSPOSED_AT_ONCE;
 pub(crate) use decode::{DECODE_TILE, PackedQueries, Stream, TRANSPOSED_VECTORS, Weighing};
 pub(crate) use gemm::Gemm;
+pub(crate) use gemm::matrix::LowerParts;
 pub(crate) use lookahead::Lookahead;
 pub(crate) use map::{Column, MapOp};
+pub(crate) use overlap::{Exponentiation, Slopes};
 pub(crate) use pairs::Pairing;
+pub(crate) use parts::Split;
 pub(crate) use scan::{GRANULES, RowSummary, low_bias_limit};
 pub(crate) use score::{DropoutPattern, Ramp};
 pub(crate) use softmax::{OnlineSoftmax, RowStats, State};

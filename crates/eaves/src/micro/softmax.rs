@@ -3,6 +3,7 @@
 //! A tile is lines of `width` lanes. In prefill a lane is a query and a line is a key.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use super::{DECODE_TILE, Lanes, MAX_STRIP, across, down};
 use crate::base::{Real, fault};
@@ -113,7 +114,7 @@ pub(crate) fn exponentiate<S: Simd>(
     max_then_rescale: &mut Lanes<S::Real>,
 ) {
     // SAFETY: floats need no instructions that `simd` does not prove.
-    unsafe { exponentiate_as::<S, InPlace>(simd, scores, width, state, max_then_rescale) }
+    unsafe { exponentiate_as(simd, InPlace, scores, width, state, max_then_rescale) }
 }
 
 /// [`exponentiate`] for a product of bf16: each two lines of scores become one of pairs, from the tile's start on.
@@ -136,11 +137,11 @@ pub(crate) unsafe fn exponentiate_pairs<S: Simd, P: Pairs<S>>(
         fault();
     }
     // SAFETY: the caller's promise.
-    unsafe { exponentiate_as::<S, Paired<P>>(simd, scores, width, state, max_then_rescale) }
+    unsafe { exponentiate_as(simd, Paired::<P>(PhantomData), scores, width, state, max_then_rescale) }
 }
 
 /// How weights are stored.
-trait Weights<S: Simd> {
+pub(super) trait Weights<S: Simd> {
     /// The lines that make one.
     const LINES: usize;
 
@@ -148,8 +149,8 @@ trait Weights<S: Simd> {
     fn series() -> impl AsRef<[S::Real]>;
 
     /// # Safety
-    /// The CPU must have the instructions.
-    unsafe fn join(simd: S, lines: &[S::Vector]) -> S::Vector;
+    /// The CPU must have the instructions, and `to` must have room for what the implementation stores.
+    unsafe fn store(&self, simd: S, lines: &[S::Vector], to: *mut S::Real);
 }
 
 struct InPlace;
@@ -163,12 +164,14 @@ impl<S: Simd> Weights<S> for InPlace {
     }
 
     #[inline(always)]
-    unsafe fn join(_: S, lines: &[S::Vector]) -> S::Vector {
-        lines[0]
+    unsafe fn store(&self, simd: S, lines: &[S::Vector], to: *mut S::Real) {
+        // SAFETY: the caller's promise.
+        unsafe { simd.store(to, lines[0]) }
     }
 }
 
-struct Paired<P>(PhantomData<P>);
+/// Rounded to bf16, two keys' in a lane.
+pub(super) struct Paired<P>(pub PhantomData<P>);
 
 impl<S: Simd, P: Pairs<S>> Weights<S> for Paired<P> {
     const LINES: usize = 2;
@@ -180,52 +183,104 @@ impl<S: Simd, P: Pairs<S>> Weights<S> for Paired<P> {
     }
 
     #[inline(always)]
-    unsafe fn join(simd: S, lines: &[S::Vector]) -> S::Vector {
+    unsafe fn store(&self, simd: S, lines: &[S::Vector], to: *mut S::Real) {
         // SAFETY: the caller's promise.
-        unsafe { P::pair(simd, lines[0], lines[1]) }
+        unsafe { simd.store(to, P::pair(simd, lines[0], lines[1])) }
+    }
+}
+
+/// One vector of lanes on its way down a tile.
+pub(super) struct Column<S: Simd> {
+    max: S::Vector,
+    shift: S::Vector,
+    sums: [S::Vector; 4],
+    /// Where its next scores lie, and where their weights go.
+    at: usize,
+    to: usize,
+}
+
+impl<S: Simd> Column<S> {
+    #[inline(always)]
+    pub fn start(simd: S, state: &OnlineSoftmax<S::Real>, tile_max: &Lanes<S::Real>, lane: usize) -> Self {
+        let max = simd.max(simd.get(tile_max, lane), simd.get(&state.max, lane));
+        Self { max, shift: shift(simd, max), sums: [simd.zero(); 4], at: lane, to: lane }
+    }
+
+    /// Whether the tile has this many more lines.
+    #[inline(always)]
+    pub fn has(&self, scores: &[S::Real], width: usize, lines: usize) -> bool {
+        S::fits(scores, self.at + (lines - 1) * width)
+    }
+
+    /// Turns the next `N` lines into weights.
+    ///
+    /// # Safety
+    /// - The CPU must have `W`'s instructions, and `from` must [have](Self::has) those lines.
+    /// - `to` must have room for the weights of all lines so far. It may be `from`.
+    #[inline(always)]
+    pub unsafe fn weigh<W: Weights<S>, const N: usize>(
+        &mut self,
+        simd: S,
+        weights: &W,
+        (from, to): (*const S::Real, *mut S::Real),
+        width: usize,
+    ) {
+        let mut lines = [self.shift; N];
+        for line in &mut lines {
+            // SAFETY: the caller's promise.
+            *line = simd.sub(unsafe { simd.load(from.add(self.at)) }, self.shift);
+            self.at += width;
+        }
+        let lines = math::exp_each(simd, W::series().as_ref(), lines);
+        // One long sum of like weights would round the same way at each step. So there are four, which take the keys in
+        // turn. Their total is the same whichever is first, so it does not matter where a tile starts.
+        for &line in &lines {
+            self.sums = [self.sums[1], self.sums[2], self.sums[3], simd.add(self.sums[0], line)];
+        }
+        for first in (0..N / W::LINES).map(|joined| joined * W::LINES) {
+            // SAFETY: the caller's promise, and this line is no further on than those just read.
+            unsafe { weights.store(simd, &lines[first..], to.add(self.to)) };
+            self.to += width;
+        }
+    }
+
+    /// Updates the state, and returns the factor on everything summed before.
+    #[inline(always)]
+    pub fn end(&self, simd: S, state: &mut OnlineSoftmax<S::Real>, lane: usize) -> S::Vector {
+        let [a, b, c, d] = self.sums;
+        let rescale = math::exp(simd, simd.sub(simd.get(&state.max, lane), self.shift));
+        let sum = simd.mul_add(simd.get(&state.sum, lane), rescale, simd.add(simd.add(a, c), simd.add(b, d)));
+        simd.set(&mut state.max, lane, self.max);
+        simd.set(&mut state.sum, lane, sum);
+        rescale
     }
 }
 
 /// # Safety
-/// The CPU must have `W`'s instructions.
+/// The CPU must have `W`'s instructions, and `W` must store one vector at a time.
 #[inline(always)]
 unsafe fn exponentiate_as<S: Simd, W: Weights<S>>(
     simd: S,
+    weights: W,
     scores: &mut [S::Real],
     width: usize,
     state: &mut OnlineSoftmax<S::Real>,
     max_then_rescale: &mut Lanes<S::Real>,
 ) {
     across!(lane in width, {
-        let max = simd.max(simd.get(max_then_rescale, lane), simd.get(&state.max, lane));
-        let (shift, mut sums, mut at, mut to) = (shift(simd, max), [simd.zero(); 4], lane, lane);
+        let mut column = Column::start(simd, state, max_then_rescale, lane);
         macro_rules! steps_of {
             ($lines:literal) => {
-                while $lines >= W::LINES && S::fits(scores, at + ($lines - 1) * width) {
-                    let mut lines = [shift; $lines];
-                    for line in &mut lines {
-                        // SAFETY: the last of the lines fits.
-                        (*line, at) = (simd.sub(unsafe { simd.load(scores.as_ptr().add(at)) }, shift), at + width);
-                    }
-                    let lines = math::exp_each(simd, W::series().as_ref(), lines);
-                    // One long sum of like weights would round the same way at each step. So there are four, which take
-                    // the keys in turn. Their total is the same whichever is first, so it does not matter where a tile
-                    // starts.
-                    for &line in &lines {
-                        sums = [sums[1], sums[2], sums[3], simd.add(sums[0], line)];
-                    }
-                    for first in (0..$lines / W::LINES).map(|joined| joined * W::LINES) {
-                        // SAFETY: the caller's promise, and this line is no further on than those just read.
-                        unsafe { simd.store(scores.as_mut_ptr().add(to), W::join(simd, &lines[first..])) };
-                        to += width;
-                    }
+                while column.has(scores, width, $lines) {
+                    let tile = scores.as_mut_ptr();
+                    // SAFETY: the caller's promise, and the lines were just checked.
+                    unsafe { column.weigh::<W, $lines>(simd, &weights, (tile, tile), width) };
                 }
             };
         }
         if S::ACCUMULATORS >= 24 { steps_of!(8) } else { steps_of!(4) }
         if W::LINES == 2 { steps_of!(2) } else { steps_of!(1) }
-        let sums = simd.add(simd.add(sums[0], sums[2]), simd.add(sums[1], sums[3]));
-        simd.set(max_then_rescale, lane, advance(simd, state, lane, max, sums));
+        simd.set(max_then_rescale, lane, column.end(simd, state, lane));
     });
 }
 
@@ -249,22 +304,6 @@ fn to_weights<S: Simd, const N: usize>(
         }
     }
     taken
-}
-
-/// Raises the running maxima of one vector of lanes, adds `sums`, and returns the factor on what came before.
-#[inline(always)]
-fn advance<S: Simd>(
-    simd: S,
-    state: &mut OnlineSoftmax<S::Real>,
-    lane: usize,
-    max: S::Vector,
-    sums: S::Vector,
-) -> S::Vector {
-    let rescale = math::exp(simd, simd.sub(simd.get(&state.max, lane), shift(simd, max)));
-    let sum = simd.mul_add(simd.get(&state.sum, lane), rescale, sums);
-    simd.set(&mut state.max, lane, max);
-    simd.set(&mut state.sum, lane, sum);
-    rescale
 }
 
 /// Decode's softmax over one tile, in which each query has a row of `DECODE_TILE` scores. It takes the vectors that hold
@@ -333,12 +372,25 @@ pub(crate) fn softmax_backward<S: Simd>(
     gradient: &mut [S::Real],
     width: usize,
     rows: &RowStats<S::Real>,
+    factors: [S::Real; 2],
+) {
+    backward_of_lanes(simd, [scores, gradient], (0..width, width), rows, factors);
+}
+
+/// [`softmax_backward`] for some whole vectors of the width.
+#[inline(always)]
+pub(super) fn backward_of_lanes<S: Simd>(
+    simd: S,
+    [scores, gradient]: [&mut [S::Real]; 2],
+    (lanes, width): (Range<usize>, usize),
+    rows: &RowStats<S::Real>,
     [probability_factor, slope_factor]: [S::Real; 2],
 ) {
     if gradient.len() < scores.len() {
         fault();
     }
-    across!(lane in width, {
+    across!(offset in lanes.len(), {
+        let lane = lanes.start + offset;
         let shift = shift(simd, simd.get(&rows.max, lane));
         let (inverse, delta) = (simd.get(&rows.inverse, lane), simd.get(&rows.delta, lane));
         let (scaled_inverse, mut at) = (simd.mul(inverse, simd.splat(probability_factor)), lane);

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::cost::RowCosts;
-use super::method::{BLOCK_STRIPS, Method, Phase};
+use super::method::{Method, Phase};
 use crate::base::{MOST_ROWS, Result, cut};
 use crate::isa::{Geometry, KEY_TILE};
 use crate::mask::{ItemMask, Mask, Queries};
@@ -123,7 +123,7 @@ impl KvGroups<'_> {
             Phase::Prefill if rows > method.strip || keys > KEY_TILE => 1,
             Phase::Prefill => (SMALL_HEADS_ELEMENTS / self.width / self.geometry.padded(rows))
                 .min(MOST_ROWS / rows.max(keys))
-                .min(BLOCK_STRIPS),
+                .min(method.kernel.block_strips + 1),
         };
         let (groups, items) = (self.mask.spec.groups(), self.mask.spec.items);
         let shared_out =

@@ -7,8 +7,6 @@ use crate::isa::{Geometry, Kernel, Product};
 use crate::micro::{DECODE_TILE, MAX_STRIP};
 use crate::spec::{Compute, Spec};
 
-/// The most strips in a block. More would spread the cost of fetching keys no further to speak of.
-pub(super) const BLOCK_STRIPS: usize = 24;
 /// With fewer rows for each key head, decode waits on memory whatever its products.
 const ARITHMETIC_ROWS: usize = 3;
 /// What decode spends on a score beside its products, in vector instructions.
@@ -84,7 +82,7 @@ impl Method {
             return self.strip;
         }
         let fitting = (self.kernel.block_elements / width).next_multiple_of(self.strip);
-        fitting.clamp(self.strip, (BLOCK_STRIPS - 1) * self.strip)
+        fitting.clamp(self.strip, self.kernel.block_strips * self.strip)
     }
 }
 
@@ -96,6 +94,7 @@ fn is_exact(product: Product, spec: &Spec<'_>) -> bool {
 fn named(spec: &Spec<'_>, geometry: &Geometry) -> Option<&'static Kernel> {
     match spec.variant.compute {
         Compute::Auto => geometry.forced,
+        Compute::Int8 => geometry.kernel_for(Product::Int8).or_else(|| geometry.kernel_for(Product::Int16)),
         compute => geometry.kernel_for(Product::named_by(compute)),
     }
 }
@@ -113,7 +112,14 @@ fn wanted(spec: &Spec<'_>, geometry: &Geometry, rows: usize) -> &'static Kernel 
         Compute::Auto if blocks(spec) > 0 => geometry.faster_kernel_for(Product::Int16),
         _ => None,
     };
-    named(spec, geometry).or_else(by_default).unwrap_or(geometry.floats)
+    let kernel = named(spec, geometry).or_else(by_default).unwrap_or(geometry.floats);
+    // Bytes are for a prefill over keys in blocks.
+    let takes_bytes =
+        || spec.k.dtype.is_block() && (rows >= kernel.break_even || geometry.forced == Some(kernel));
+    match kernel.product() {
+        Product::Int8 if !takes_bytes() => geometry.kernel_for(Product::Int16).unwrap_or(geometry.floats),
+        _ => kernel,
+    }
 }
 
 /// How many of k and v are stored in blocks.
@@ -125,8 +131,8 @@ fn blocks(spec: &Spec<'_>) -> usize {
 fn prefill_pays(kernel: &Kernel, spec: &Spec<'_>, rows: usize) -> bool {
     let may_round = match kernel.product() {
         Product::Float | Product::F16 => false,
-        Product::Bf16 => true,
-        Product::Int16 => spec.variant.compute == Compute::Int16 || blocks(spec) == 2,
+        Product::Bf16 | Product::Bf16x2 | Product::Bf16x3 | Product::Int8 => true,
+        Product::Int16 => matches!(spec.variant.compute, Compute::Int16 | Compute::Int8) || blocks(spec) == 2,
     };
     may_round && rows >= kernel.break_even
 }
@@ -158,5 +164,6 @@ fn decodes(kernel: &Kernel, spec: &Spec<'_>, geometry: &Geometry, rows: usize) -
             1 => decodes(geometry.floats, spec, geometry, rows),
             _ => true,
         },
+        Product::Bf16x2 | Product::Bf16x3 | Product::Int8 => false,
     }
 }

@@ -65,6 +65,25 @@ impl MatrixUnit<Avx512> for Amx {
     }
 
     #[inline(always)]
+    unsafe fn accumulate_again(&mut self, b: Squares<f32>, [below, beside]: [bool; 2]) {
+        let stride = 4 * b.stride;
+        // A load waits for the products that read its register, so each square is finished while the other loads.
+        // SAFETY: the caller's promise.
+        unsafe {
+            tiles!("tileloadd tmm6, [{0} + {1}]", "tdpbf16ps tmm0, tmm4, tmm6"; b.origin, stride);
+            if below {
+                tiles!("tdpbf16ps tmm2, tmm5, tmm6");
+            }
+            if beside {
+                tiles!("tileloadd tmm7, [{0} + {1} + 64]", "tdpbf16ps tmm1, tmm4, tmm7"; b.origin, stride);
+                if below {
+                    tiles!("tdpbf16ps tmm3, tmm5, tmm7");
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
     unsafe fn repeat(&mut self) {
         // SAFETY: the caller's promise.
         unsafe {

@@ -1,11 +1,13 @@
-//! AVX-512 F, DQ, BW and VL, with the paired products of VNNI and BF16.
+//! AVX-512 F, DQ, BW and VL, with the products of VNNI and BF16.
 
 use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::avx2::{Avx2, e4m3_as_f16, e5m2_as_f16};
-use super::{Integers, Multiply, Pairs, Round, Simd, integer_intrinsics, intrinsics, lanewise};
+use super::{
+    Integers, Multiply, Pairs, Quads, Round, Simd, Unpair, integer_intrinsics, intrinsics, lanewise,
+};
 use crate::base::DType;
 use crate::base::scalar::Levels;
 
@@ -326,6 +328,43 @@ impl Integers<Avx512> for Int16 {
     }
 }
 
+/// `vpdpbusd`, which needs VNNI.
+pub(crate) struct Int8;
+
+impl Multiply<Avx512> for Int8 {
+    const DEPTH: usize = 2;
+
+    #[inline(always)]
+    unsafe fn mul_add(_: Avx512, a: __m512, b: __m512, sum: __m512) -> __m512 {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (a, b, sum) = (_mm512_castps_si512(a), _mm512_castps_si512(b), _mm512_castps_si512(sum));
+            _mm512_castsi512_ps(_mm512_dpbusd_epi32(sum, a, b))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn total(simd: Avx512, sum: __m512) -> __m512 {
+        // SAFETY: the caller's promise.
+        unsafe { Int16::total(simd, sum) }
+    }
+}
+
+impl Quads<Avx512> for Int8 {
+    type Wide = Int16;
+
+    integer_intrinsics! {
+        Avx512, __m512i;
+        fn round(vector: __m512) = | | _mm512_cvtps_epi32(vector);
+    }
+
+    #[inline(always)]
+    unsafe fn store_bytes(_: Avx512, to: *mut u8, integers: __m512) {
+        // SAFETY: the token proves the instructions, and this writes 32 bytes.
+        unsafe { _mm256_storeu_si256(to.cast(), _mm512_cvtepi16_epi8(_mm512_castps_si512(integers))) }
+    }
+}
+
 /// `vdpbf16ps`, which needs AVX-512 BF16.
 pub(crate) struct Bf16;
 
@@ -361,5 +400,12 @@ impl Pairs<Avx512> for Bf16 {
             let halves = transmute::<__m512bh, __m512i>(_mm512_cvtne2ps_pbh(high, low));
             _mm512_castsi512_ps(_mm512_permutexvar_epi16(transmute::<[u16; 32], __m512i>(INTERLEAVE), halves))
         }
+    }
+}
+
+impl Unpair<Avx512> for Bf16 {
+    #[inline(always)]
+    fn unpair(simd: Avx512, pairs: __m512) -> [__m512; 2] {
+        [Int16::shift_lanes(simd, pairs, 16), Int16::and(simd, pairs, Int16::splat(simd, [0, -1]))]
     }
 }

@@ -36,6 +36,12 @@ pub(crate) trait MatrixUnit<S: Simd>: Default {
     /// The trait's conditions, and those squares must be readable.
     unsafe fn accumulate(&mut self, a: Squares<S::Real>, b: Squares<S::Real>, two: [bool; 2]);
 
+    /// [`accumulate`](Self::accumulate) with the same `a` as last time, which is not read again.
+    ///
+    /// # Safety
+    /// The trait's conditions, `b` must be readable, and `two` as it was then.
+    unsafe fn accumulate_again(&mut self, b: Squares<S::Real>, two: [bool; 2]);
+
     /// Adds the last four products again, without reading memory.
     ///
     /// # Safety

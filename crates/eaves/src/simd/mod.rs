@@ -6,12 +6,14 @@ pub(crate) mod amx;
 pub(crate) mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx512;
-#[cfg(test)]
-pub(crate) mod bf16_model;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx_vnni;
 mod lanewise;
 pub(crate) mod math;
-#[cfg_attr(not(any(target_arch = "x86_64", test)), allow(dead_code, reason = "no CPU has one"))]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "no CPU has one"))]
 mod matrix_unit;
+#[cfg(any(test, feature = "models"))]
+pub(crate) mod model;
 #[cfg(target_arch = "aarch64")]
 pub(crate) mod neon;
 pub(crate) mod portable;
@@ -408,6 +410,29 @@ pub(crate) trait Integers<S: Simd>: Pairs<S> {
     /// # Safety
     /// 16 bytes must be readable, and `first` must be a multiple of `2 * LANES`.
     unsafe fn load_nibbles(simd: S, from: *const u8, first: usize, levels: &Levels) -> S::Vector;
+}
+
+/// [`Pairs`] of bf16 that can be taken apart again.
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "no CPU splits numbers"))]
+pub(crate) trait Unpair<S: Simd>: Pairs<S> {
+    /// The two numbers that [`pair`](Pairs::pair) joined, as it rounded them.
+    fn unpair(simd: S, pairs: S::Vector) -> [S::Vector; 2];
+}
+
+/// A [`Multiply`] of four bytes in each lane, summed in 32 bits. Those of `a` are unsigned, and those of `b` signed.
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "no CPU has one"))]
+pub(crate) trait Quads<S: Simd>: Multiply<S> {
+    /// What unpacks blocks for it.
+    type Wide: Integers<S>;
+
+    /// Rounds to nearest even, as sums are held.
+    fn round(simd: S, vector: S::Vector) -> S::Vector;
+
+    /// Stores the low byte of each 16-bit integer.
+    ///
+    /// # Safety
+    /// `2 * LANES` bytes must be writable.
+    unsafe fn store_bytes(simd: S, to: *mut u8, integers: S::Vector);
 }
 
 /// Plain floating-point products.

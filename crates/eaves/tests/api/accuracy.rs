@@ -7,7 +7,7 @@ use crate::case::{Case, Inputs, Types, label};
 use crate::reference;
 use crate::tensor::{Tensor, rms};
 
-fn change(tensor: &mut Tensor, new: impl Fn(usize, f64) -> f64) {
+pub fn change(tensor: &mut Tensor, new: impl Fn(usize, f64) -> f64) {
     let values: Vec<_> = tensor.values().into_iter().enumerate().map(|(at, old)| new(at, old)).collect();
     *tensor = Tensor::dense(tensor.dtype, &tensor.shape, &values);
 }

@@ -147,6 +147,41 @@ fn each_kernel_of_integers_takes_blocks_at_any_count_of_rows() {
     }
 }
 
+/// What is left is the error of the int16 weights and values.
+#[test]
+fn each_kernel_of_bytes_rounds_queries_as_q8_0_does() {
+    let mut inputs = Case::plain([1, 2, 1, 21, 70, 96, 32]).inputs();
+    let outliers = Vec::from_iter(
+        inputs.q.values().iter().enumerate().map(|(at, x)| x * if at % 96 == 5 { 9.0 } else { 1.0 }),
+    );
+    let q = Tensor::dense(DType::F32, &inputs.q.shape, &outliers);
+    let rounded = q
+        .values()
+        .chunks(32)
+        .flat_map(|block| {
+            let step = block.iter().fold(0.0, |peak, x| x.abs().max(peak)) / 127.0;
+            Vec::from_iter(block.iter().map(|x| (x / step).round() * step))
+        })
+        .collect::<Vec<_>>();
+    inputs.q = Tensor::dense(DType::F32, &q.shape, &rounded);
+    for_each_format!(|B| {
+        let k = Blocks::<B>::boxed(&mut inputs.k, Layout::RowMajor, &[true; 70], &mut Random(2));
+        let (expected, v) = (reference::attention(&inputs, None), inputs.v.view());
+        for kernel in eaves::available_kernels().into_iter().filter(|kernel| kernel.name().ends_with("int8"))
+        {
+            let (forced, mut answer) = (Options::new().kernel(kernel), inputs.case.empty_outputs());
+            let plan = eaves::explain(&q.view(), &k.view(), &v, DType::F32, &forced).unwrap();
+            let products = Vec::from_iter(
+                plan.steps.iter().filter(|step| step.result == "int32").map(|step| &step.operands),
+            );
+            assert!(plan.kernel_name == kernel.name() && products == ["int8 x int8", "int16 x int16"]);
+            eaves::attention(&q.view(), &k.view(), &v, answer.outputs(), &forced).unwrap();
+            answer.lse.assert_close(kernel.name(), &expected.lse, |_| 5e-6);
+            answer.out.assert_close(kernel.name(), &expected.out, |_| 2e-4);
+        }
+    });
+}
+
 #[test]
 fn blocks_give_the_same_bits_on_any_count_of_threads() {
     let random = &mut Random(6);

@@ -188,10 +188,11 @@ pub fn tolerance(plan: &Plan, logit: f64) -> f64 {
     let softmax = 4e-6 + 4e-7 * logit;
     match plan.compute {
         "f64" => softmax * 1e-8,
-        "f32" => softmax,
+        "f32" | "bf16x3" => softmax,
+        "bf16x2" => softmax + 6e-5,
         "int16" => softmax + 2e-3,
         "f16" => softmax + 4e-3,
-        "bf16" => softmax + 3e-2,
+        "bf16" | "int8" => softmax + 3e-2,
         other => panic!("no tolerance for {other}"),
     }
 }

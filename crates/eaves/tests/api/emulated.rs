@@ -39,6 +39,12 @@ mod quick {
     }
 
     #[test]
+    fn twins() {
+        for_all(6, cases(strategy::small()), crate::kernels::check_twins);
+        crate::kernels::check_twins(Case::plain([1, 1, 1, 100, 150, 64, 32]));
+    }
+
+    #[test]
     fn transposed_keys() {
         crate::forward::check_transposed_keys([3, 97, 72]);
     }
@@ -92,6 +98,7 @@ mod picks {
         neoverse_n1: ["neon-f32", "none", "sdot-int16", "neon-f32", "neon-f32", "neon-f32"];
         cortex_a72: ["neon-f32", "none", "neon-f32", "neon-f32", "neon-f32", "neon-f32"];
         nehalem: ["portable-f32", "none", "portable-f32", "portable-f32", "portable-f32", "portable-f32"];
+        sapphire_rapids: ["amx-bf16", "amx-bf16", "avx512-int16", "avx512-int16", "avx512-f32", "avx512-f32"];
         tiger_lake: ["avx512-f32", "none", "avx512-int16", "avx512-int16", "avx512-f32", "avx512-f32"];
     }
 }

@@ -4,7 +4,9 @@ use std::io::Write;
 
 use eaves::{Backend, Compute, DType, ErrorKind, Kernel, Options, Prepared, available_kernels};
 
+use crate::backward::gradients;
 use crate::case::{Case, Types};
+use crate::strategy::{self, for_all};
 use crate::tensor::Tensor;
 
 /// The sizes of one step of decode, and of a prefill.
@@ -18,6 +20,12 @@ fn decode_from_f16(q: DType) -> Case {
     Case { types: Types { q, kv: DType::F16, out: DType::F32 }, ..Case::plain(SIZES[0]) }
 }
 
+/// cargo has no way to skip a test that has started, and would hide what `eprintln!` says.
+fn say_skipped(kernel: &Kernel) {
+    let line = format!("skipped: the kernel {kernel}, which this CPU does not run\n");
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
+}
+
 #[test]
 fn each_kernel_runs_when_forced_and_matches_the_reference() {
     for &kernel in Kernel::all() {
@@ -26,15 +34,14 @@ fn each_kernel_runs_when_forced_and_matches_the_reference() {
             let inputs = Case::plain(SIZES[0]).inputs();
             let refusal = eaves::output_shape(&inputs.q.view(), &inputs.k.view(), &inputs.v.view(), &forced);
             assert!(refusal.is_err_and(|error| error.kind() == ErrorKind::Unsupported));
-            // cargo has no way to skip a test that has started, and would hide what `eprintln!` says.
-            let line = format!("skipped: the kernel {kernel}, which this CPU does not run\n");
-            std::io::stderr().write_all(line.as_bytes()).unwrap();
+            say_skipped(kernel);
             continue;
         }
         assert_eq!(Kernel::named(kernel.name()).unwrap(), kernel);
         let suited = match kernel.name() {
             // The tests of blocks see to it that these run.
             "sdot-int16" | "smmla-int16" => Vec::new(),
+            name if name.ends_with("int8") => Vec::new(),
             "fmlal-f16" => Vec::from_iter([DType::F32, DType::F16].map(decode_from_f16)),
             _ => Vec::from_iter([DType::F32, DType::BF16].into_iter().flat_map(cases)),
         };
@@ -45,6 +52,32 @@ fn each_kernel_runs_when_forced_and_matches_the_reference() {
             inputs.run(&forced).assert_matches(&crate::reference::attention(&inputs, None), &plan);
         }
     }
+}
+
+/// Kernels that only arrange the work of another differently.
+pub fn check_twins(case: Case) {
+    let inputs = Case { types: Types::all(DType::BF16), ..case }.inputs();
+    for names in [
+        ["amx-pipelined-bf16", "amx-bf16"],
+        ["model-pipelined-bf16", "model-matrix-bf16"],
+        ["avxvnni-int16", "avx2-int16"],
+    ] {
+        let [Ok(kernel), Ok(twin)] = names.map(Kernel::named) else { continue };
+        let [got, want] = [kernel, twin].map(|kernel| {
+            let forced = Options::new().kernel(kernel);
+            let (answer, gradients) = (inputs.run(&forced), gradients(&inputs, &forced));
+            Vec::from_iter(
+                [&answer.out, &answer.stats].into_iter().chain(gradients.iter().flatten()).map(Tensor::bits),
+            )
+        });
+        assert!(got == want, "{kernel}");
+    }
+}
+
+#[test]
+fn a_kernel_that_rearranges_another_has_its_bits() {
+    for_all(60, strategy::cases(strategy::tile_edges()), check_twins);
+    for_all(10, strategy::cases(strategy::many_queries()), check_twins);
 }
 
 #[test]

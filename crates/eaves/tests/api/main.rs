@@ -23,6 +23,7 @@ mod known_answers;
 mod limits;
 mod linear;
 mod low_bias;
+mod parts;
 mod prepared;
 mod scattered;
 mod stack;

@@ -47,6 +47,13 @@ impl<'a, T> Matrix<'a, T> {
         self
     }
 
+    /// Whether the other has the same shape and strides.
+    #[inline(always)]
+    pub fn is_like(&self, other: &Self) -> bool {
+        let ([rows, columns], [down, across]) = (self.shape, self.strides);
+        (rows, columns, down, across) == (other.shape[0], other.shape[1], other.strides[0], other.strides[1])
+    }
+
     #[inline(always)]
     pub fn origin(&self) -> *const T {
         self.origin

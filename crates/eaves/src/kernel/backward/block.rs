@@ -23,7 +23,9 @@ use crate::base::{Real, Result, Rows, SparseSum, cut, overlap};
 use crate::exec::{Room, Scratch, workspace};
 use crate::isa::KEY_TILE;
 use crate::kernel::blocks::Visible;
-use crate::kernel::product::{self, Floats, PackedStrip, Packer, Panel, Qk, ScoreTile, Sums, ToKeys};
+use crate::kernel::product::{
+    self, BackwardStep, Floats, PackedStrip, Packer, Panel, Qk, ScoreTile, Sums, ToKeys,
+};
 use crate::kernel::profile::{Loop, Stopwatch};
 use crate::kernel::score::saved_tiles;
 use crate::kernel::tile::{ScoreLayout, TileIndex};
@@ -75,10 +77,20 @@ struct KeyTile<'s, T> {
 
 impl<'s, T: Real> KeyTile<'s, T> {
     /// The lengths of its buffers, for at most this many keys.
-    fn lengths(keys: usize, [k_stride, v_stride]: [usize; 2]) -> [usize; 8] {
-        let [k, v] = [k_stride, v_stride].map(|stride| product::panel_len(keys, stride));
+    fn lengths(keys: usize, group: &GroupBackward<'_, T>) -> [usize; 8] {
+        let [k_stride, v_stride] = group.strides;
+        let [finite_k, v] = group.strides.map(|stride| group.product.panel_len(keys, stride));
         let scales = (keys + 2).next_multiple_of(MAX_STRIP);
-        [k, k, v, scales, scales, scales, keys * k_stride, keys * v_stride]
+        [
+            group.scoring.panel_len(keys, k_stride),
+            finite_k,
+            v,
+            scales,
+            scales,
+            scales,
+            keys * k_stride,
+            keys * v_stride,
+        ]
     }
 
     /// Takes its buffers from the start of `rest`. `rows` rows will use it.
@@ -164,7 +176,7 @@ impl<'s, T: Real> GroupBackward<'s, T> {
             by_key: tile,
             keys,
             q_rows: strip * k_stride,
-            q: strip * k_stride,
+            q: strip * self.scoring.query_len(k_stride),
             q_scales: MAX_STRIP,
             d_q: strip * k_stride,
             d_out_rows: strip * v_stride,
@@ -184,7 +196,7 @@ impl<'s, T: Real> GroupBackward<'s, T> {
         let all = context.mask.strip(&self.queries(block.rows.clone()), block.keys.start);
         let Some(seen) = all.narrow(&block.keys) else { return Ok(()) };
         let (each, mut cuts) =
-            (KeyTile::<T>::lengths(seen.len().min(block.tile()), self.strides), cut(seen, block.tile()));
+            (KeyTile::<T>::lengths(seen.len().min(block.tile()), self), cut(seen, block.tile()));
         let count = cuts.size_hint().0;
         let room_bytes = ROOM_BYTES + Room::bytes::<KeyTile<'_, T>>(count);
         let (mut buffers, mut room) =
@@ -308,19 +320,21 @@ impl<'s, T: Real> GroupBackward<'s, T> {
                 |product, source| context.multiplied(product, source, [width, tile.keys.len(), 0]);
             scoring.qk(packer, &keys.k, &q, scores, None, early);
             multiplied(Loop::Qk, context.k.source);
-            product.qk(packer, &keys.v, &d_out, d_scores, None, early);
-            multiplied(Loop::Dp, context.v.source);
-
             index.apply_ops(scores.lines(), Some(saved));
             index.apply_mask(scores.lines(), by_query, by_key);
-            index.apply_dropout(d_scores.lines());
-            routines.softmax_backward(
-                scores.lines(),
-                d_scores.lines(),
-                width,
-                &rows,
-                [value_factor, slope_factor],
-            );
+            context.watch.lap(Loop::Softmax, || [0; 3]);
+
+            let factors = [value_factor, slope_factor];
+            let step = BackwardStep {
+                index: &index,
+                v: &keys.v,
+                d_out: &d_out,
+                scores,
+                d_scores,
+                rows: &rows,
+                factors,
+            };
+            product.backward_step(packer, step, early);
             index.apply_dropout(scores.lines());
             // SAFETY: the caller's promise.
             unsafe { backward.add_bias_gradient(&index, d_scores.lines(), by_query, by_key) };

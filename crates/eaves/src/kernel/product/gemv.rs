@@ -84,7 +84,7 @@ impl Gemv {
             Product::Bf16 if is_plain => Streaming::InPlace,
             Product::F16 if is_plain && rows.is_dense() => Streaming::InPlace,
             Product::Float if is_plain && is_loaded => format.streaming(),
-            Product::Bf16 | Product::F16 | Product::Float => Streaming::Staged,
+            _ => Streaming::Staged,
         };
         let (plane, factor) = match streaming {
             Streaming::InPlace => {
@@ -124,7 +124,7 @@ impl Gemv {
         let dtype = match self.0 {
             Product::Bf16 => DType::BF16,
             Product::F16 => DType::F16,
-            Product::Float | Product::Int16 => T::DTYPE,
+            _ => T::DTYPE,
         };
         let stride = context.padded(width);
         Plane::of(copy, dtype, count, stride).slice_columns(0..width.max(context.geometry.lanes).min(stride))

@@ -7,6 +7,9 @@ mod float;
 mod gemv;
 mod operands;
 mod paired;
+mod parts;
+mod pipeline;
+mod quads;
 mod squares;
 mod step;
 #[cfg(test)]
@@ -16,8 +19,9 @@ use std::ops::Range;
 
 pub(super) use float::Floats;
 pub(super) use gemv::Gemv;
-pub(super) use operands::{PackedStrip, Panel, ScoreTile, Sums, panel_len};
-pub(super) use step::TileStep;
+pub(super) use operands::{PackedStrip, Panel, ScoreTile, Sums};
+pub(super) use pipeline::Waiting;
+pub(super) use step::{BackwardStep, TileStep};
 
 use super::{Context, Filter};
 use crate::base::{DType, Real, Rows};
@@ -25,6 +29,7 @@ use crate::isa::{Kernel, Packing, Product};
 use crate::kv::Sequence;
 use crate::micro::{Lanes, Lookahead, OnlineSoftmax};
 use crate::plan::{Method, Phase};
+use crate::simd::MAX_LANES;
 
 /// A task's context, and a buffer of [`Qk::packing_len`] for a product's own use.
 pub(super) struct Packer<'p, T: 'static> {
@@ -37,6 +42,16 @@ pub(super) trait Qk<T: Real> {
     /// What its [`Packer`] needs, for keys and values of these padded widths. A product that falls back on
     /// floats needs at least what they do.
     fn packing_len(&self, k_stride: usize, v_stride: usize) -> usize;
+
+    /// The room that a packed query takes, given its padded width. As for the next, it is no less than floats need.
+    fn query_len(&self, stride: usize) -> usize {
+        stride
+    }
+
+    /// The room in a [`Panel`] for keys or values of this padded width: as floats, or twice as pairs in whole vectors of lines.
+    fn panel_len(&self, keys: usize, stride: usize) -> usize {
+        (keys + 2 * MAX_LANES) * stride
+    }
 
     /// Packs a strip of queries, whose scores are to be multiplied by `factor`.
     fn pack_queries(
@@ -110,8 +125,8 @@ pub(super) trait Pv<T: Real>: Qk<T> {
         ahead: &mut Lookahead<'_>,
     );
 
-    /// Takes one strip of prefill through one tile. A kernel that can overlap the softmax with its products does all of
-    /// that here. QK prefetches `for_rows` if that has anything, and PV always `for_next_tile`.
+    /// Takes one strip of prefill through one tile. A kernel that overlaps the softmax with its products may leave
+    /// the strip [`Waiting`] for its PV. QK prefetches `for_rows` if that has anything, and PV always `for_next_tile`.
     fn step(
         &self,
         packer: &mut Packer<'_, T>,
@@ -127,6 +142,16 @@ pub(super) trait Pv<T: Real>: Qk<T> {
 pub(super) trait ToKeys<T: Real>: Pv<T> {
     /// Packs `count` rows where they are. There must be room for one more if that is odd.
     fn pack_rows(&self, packer: &mut Packer<'_, T>, rows: &mut [T], count: usize, stride: usize);
+
+    /// `V dO`, and the softmax's derivative.
+    fn backward_step(
+        &self,
+        packer: &mut Packer<'_, T>,
+        step: BackwardStep<'_, '_, T>,
+        ahead: &mut Lookahead<'_>,
+    ) {
+        step.in_sequence(self, packer, ahead);
+    }
 
     /// `rows` and `sums` have lines of `stride`. It may overwrite the tile.
     fn add_to_keys(
@@ -153,6 +178,9 @@ pub(super) fn of<T: Real>(kernel: &Kernel) -> &'static dyn Pv<T> {
         Packing::Bf16Pairs => &paired::Bf16,
         Packing::Bf16Squares => &squares::Bf16Squares,
         Packing::Int16Pairs | Packing::Int16Bytes => &paired::Int16,
+        Packing::TwoParts => &parts::Parts(2),
+        Packing::ThreeParts => &parts::Parts(3),
+        Packing::Int8Quads => &quads::Int8,
     }
 }
 
@@ -162,7 +190,8 @@ pub(super) fn scores_of<T: Real>(method: &Method) -> &'static dyn Qk<T> {
         (Phase::Decode, Product::Float) => &Gemv(Product::Float),
         (Phase::Decode, Product::Bf16) => &Gemv(Product::Bf16),
         (Phase::Decode, Product::F16) => &Gemv(Product::F16),
-        (Phase::Decode, Product::Int16) => unreachable!("blocks have no gradients"),
+        (Phase::Decode, Product::Int16 | Product::Int8) => unreachable!("blocks have no gradients"),
+        (Phase::Decode, Product::Bf16x2 | Product::Bf16x3) => unreachable!("parts do not decode"),
         (Phase::Prefill, _) => of::<T>(method.kernel),
     }
 }
@@ -175,5 +204,6 @@ pub(super) fn gradients_of<T: Real>(method: &Method, d_out: DType) -> &'static d
         Packing::Bf16Pairs => &paired::Bf16,
         Packing::Bf16Squares => &squares::Bf16Squares,
         Packing::Floats | Packing::F16 | Packing::Int16Pairs | Packing::Int16Bytes => &Floats,
+        Packing::TwoParts | Packing::ThreeParts | Packing::Int8Quads => &Floats,
     }
 }

@@ -6,23 +6,17 @@ use crate::base::{DType, Matrix, Real};
 use crate::kernel::Context;
 use crate::kv::Sequence;
 use crate::micro::{Gemm, Lanes, MAX_STRIP};
-use crate::simd::MAX_LANES;
 
 /// Rows further apart than this many times their width crowd into few cache sets, and are copied.
 const SPARSE_ROWS: usize = 2;
 
 /// A strip of queries.
 pub(crate) struct PackedStrip<'s, T> {
-    /// Room for the strip as floats, its rows and their width each in whole vectors.
+    /// A [`Qk::query_len`](super::Qk::query_len) for each row, in whole vectors of them.
     pub data: &'s mut [T],
     /// Room for [`MAX_STRIP`] of them.
     pub scales: &'s mut [T],
     pub rows: usize,
-}
-
-/// Room in a [`Panel`] for keys as floats, in rows of `stride`, or twice as pairs in whole vectors of lines.
-pub(crate) fn panel_len(keys: usize, stride: usize) -> usize {
-    (keys + 2 * MAX_LANES) * stride
 }
 
 /// A run of keys or values.
@@ -32,11 +26,11 @@ pub(crate) struct Panel<'s, T> {
     pub(super) unread: bool,
     /// Whether enough rows use them to repay a copy for the cache's sake.
     pub(super) reused: bool,
-    /// See [`panel_len`].
+    /// See [`Qk::panel_len`](super::Qk::panel_len).
     pub(super) data: &'s mut [T],
     /// The lines, columns and stride of what `data` holds.
     pub(super) layout: [usize; 3],
-    /// Whether its second half holds the same transposed.
+    /// See [`transpose`](Self::transpose).
     has_columns: bool,
     /// The key in the first line, or in its first half.
     pub(super) first: usize,
@@ -94,15 +88,32 @@ impl<'s, T: Real> Panel<'s, T> {
         self.in_place.unwrap_or_else(|| Matrix::new(self.data, count, columns, stride)).slice_rows(lines)
     }
 
-    /// The same lines of pairs, with their padding, from a copy whose columns are dense.
-    pub(super) fn by_columns(&mut self, context: &Context<'_, T>, lines: Range<usize>) -> Matrix<'_, T> {
-        let [count, columns, stride] = self.layout;
-        let height = context.padded(count);
-        let (rows, copy) = self.data.split_at_mut(height * stride);
-        if !std::mem::replace(&mut self.has_columns, true) {
-            context.routines.transpose(rows, height, stride, copy);
-            context.packed(2 * count, columns, 0);
+    /// Copies its lines of pairs so that their columns are dense, unless that is done. It holds `parts` such arrays, each in
+    /// whole vectors of lines, and the copies follow them.
+    pub(super) fn transpose(&mut self, context: &Context<'_, T>, parts: usize) {
+        if std::mem::replace(&mut self.has_columns, true) {
+            return;
         }
+        let [count, columns, stride] = self.layout;
+        let (height, len) = (context.padded(count), context.padded(count) * stride);
+        let (rows, copies) = self.data.split_at_mut(parts * len);
+        for part in 0..parts {
+            context.routines.transpose(&rows[part * len..], height, stride, &mut copies[part * len..]);
+        }
+        context.packed(2 * count, columns, 0);
+    }
+
+    /// Some lines of one of those copies, with their padding.
+    #[inline]
+    pub(super) fn by_columns(
+        &self,
+        context: &Context<'_, T>,
+        (part, parts): (usize, usize),
+        lines: Range<usize>,
+    ) -> Matrix<'_, T> {
+        let [count, _, stride] = self.layout;
+        let height = context.padded(count);
+        let copy = &self.data[(parts + part) * height * stride..];
         Matrix::new(copy, stride, count, height).transposed().slice_rows(lines)
     }
 }

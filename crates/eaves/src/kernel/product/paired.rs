@@ -8,15 +8,18 @@
 
 use std::ops::Range;
 
-use super::{Floats, PackedStrip, Packer, Panel, Pv, Qk, ScoreTile, Sums, ToKeys};
+use super::{
+    BackwardStep, Floats, PackedStrip, Packer, Panel, Pv, Qk, ScoreTile, Sums, TileStep, ToKeys, pipeline,
+};
 use crate::base::{DType, Matrix, Real, Rows, cut};
 use crate::isa::{KEY_TILE, Product, Routines};
+use crate::kernel::profile::Loop;
 use crate::kernel::{Context, Filter};
 use crate::kv::Sequence;
-use crate::micro::{Gemm, Lanes, Lookahead, MAX_STRIP, OnlineSoftmax, Pairing, TRANSPOSED_AT_ONCE};
+use crate::micro::{Gemm, Lanes, Lookahead, MAX_STRIP, OnlineSoftmax, Pairing, Slopes, TRANSPOSED_AT_ONCE};
 
 /// Keys that are converted, quantised and paired together, few enough to stay in L1 meanwhile.
-const PAIRING_KEYS: usize = 16;
+pub(super) const PAIRING_KEYS: usize = 16;
 
 /// What sets one packing of 16-bit numbers apart from another. The defaults are those of bf16 on vectors.
 pub(super) trait Paired {
@@ -24,6 +27,8 @@ pub(super) trait Paired {
     /// See [`Pv::largest`] and [`Pv::smallest`]. This is halfway from the largest bf16 to infinity.
     const LARGEST: f64 = f32::from_bits(0x7f7f_8000) as f64;
     const SMALLEST: Option<f64> = None;
+    /// Whether it is for a matrix unit, whose kernel may be a [`pipeline`].
+    const ON_UNIT: bool = false;
 
     /// Brings each row into the type's range, and records the size of one step of it. `for_dot` is set for Q and K.
     fn quantise<T: Real>(
@@ -92,7 +97,7 @@ impl Paired for Int16 {
 
 impl<T: Real, P: Paired> Qk<T> for P {
     fn packing_len(&self, k_stride: usize, v_stride: usize) -> usize {
-        (KEY_TILE + 1) * k_stride.max(v_stride).max(MAX_STRIP)
+        (KEY_TILE + 1) * k_stride.max(v_stride).max(MAX_STRIP) + if P::ON_UNIT { pipeline::len(1) } else { 0 }
     }
 
     fn pack_queries(
@@ -158,13 +163,38 @@ impl<T: Real, P: Paired> Qk<T> for P {
         max: Option<&mut Lanes<T>>,
         ahead: &mut Lookahead<'_>,
     ) {
-        let (lines, width) = (k.own(&scores.keys), scores.width);
-        let mut gemm = Gemm::new(k.lines(lines.clone()), q.data, scores.lines(), width);
+        let mut gemm = qk_gemm::<T, P>(k, q, scores);
         gemm.max = max.map(|max| &mut *max);
-        gemm.lane_scale = Some(q.scales.first_chunk().expect("room for a strip's scales"));
-        gemm.row_scale = P::scales(&k.scales[lines]);
         packer.context.micro.multiply(&mut gemm, ahead);
     }
+}
+
+/// [`Context::stage`] after `lead` rows of zeros, and with one more if a pair lacks it.
+#[inline]
+pub(super) fn stage_whole_pairs<T: Real>(
+    context: &Context<'_, T>,
+    (from, lead): (&Rows<'_>, usize),
+    filter: Filter<T>,
+    rows: &mut [T],
+    stride: usize,
+) {
+    let end = lead + from.starts().len();
+    rows[..lead * stride].fill(T::ZERO);
+    context.stage(from, filter, &mut rows[lead * stride..], stride);
+    rows[end * stride..end.next_multiple_of(2) * stride].fill(T::ZERO);
+}
+
+#[inline(always)]
+fn qk_gemm<'g, T: Real, P: Paired>(
+    k: &'g Panel<'_, T>,
+    q: &'g PackedStrip<'_, T>,
+    scores: &'g mut ScoreTile<'_, T>,
+) -> Gemm<'g, T> {
+    let (lines, width) = (k.own(&scores.keys), scores.width);
+    let mut gemm = Gemm::new(k.lines(lines.clone()), q.data, scores.lines(), width);
+    gemm.lane_scale = Some(q.scales.first_chunk().expect("room for a strip's scales"));
+    gemm.row_scale = P::scales(&k.scales[lines]);
+    gemm
 }
 
 impl<T: Real, P: Paired> Pv<T> for P {
@@ -199,9 +229,7 @@ impl<T: Real, P: Paired> Pv<T> for P {
                 context.packed(part.len(), width, width * from.dtype().size());
                 continue;
             }
-            rows[..lead * stride].fill(T::ZERO);
-            context.stage(from, filter, &mut rows[lead * stride..], stride);
-            rows[(lead + part.len()) * stride..2 * lines.len() * stride].fill(T::ZERO);
+            stage_whole_pairs(context, (from, lead), filter, rows, stride);
             P::quantise(
                 context.routines,
                 rows,
@@ -267,6 +295,19 @@ impl<T: Real, P: Paired> Pv<T> for P {
         gemm.first_step = first_step;
         kernel.multiply(&mut gemm, ahead);
     }
+
+    fn step(
+        &self,
+        packer: &mut Packer<'_, T>,
+        step: TileStep<'_, '_, T>,
+        for_rows: &mut Lookahead<'_>,
+        for_next_tile: &mut Lookahead<'_>,
+    ) {
+        match P::ON_UNIT && pipeline::takes(&step) {
+            true => pipeline::step(self, packer, step, for_rows, for_next_tile),
+            false => step.in_sequence(self, packer, for_rows, for_next_tile),
+        }
+    }
 }
 
 /// Here a pair is two neighbouring queries. It takes no scales, so only bf16 is used for it.
@@ -277,6 +318,23 @@ impl<T: Real, P: Paired> ToKeys<T> for P {
         let pairing = Pairing { from: rows, stride: 2 * stride, apart: stride, scales: None };
         packer.context.micro.pack_pairs(&pairing, pairs, stride);
         rows[..pairs.len()].copy_from_slice(pairs);
+    }
+
+    fn backward_step(
+        &self,
+        packer: &mut Packer<'_, T>,
+        step: BackwardStep<'_, '_, T>,
+        ahead: &mut Lookahead<'_>,
+    ) {
+        let context = packer.context;
+        let Some(overlap) = pipeline::routines(context).filter(|_| P::ON_UNIT) else {
+            return step.in_sequence(self, packer, ahead);
+        };
+        let BackwardStep { v, d_out, scores, d_scores, rows, factors, .. } = step;
+        let (width, keys) = (scores.width, scores.keys.len());
+        let slopes = &mut Slopes { scores: scores.lines(), width, rows, factors };
+        overlap.with_slopes(&mut qk_gemm::<T, P>(v, d_out, d_scores), slopes, ahead);
+        context.multiplied(Loop::Dp, context.v.source, [width, keys, 0]);
     }
 
     fn add_to_keys(

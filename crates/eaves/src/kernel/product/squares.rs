@@ -10,14 +10,16 @@ use crate::kernel::Context;
 pub(super) struct Bf16Squares;
 
 impl Paired for Bf16Squares {
+    const ON_UNIT: bool = true;
+
     /// The unit would otherwise pad the last of a row's pairs anew for each strip.
     fn key_pairs<T: Real>(context: &Context<'_, T>, pairs: usize) -> usize {
         context.padded(pairs)
     }
 
-    /// Either the weights or the values must be transposed, so it takes whichever are fewer.
+    /// Either the weights or the values must be transposed, so it takes whichever are fewer. A pipeline takes the values.
     fn sums_by_query<T: Real>(context: &Context<'_, T>, rows: usize, _: usize) -> bool {
-        rows <= context.spec.v.width
+        rows <= context.spec.v.width && (context.micro.overlap().is_none() || rows <= context.kernel.strip)
     }
 
     fn operands<'m, T: Real>(
@@ -29,7 +31,10 @@ impl Paired for Bf16Squares {
     ) -> [Matrix<'m, T>; 2] {
         let (count, padded) = (lines.len(), context.padded(lines.len()));
         match sums {
-            Sums::ByElement(_) => [v.by_columns(context, lines), Matrix::new(weights, count, width, width)],
+            Sums::ByElement(_) => {
+                v.transpose(context, 1);
+                [v.by_columns(context, (0, 1), lines), Matrix::new(weights, count, width, width)]
+            }
             Sums::ByQuery(..) => {
                 context.routines.transpose(weights, padded, width, spare);
                 [v.lines(lines), Matrix::new(spare, width, count, padded).transposed()]

@@ -31,7 +31,7 @@ pub(crate) mod paired;
 mod scales;
 mod transposed;
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "no integer products"))]
-mod unpack;
+pub(super) mod unpack;
 mod values;
 
 use self::keys::{Keys, qk};

@@ -8,7 +8,7 @@ use crate::simd::{Integers, Simd};
 /// # Safety
 /// The block must be readable, and `first` a multiple of `2 * LANES` within it.
 #[inline(always)]
-pub(super) unsafe fn along<S: Simd, P: Integers<S>, B: BlockFormat>(
+pub(in crate::micro) unsafe fn along<S: Simd, P: Integers<S>, B: BlockFormat>(
     simd: S,
     block: *const u8,
     first: usize,

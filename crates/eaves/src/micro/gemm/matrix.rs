@@ -4,8 +4,10 @@
 //! for each block of up to 2 x 2 squares of C:
 //!     sums = 0
 //!     for each run of depth:
-//!         sums += A[rows][run] B[run][lanes]
-//!         while the unit is busy, finish some rows of the block before
+//!         for each part of A and of B whose product counts:
+//!             sums += A[rows][run] B[run][lanes]
+//!             while the unit is busy, do some of the work beside
+//!         and finish some rows of the block before
 //!     store the sums
 //! ```
 //!
@@ -14,6 +16,7 @@
 
 use std::hint::black_box;
 use std::mem::MaybeUninit;
+use std::ops::Range;
 
 use super::{Gemm, finish, raise_max};
 use crate::base::{Matrix, Real, fault};
@@ -25,14 +28,46 @@ type Block<S> = MaybeUninit<[[<S as Simd>::Vector; 2]; 2 * MAX_LANES]>;
 /// Room for two squares, one above the other or side by side.
 type Edge<S> = MaybeUninit<[<S as Simd>::Vector; 2 * MAX_LANES]>;
 
-/// # Safety
-/// The CPU must have `U`, and the process be allowed to use it.
+/// The parts of A and of B after the first, which the [`Gemm`] itself has. See [`parts`](crate::micro::parts).
+pub(crate) type LowerParts<'p, T> = &'p [[Matrix<'p, T>; 2]];
+
+/// Work for the vector units, which a GEMM takes up between its products.
+pub(crate) trait Beside<S: Simd> {
+    /// Whether the GEMM may have lower parts.
+    const HAS_PARTS: bool = false;
+
+    /// Comes after each product, and after the last one for these lanes, of which the first `rows` of `c` are final.
+    ///
+    /// # Safety
+    /// The CPU must have the instructions that the implementation names.
+    #[inline(always)]
+    unsafe fn advance(&mut self, _: S, _c: &mut [S::Real], _rows: usize, _lanes: Range<usize>) {}
+}
+
+impl<S: Simd> Beside<S> for () {}
+
+/// About how often [`multiply`] will call [`Beside::advance`].
 #[inline(always)]
-pub(crate) unsafe fn multiply<S: Simd, U: MatrixUnit<S>>(
+pub(crate) fn products<S: Simd>(gemm: &Gemm<'_, S::Real>, parts: usize) -> usize {
+    let ([rows, depth], side) = (gemm.a.shape(), S::LANES);
+    gemm.width.div_ceil(2 * side) * rows.div_ceil(2 * side) * depth.div_ceil(side) * parts * (parts + 1) / 2
+}
+
+/// # Safety
+/// The CPU must have `U` and `B`'s instructions, and the process be allowed to use `U`.
+#[inline(always)]
+pub(crate) unsafe fn multiply<S: Simd, U: MatrixUnit<S>, B: Beside<S>>(
     simd: S,
-    gemm: &mut Gemm<'_, S::Real>,
+    (gemm, lower): (&mut Gemm<'_, S::Real>, LowerParts<'_, S::Real>),
+    beside: &mut B,
     ahead: &mut Lookahead<'_>,
 ) {
+    for [a, b] in lower {
+        let are_alike = a.is_like(&gemm.a) && b.is_like(&gemm.b) && gemm.readable_rows == a.shape()[0];
+        if !(B::HAS_PARTS && are_alike) {
+            fault();
+        }
+    }
     if gemm.a.strides()[1] != 1 || !gemm.width.is_multiple_of(S::LANES) {
         fault();
     }
@@ -44,8 +79,8 @@ pub(crate) unsafe fn multiply<S: Simd, U: MatrixUnit<S>>(
         loop {
             lane += match (gemm.width - lane) / S::LANES {
                 0 => break,
-                1 => columns::<S, U, 1>(simd, gemm, lane, ahead),
-                _ => columns::<S, U, 2>(simd, gemm, lane, ahead),
+                1 => columns::<S, U, B, 1>(simd, (gemm, lower), lane, beside, ahead),
+                _ => columns::<S, U, B, 2>(simd, (gemm, lower), lane, beside, ahead),
             };
         }
         U::configure(&host);
@@ -56,13 +91,14 @@ pub(crate) unsafe fn multiply<S: Simd, U: MatrixUnit<S>>(
 /// All rows of `VECTORS` vectors from `lane` on; returns how many lanes that was.
 ///
 /// # Safety
-/// - The unit must be ready for use, and the rows of A dense.
+/// - The unit must be ready for use, the rows of A dense, and the lower parts like the first.
 /// - Those vectors must lie within the width.
 #[inline(always)]
-unsafe fn columns<S: Simd, U: MatrixUnit<S>, const VECTORS: usize>(
+unsafe fn columns<S: Simd, U: MatrixUnit<S>, B: Beside<S>, const VECTORS: usize>(
     simd: S,
-    gemm: &mut Gemm<'_, S::Real>,
+    (gemm, lower): (&mut Gemm<'_, S::Real>, LowerParts<'_, S::Real>),
     lane: usize,
+    beside: &mut B,
     ahead: &mut Pace<'_, '_>,
 ) -> usize {
     let (a, b, side, lanes) = (gemm.a, gemm.b, S::LANES, VECTORS * S::LANES);
@@ -70,7 +106,7 @@ unsafe fn columns<S: Simd, U: MatrixUnit<S>, const VECTORS: usize>(
     let (mut a_edge, mut b_edge, mut sums) = (Edge::<S>::uninit(), Edge::<S>::uninit(), Block::<S>::uninit());
     let (mut unit, mut largest) = (U::default(), [simd.splat(S::Real::HIDDEN); VECTORS]);
     // The first rows that are not yet multiplied, and not yet finished.
-    let (mut row, mut done) = (0, 0);
+    let (mut row, mut done, parts) = (0, 0, if B::HAS_PARTS { 1 + lower.len() } else { 1 });
     // SAFETY: the caller's promise. Each block and run is cut to the shapes that `Gemm::strided` checked, and rows are
     // finished only from the block that was stored last.
     unsafe {
@@ -91,9 +127,20 @@ unsafe fn columns<S: Simd, U: MatrixUnit<S>, const VECTORS: usize>(
             unit.clear();
             while step < depth && count > 0 {
                 let run = (side - (first_step + step) % side).min(depth - step);
-                let a = squares::<S, U>(simd, &a, [row, step], [height, run], &mut a_edge);
-                let b = squares::<S, U>(simd, &b, [step, lane], [run, lanes], &mut b_edge);
-                unit.accumulate(a, b, [count > side, VECTORS == 2]);
+                // The smallest first. A comes from further away than B, so each of its parts is loaded once.
+                for a_part in (0..parts).rev() {
+                    let a = if a_part == 0 { &a } else { &lower.get_unchecked(a_part - 1)[0] };
+                    let a = squares::<S, U>(simd, a, [row, step], [height, run], &mut a_edge);
+                    for b_part in (0..parts - a_part).rev() {
+                        let b = if b_part == 0 { &b } else { &lower.get_unchecked(b_part - 1)[1] };
+                        let b = squares::<S, U>(simd, b, [step, lane], [run, lanes], &mut b_edge);
+                        match a_part + b_part + 1 == parts {
+                            true => unit.accumulate(a, b, [count > side, VECTORS == 2]),
+                            false => unit.accumulate_again(b, [count > side, VECTORS == 2]),
+                        }
+                        beside.advance(simd, gemm.c, done, lane..lane + lanes);
+                    }
+                }
                 ahead.advance(simd, count * lanes * run);
                 step += run;
                 if row - done >= 8 {
@@ -111,6 +158,7 @@ unsafe fn columns<S: Simd, U: MatrixUnit<S>, const VECTORS: usize>(
             }
             row += count;
         }
+        beside.advance(simd, gemm.c, rows, lane..lane + lanes);
     }
     raise_max(simd, gemm, lane, &largest);
     lanes

@@ -1,7 +1,9 @@
 //! The GEMM behind every product of prefill and backward, in vector registers or on a matrix unit.
 
-#[cfg_attr(not(any(target_arch = "x86_64", test)), allow(dead_code, reason = "no matrix unit"))]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "no matrix unit"))]
 pub(crate) mod matrix;
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "no product of four bytes"))]
+pub(crate) mod quads;
 #[cfg(target_arch = "aarch64")]
 pub(crate) mod two_by_two;
 pub(crate) mod vector;

@@ -3,6 +3,7 @@
 mod balance;
 mod disjoint;
 mod hidden;
+mod method;
 mod order;
 mod ragged;
 
