@@ -3,6 +3,7 @@
 use eaves::{DType, Options, Outputs, Plan, View};
 
 use crate::reference::{self, Expected};
+use crate::strategy::from_environment;
 use crate::tensor::{Layout, Random, Tensor};
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -136,10 +137,15 @@ impl Case {
         }
     }
 
-    /// Options that force each kernel of this CPU, or for f64 each back end.
+    /// Options that force each kernel of this CPU, or for f64 each back end. The software models are slow, so they get one
+    /// case in four, or in `EAVES_TEST_MODELS`; with 0, none.
     pub fn paths(&self) -> Vec<Options<'static>> {
         let on = |backend| Options::new().backend(backend);
-        let forced = eaves::available_kernels().into_iter().map(|kernel| Options::new().kernel(kernel));
+        let has_models = self.seed.checked_rem(from_environment("EAVES_TEST_MODELS").unwrap_or(4)) == Some(0);
+        let kernels = eaves::available_kernels().into_iter();
+        let forced = kernels
+            .filter(|kernel| has_models || !kernel.name().starts_with("model-"))
+            .map(|kernel| Options::new().kernel(kernel));
         match self.types.q {
             DType::F64 => eaves::backends().into_iter().map(on).collect(),
             // Here the planner has a choice of its own to make.

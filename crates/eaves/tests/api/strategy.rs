@@ -11,7 +11,7 @@ use proptest::test_runner::{RngSeed, TestRunner};
 use crate::case::{Case, Pattern, Sizes, Types, Variant};
 use crate::tensor::Layout;
 
-fn from_environment<T: std::str::FromStr>(name: &str) -> Option<T> {
+pub fn from_environment<T: std::str::FromStr>(name: &str) -> Option<T> {
     std::env::var(name)
         .ok()
         .map(|text| text.parse().unwrap_or_else(|_| panic!("{name} must be a whole number")))
