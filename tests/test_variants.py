@@ -43,7 +43,7 @@ def test_the_environment_forces_any_kernel(kernel):
         weights = np.exp(q @ k.swapaxes(1, 2) / 32**0.5)
         expected = weights / weights.sum(-1, keepdims=True) @ v
         # Some kernels take only their own type.
-        if os.environ["EAVES_KERNEL"].endswith("-int16"):
+        if os.environ["EAVES_KERNEL"].endswith(("-int16", "-int8")):
             k, v = eaves.quantize(k, "q8_0"), eaves.quantize(v, "q8_0")
         elif os.environ["EAVES_KERNEL"].endswith("-f16"):
             k, v = k.astype(np.float16), v.astype(np.float16)

@@ -145,6 +145,19 @@ def test_the_roof_is_that_of_the_products_that_the_inputs_allow(
     assert (f"The peak is that of {products} products" in capsys.readouterr().out) == (products != "f32")
 
 
+@pytest.mark.parametrize(("running", "peak"), [("bf16x3", 250), ("int8", 300)])
+def test_the_roof_takes_in_the_products_that_really_run(running, peak, made_up_rounds, monkeypatch, run_json):
+    peaks = {"f32": 100, "int16": 200, "int8": 600, "bf16x3": 250}
+    monkeypatch.setattr(peers, "PEERS", ())
+    monkeypatch.setattr(measure, "products_of", lambda *_: running)
+    monkeypatch.setattr(measure, "product_types", lambda: list(peaks))
+    monkeypatch.setattr(measure, "multiply_probe", lambda kind, _: Probe(None, peaks[kind] * 1e9))
+    made_up_rounds((1.0,), eaves=(4 * 64**3 / 40e9,), read=(1e-9,))
+    (result,) = run_json("bench small")["results"]
+    assert result["roof"]["products"] == running
+    assert result["contenders"][0]["roof_share"] == pytest.approx(40 / peak)
+
+
 def test_a_share_above_the_roof_is_explained(made_up_rounds, capsys):
     made_up_rounds((1.0,), torch=(0.5,))
     assert main(["bench", "small"]) == 0

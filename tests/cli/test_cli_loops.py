@@ -33,6 +33,16 @@ def test_the_slowest_of_three_roofs_binds():
     assert with_roofs(TOTALS, ROOFS, "f32", "L2")[0].roof == "L2"
 
 
+@pytest.mark.parametrize(
+    ("compute", "roofs"),
+    [("int8", ["int8", "int16", "f32"]), ("bf16x3", ["bf16x3", "bf16x3", "f32"]), ("bf16", ["bf16"] * 3)],
+)
+def test_each_product_is_held_to_the_peak_of_its_own_type(compute, roofs):
+    ceilings = Ceilings(2, dict.fromkeys(["f32", *roofs], 100), ROOFS.gigabytes_per_second, {})
+    totals = [(name, 1.0, 1e10, 0, 1) for name in ("QK", "PV", "dK")]
+    assert [loop.roof for loop in with_roofs(totals, ceilings, compute, "memory")] == roofs
+
+
 def test_the_verdict_names_the_roof_what_is_left_and_the_cost_of_the_timers():
     loops = with_roofs(TOTALS, ROOFS, "int16", "memory")
     verdict = findings.verdict(Profile(WORKLOADS["small"], ROOFS, "memory", 5.0, 4.0, loops))

@@ -177,7 +177,7 @@ typedef struct eaves_options {
   struct eaves_integers cu_seqlens_q;
   // The same for keys; give both or neither.
   struct eaves_integers cu_seqlens_k;
-  // The type of the multiplications: "auto" (or null), "f32", "bf16", "f16" or "int16".
+  // The type of the multiplications: "auto" (or null), "f32", "bf16", "f16", "int16", "int8", "bf16x2" or "bf16x3".
   const char *compute;
   // A name from `eaves_backend`. Null means `EAVES_BACKEND`, else the best.
   const char *backend;

@@ -54,7 +54,7 @@ pub struct Options {
     pub cu_seqlens_q: Integers,
     /// The same for keys; give both or neither.
     pub cu_seqlens_k: Integers,
-    /// The type of the multiplications: "auto" (or null), "f32", "bf16", "f16" or "int16".
+    /// The type of the multiplications: "auto" (or null), "f32", "bf16", "f16", "int16", "int8", "bf16x2" or "bf16x3".
     pub compute: *const c_char,
     /// A name from `eaves_backend`. Null means `EAVES_BACKEND`, else the best.
     pub backend: *const c_char,

@@ -17,7 +17,7 @@ pub struct Settings {
 impl Settings {
     pub fn read() -> Result<Self, String> {
         Ok(Self {
-            compute: variable("EAVES_GGML_COMPUTE", "auto, f32, bf16, f16 or int16")?,
+            compute: variable("EAVES_GGML_COMPUTE", "auto, f32, bf16, f16, int16, int8, bf16x2 or bf16x3")?,
             min_keys: variable("EAVES_GGML_MIN_KEYS", "a whole number")?.unwrap_or(0),
             threads: eaves::default_threads().map_err(|error| error.to_string())?,
         })

@@ -38,11 +38,14 @@ CASES = (
     *(replace(_DECODE, name=f"{name}-auto", kv_dtype=name) for name in ("q4_1", "q5_0", "q5_1", "iq4_nl")),
     replace(_ODD, name="q8_0-auto", width=96, kv_dtype="q8_0"),
     replace(_ODD, name="int16", compute="int16"),
+    replace(_ODD, name="int8", width=96, kv_dtype="q8_0", compute="int8"),
+    *(replace(_ODD, name=name, compute=name, pattern="causal") for name in ("bf16x2", "bf16x3")),
     replace(_ODD, name="gradients", train=True),
 )
 
 # The largest absolute error allowed against float64. Outputs here stay below 4, and mostly below 1.
 _LIMITS = {"f32": 1e-5, "int16": 1e-3, "f16": 1e-3, "bf16": 8e-3, "blocks": 8e-3}
+_LIMITS |= {"bf16x3": _LIMITS["f32"], "bf16x2": 1e-4, "int8": _LIMITS["blocks"]}
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from eaves._bench.guard.runners import Runner, runners
 from eaves._bench.inputs import Inputs, make_inputs, obstacle
 from eaves._bench.peers import PeerOptions
 from eaves._bench.peers.forms import Contender
-from eaves._bench.peers.ours import eaves_call
+from eaves._bench.peers.ours import eaves_call, products_of
 from eaves._bench.probes import keys_probe, multiply_probe, product_types
 from eaves._bench.progress import progress
 from eaves._bench.reference import Exact, exact_answer
@@ -116,7 +117,7 @@ def _measure(
     for entry, (runner, contender) in verified.items():
         bursts[entry] = functools.partial(workers.burst, runner, contender)
 
-    products = [kind for kind in w.allowed_products() if kind in product_types()]
+    products = [kind for kind in w.allowed_products(products_of(w, inputs)) if kind in product_types()]
     probes = {kind: multiply_probe(kind, threads) for kind in products}
     probes["read"] = keys_probe(w, inputs, threads)
     bursts.update((name, burst_of(probe.timer)) for name, probe in probes.items())
@@ -128,6 +129,8 @@ def _measure(
 
     rates = {name: probe.amount / timings[name].fastest for name, probe in probes.items()}
     result.peaks = {kind: rates[kind] / 1e9 for kind in products}
+    if "int8" in products:  # which serves QK alone
+        result.peaks["int8"] = statistics.harmonic_mean([result.peaks["int8"], result.peaks["int16"]])
     result.read_seconds = w.seen_bytes() / rates["read"]
     result.timings = {key: timing for key, timing in timings.items() if isinstance(key, Entry)}
     result.plain = timings.get("plain")

@@ -28,13 +28,13 @@ class Probe:
 
 
 def product_types() -> list[str]:
-    """The products that the back end has. `compute_types()` says more: int16 is accepted without them."""
+    """The products that the back end has. `compute_types()` says more: some are accepted without them."""
     x = np.zeros((1, 1, 64), np.float16)
     blocks = eaves.quantize(x, "q8_0")
 
     def runs(kind: str) -> bool:
-        kv = blocks if kind == "int16" else x
-        q = np.zeros((1, 512, 64), np.float32) if kind == "bf16" else x
+        kv = blocks if kind.startswith("int") else x
+        q = x if kind == "f16" else np.zeros((1, 512, 64), np.float32)
         return eaves.explain(q, kv, kv, compute=kind).compute == kind
 
     return list(filter(runs, eaves.compute_types()))

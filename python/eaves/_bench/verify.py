@@ -11,7 +11,7 @@ from eaves._bench.peers.forms import Call
 from eaves._bench.reference import Exact, arrays_of, relative_error
 from eaves._bench.workloads import Workload
 
-_LIMITS = {"f32": 1e-4, "int16": 2e-3, "f16": 2e-2, "bf16": 2e-2}  # relative RMS errors
+_LIMITS = {"f32": 1e-4, "int16": 2e-3, "int8": 1e-2, "f16": 2e-2, "bf16": 2e-2}  # relative RMS errors
 _BLOCK_LIMIT = 1e-2  # a little over what storing k and v as q8_0 costs
 
 

@@ -117,11 +117,12 @@ class Workload:
         numbers = self.kv_heads * self.width * (1 if self.latent else 2)
         return round(numbers * ITEM_BYTES[self.kv_dtype or self.dtype])
 
-    def allowed_products(self) -> list[str]:
-        """The types that hold the inputs exactly or are fine enough for blocks, and the one asked for."""
+    def allowed_products(self, running: str) -> list[str]:
+        """The types that hold the inputs exactly or are fine enough for blocks, that asked for and ours."""
         in_bf16 = self.dtype == "bf16" and self.kv_dtype in (None, "fp8")
         narrow = {"bf16": in_bf16 or self.may_round_to_blocks, "int16": self.may_round_to_blocks}
-        return ["f32", *(kind for kind, fits in narrow.items() if fits or kind == self.compute)]
+        fitting = (kind for kind, fits in narrow.items() if fits or kind == self.compute)
+        return list(dict.fromkeys(["f32", *fitting, *(["int16"] if running == "int8" else []), running]))
 
     def slopes(self) -> NDArray[np.float32]:
         """ALiBi's, for each head."""

@@ -29,7 +29,7 @@ class Plan(Versioned):
         backend: The instruction set, one of `backends()`.
         kernel: `prefill`, `decode`, `mixed` (items differ) or `none` (nothing to compute).
         kernel_name: The kernel that multiplies, one of `kernels()`, or `portable-f64`.
-        compute: The type of the multiplications: `f32`, `f64`, `bf16`, `f16` or `int16`.
+        compute: The type of the multiplications: `f32`, `f64`, or another of `compute_types()`.
         tile_queries: Queries per tile.
         tile_keys: Keys per tile.
         tasks: The pieces of work that the threads share.

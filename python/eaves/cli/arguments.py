@@ -93,7 +93,11 @@ def add_workloads(parser: argparse.ArgumentParser, default: str) -> None:
     for flag, types, text in (
         ("--dtype", ("f32", "bf16", "f16"), "type of q, k and v (default: f32)"),
         ("--kv-dtype", tuple(ITEM_BYTES), "another type for k and v"),
-        ("--compute", ("auto", "f32", "bf16", "f16", "int16"), "type of eaves's products"),
+        (
+            "--compute",
+            ("auto", "f32", "bf16", "f16", "int16", "int8", "bf16x2", "bf16x3"),
+            "type of eaves's products",
+        ),
     ):
         own.add_argument(flag, type=spelling.type_among(types), choices=types, help=text)
     own.add_argument(

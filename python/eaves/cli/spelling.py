@@ -13,6 +13,7 @@ _OTHER_TYPE_NAMES = {
     "q8_0": ("q8",),
     "q4_0": ("q4",),
     "int16": ("i16",),
+    "int8": ("i8",),
 }
 _TYPES = {other: name for name, others in _OTHER_TYPE_NAMES.items() for other in others}
 _SIZES = re.compile(r"[\d,x()\[\]]+", re.IGNORECASE)

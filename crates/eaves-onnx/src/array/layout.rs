@@ -33,6 +33,7 @@ impl Clone for Layout {
 }
 
 /// The number of elements, of a shape that has passed [`checked`].
+#[inline(never)]
 pub fn count(shape: &[usize]) -> usize {
     shape.iter().product()
 }
@@ -100,6 +101,7 @@ impl Layout {
         &self.loops
     }
 
+    #[inline(never)]
     pub fn count(&self) -> usize {
         count(&self.shape)
     }
@@ -121,6 +123,7 @@ impl Layout {
     }
 
     /// From the first place that is reached to the last.
+    #[inline(never)]
     pub fn span(&self) -> std::ops::Range<usize> {
         let reach = self.loops.iter().map(|each| (each.size - 1) as isize * each.stride);
         let (below, above) = reach.fold((0, 0), |(below, above), x| (below + x.min(0), above + x.max(0)));
@@ -174,6 +177,7 @@ impl Layout {
     }
 
     /// `shape` has as many elements.
+    #[inline(never)]
     pub fn reshaped(&self, shape: &[usize]) -> Self {
         Self { offset: self.offset, shape: Shape::from_slice(shape), loops: Loops::from_slice(&self.loops) }
     }

@@ -64,6 +64,7 @@ impl<'a> Array<'a> {
     }
 
     /// The number, if only one is stored.
+    #[inline(never)]
     pub fn uniform(&self) -> Option<Number> {
         (self.layout.count() > 0 && self.layout.span().len() == 1).then(|| self.get(0))
     }

@@ -28,6 +28,33 @@ fn error(inputs: &Inputs, options: &Options<'_>) -> f64 {
     rms(&Vec::from_iter((0..WIDTH).map(column)))
 }
 
+#[track_caller]
+fn assert_error_is_near_that_of_floats(inputs: &Inputs) {
+    // A back end without fused products would flush some.
+    let options = Options::new().flush_denormals(false);
+    let floats = error(inputs, &options.clone().compute(Compute::F32));
+    for (compute, most) in [("bf16x3", 2.0), ("bf16x2", 40.0)] {
+        for kernel in kernels(compute) {
+            let own = error(inputs, &options.clone().kernel(kernel));
+            assert!(own <= most * floats, "{kernel} has {own:e}, and f32 {floats:e}");
+        }
+    }
+}
+
+#[test]
+fn the_error_holds_with_offsets_outliers_and_a_rising_maximum() {
+    let changes: [fn(usize, f64) -> f64; 3] = [
+        |_, old| old + 10.0,
+        |at, old| if at % WIDTH == 3 { old * 30.0 } else { old },
+        |at, old| if at % WIDTH == 0 { 1.0 + (at / WIDTH) as f64 / 4.0 } else { old },
+    ];
+    for new in changes {
+        let mut inputs = inputs();
+        [&mut inputs.q, &mut inputs.k, &mut inputs.v].into_iter().for_each(|tensor| change(tensor, new));
+        assert_error_is_near_that_of_floats(&inputs);
+    }
+}
+
 #[test]
 fn the_error_holds_at_both_ends_of_the_range() {
     // For the even and the odd columns of q, k and v.
@@ -42,14 +69,7 @@ fn the_error_holds_at_both_ends_of_the_range() {
         for (tensor, factors) in [&mut inputs.q, &mut inputs.k, &mut inputs.v].into_iter().zip(factors) {
             change(tensor, |at, old| old * factors[at % 2]);
         }
-        for (compute, most) in [("bf16x3", 2.0), ("bf16x2", 40.0)] {
-            for kernel in kernels(compute) {
-                // The floats of a back end without fused products would flush some.
-                let floats = error(&inputs, &Options::new().compute(Compute::F32).flush_denormals(false));
-                let own = error(&inputs, &Options::new().kernel(kernel).flush_denormals(false));
-                assert!(own <= most * floats, "{kernel} has {own:e} and f32 {floats:e} with {factors:?}");
-            }
-        }
+        assert_error_is_near_that_of_floats(&inputs);
     }
 }
 

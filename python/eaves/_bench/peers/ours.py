@@ -1,5 +1,6 @@
 """eaves as a contender."""
 
+from dataclasses import replace
 from typing import Any
 
 import eaves
@@ -34,6 +35,12 @@ def attention_arguments(
         return inputs.q, k, v, options
     paging = {"page_table": inputs.pages.table, "kv_lens": w.keys}
     return inputs.q, inputs.pages.k, inputs.pages.v, options | paging
+
+
+def products_of(w: Workload, inputs: Inputs) -> str:
+    """Those that eaves takes. FlexAttention takes what the same call without its functions does."""
+    q, k, v, options = attention_arguments(replace(w, flex=False), inputs, 1)
+    return eaves.explain(q, k, v, **options).compute
 
 
 def eaves_call(w: Workload, inputs: Inputs, threads: int) -> tuple[str, Call]:

@@ -35,7 +35,7 @@ class Ceilings:
 
 
 def rate_text(roof: str, rate: float) -> str:
-    unit = "GB/s" if roof == "memory" or roof.startswith("L") else "GOP/s" if roof == "int16" else "GFLOP/s"
+    unit = "GB/s" if roof.startswith(("memory", "L")) else "GOP/s" if roof.startswith("int") else "GFLOP/s"
     return f"{rate:.{1 if rate < 100 else 0}f} {unit}"
 
 

@@ -16,7 +16,7 @@ from eaves._bench.timing import interleave
 from eaves._bench.workloads import Workload
 
 Total = tuple[str, float, float, float, float]  # name, seconds, operations, array bytes, scratch bytes
-_PRODUCTS = ("QK", "PV", "dP", "dV", "dQ", "dK")
+_GRADIENTS = ("dP", "dV", "dQ", "dK")
 
 
 @dataclass(frozen=True)
@@ -111,11 +111,13 @@ def with_roofs(totals: Sequence[Total], ceilings: Ceilings, compute: str, level:
     whole = sum(seconds for _, seconds, *_ in totals)
     bandwidths = ceilings.gigabytes_per_second
     nearest = next(iter(bandwidths))
+    products = {"QK": compute, "PV": "int16" if compute == "int8" else compute}
+    products |= dict.fromkeys(_GRADIENTS, "bf16" if compute == "bf16" else "f32")
     loops = []
     for name, seconds, operations, array_bytes, scratch_bytes in totals:
         if not (seconds and operations):  # shorter than a tick of the clock
             continue
-        peak = compute if name in _PRODUCTS else "f32"
+        peak = products.get(name, "f32")
         moving, source, moved = max(
             (array_bytes / bandwidths[level], level, array_bytes),
             (scratch_bytes / bandwidths[nearest], nearest, scratch_bytes),
