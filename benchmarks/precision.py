@@ -7,10 +7,12 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import eaves
+from eaves._bench.probes import product_types
 from eaves._core.arrays import BLOCK_BYTES
 
 Inputs = list[torch.Tensor]
 Method = Callable[[Inputs], torch.Tensor]
+OTHER_PRODUCTS = {"f32": ["bf16x3", "bf16x2", "int16"], "f16": ["bf16x2"], "bf16": ["bf16"]}
 
 
 def inputs(outlier: float) -> Inputs:
@@ -35,12 +37,12 @@ def cached_as(dtype: torch.dtype, tensors: Inputs) -> torch.Tensor:
     return out
 
 
-def in_blocks(format: str, rotated: bool, tensors: Inputs) -> torch.Tensor:
+def in_blocks(format: str, rotated: bool, compute: str, tensors: Inputs) -> torch.Tensor:
     q, k, v = tensors
     batch, heads, _, width = k.shape
     cache = eaves.KVCache(batch, heads, width, dtype=format, rotate_k=rotated, rotate_v=rotated)
     cache.append(k, v)
-    out: torch.Tensor = cache.attend(q, causal=True, compute="f32")
+    out: torch.Tensor = cache.attend(q, causal=True, compute=compute)
     return out
 
 
@@ -54,15 +56,17 @@ def methods() -> dict[tuple[str, str, str], Method]:
     narrow = {**wide, "fp8 e4m3fn": torch.float8_e4m3fn, "fp8 e5m2": torch.float8_e5m2}
     rows: dict[tuple[str, str, str], Method] = {}
     for name, dtype in wide.items():
-        for compute in ("f32", {"f32": "int16", "bf16": "bf16"}.get(name)):
-            if compute in eaves.compute_types():
+        for compute in ("f32", *OTHER_PRODUCTS[name]):
+            if compute in product_types():
                 rows[name, name, compute] = partial(stored_as, dtype, compute)
         rows[name, name, "torch's own"] = partial(by_torch, dtype)
     for name, dtype in narrow.items():
         rows.setdefault(("f32", name, "f32"), partial(cached_as, dtype))
     for format in BLOCK_BYTES:
-        rows["f32", format, "f32"] = partial(in_blocks, format, False)
-        rows["f32", f"{format}, rotated", "f32"] = partial(in_blocks, format, True)
+        rows["f32", format, "f32"] = partial(in_blocks, format, False, "f32")
+        rows["f32", f"{format}, rotated", "f32"] = partial(in_blocks, format, True, "f32")
+    if "int8" in product_types():
+        rows["f32", "q8_0", "int8"] = partial(in_blocks, "q8_0", False, "int8")
     return rows
 
 

@@ -27,7 +27,7 @@ def hard_inputs(kind, width):
     elif kind == "near the largest":
         q, k, v = q * 1e-30, k * 1e30, v * 1e35  # a smaller q, scaled, would be denormal
     elif kind == "near the smallest":
-        q, k, v = q * 1e15, k * 1e-15, v * 1e-35
+        q, k, v = q * 1e15, k * 1e-15, (v.abs() + 1) * 1e-36
     return q, k, v
 
 
@@ -74,6 +74,13 @@ def test_three_parts_have_at_most_twice_the_error_of_torch(attend, kind, width):
     exact, _ = reference.attention(*tensors)
     theirs = torch.nn.functional.scaled_dot_product_attention(*tensors)
     assert 0 < rms(attend(tensors, "bf16x3"), exact) <= 2 * rms(theirs, exact)
+
+
+def test_so_do_wide_keys_with_large_scores(attend):
+    q, k, v = randn(3, 1, 1, 128, 1024)
+    exact, _ = reference.attention(q * 8, k, v)
+    theirs = torch.nn.functional.scaled_dot_product_attention(q * 8, k, v)
+    assert rms(attend((q * 8, k, v), "bf16x3"), exact) <= 2 * rms(theirs, exact)
 
 
 @pytest.mark.parametrize("kind", ["normal", "rising maximum", "outlier channels"])

@@ -9,7 +9,8 @@ use super::{Backend, Geometry, Isa, Kernel, Maps, Microkernels, Packing, Routine
 use crate::base::block::{BLOCK, Q8_0};
 use crate::base::{Element, Matrix, Result, Rows, Tensor, View};
 use crate::micro::gemm::quads::STEPS;
-use crate::micro::{DECODE_TILE, Gemm, Lookahead, PackedQueries, Pairing, Stream};
+use crate::micro::parts::MOST_PARTS;
+use crate::micro::{DECODE_TILE, Gemm, Lookahead, PackedQueries, Pairing, Split, Stream};
 use crate::simd::MAX_LANES;
 
 /// The f64 loops, which every CPU runs.
@@ -80,8 +81,35 @@ fn gives_known_answer(kernel: &Kernel, microkernels: &Microkernels<f32>) -> bool
         }
         Packing::F16 => decodes_rightly(microkernels, &[f16::from_f32_const(-3.0); BLOCK]),
         Packing::Int8Quads => multiplies_rightly(microkernels) && multiplies_bytes_rightly(microkernels),
-        _ => multiplies_rightly(microkernels),
+        Packing::TwoParts | Packing::ThreeParts => {
+            multiplies_parts_rightly(microkernels, kernel.product().parts())
+        }
+        Packing::Floats | Packing::Bf16Pairs | Packing::Bf16Squares | Packing::Int16Pairs => {
+            multiplies_rightly(microkernels)
+        }
     }
+}
+
+/// Multiplies a number that needs all its parts with two, and two with it.
+fn multiplies_parts_rightly(microkernels: &Microkernels<f32>, parts: usize) -> bool {
+    const WIDTH: usize = MAX_LANES;
+    let number: f32 = [1.0, 1.0 / 512.0, 1.0 / 262_144.0][..parts].iter().sum();
+    let Some(overlap) = microkernels.overlap() else { return false };
+    let (mut split, mut result) = ([[0.0; MOST_PARTS * WIDTH]; 2], [0.0; WIDTH]);
+    for (data, pair) in split.iter_mut().zip([[number, 2.0], [2.0, number]]) {
+        let from = pair.map(|half| [half; WIDTH]);
+        let pairing = Pairing { from: from.as_flattened(), stride: 0, apart: WIDTH, scales: None };
+        overlap.split(&pairing, 1.0, &mut Split { data, parts, apart: WIDTH }, [1, WIDTH]);
+    }
+    let operands: [_; MOST_PARTS] = std::array::from_fn(|part| {
+        [
+            Matrix::new(&split[0][part * WIDTH..], 1, 1, 1),
+            Matrix::new(&split[1][part * WIDTH..], 1, WIDTH, WIDTH),
+        ]
+    });
+    let gemm = &mut Gemm::strided(operands[0][0], operands[0][1], &mut result);
+    overlap.run((Some((gemm, &operands[1..parts])), None), &mut Lookahead::none());
+    result == [4.0 * number; _]
 }
 
 /// The key is a block's worth of -3, and each query one of 127.

@@ -19,8 +19,8 @@ pub struct Kernel {
     pub(super) microkernels: Option<&'static Microkernels<f32>>,
     pub(crate) packing: Packing,
 
-    /// The queries that go through a tile of keys together. That is whole register tiles of its own, and of the floats
-    /// that it may fall back on. Fewer waste less along a mask's edge.
+    /// The queries that go through a tile of keys together. That is whole register tiles of its own, and where it
+    /// can be, of the floats that it may fall back on. Fewer waste less along a mask's edge.
     pub(crate) strip: usize,
     /// The elements of a block's queries and sums, over which the packing of each tile of keys is spread.
     pub(crate) block_elements: usize,

@@ -86,7 +86,7 @@ const INT16: Kernel =
 const MATRIX: Kernel = Kernel { packing: Packing::Bf16Squares, break_even: 8, decodes: false, ..FLOATS };
 
 /// The next kernels have not been timed, so `"auto"` leaves them out, and their sizes are reckoned. With 32 queries, a tile's
-/// scores and two tiles' weights fit L1. A block fills about half of the 2 MiB of L2 that these CPUs have.
+/// scores and two tiles' bf16 weights fit L1. A block fills about half of the 2 MiB of L2 that these CPUs have.
 const PIPELINED: Kernel =
     Kernel { strip: 32, block_elements: 1 << 18, block_strips: 64, is_faster: || false, ..MATRIX };
 

@@ -2,11 +2,14 @@
 
 use half::{bf16, f16};
 
-use super::{Backend, Isa, KEY_TILE, Packing, Product};
+use super::{Backend, Isa, KEY_TILE, OverlapRoutines, Packing, Product};
 use crate::base::block::{BLOCK, Q8_0};
 use crate::base::{DType, Matrix, Result, Rows, Tensor, View};
+use crate::micro::gemm::quads::STEPS;
+use crate::micro::parts::MOST_PARTS;
 use crate::micro::{
-    DECODE_TILE, Gemm, Lookahead, MAX_STRIP, OnlineSoftmax, PackedQueries, Pairing, Stream, Weighing,
+    DECODE_TILE, Exponentiation, Gemm, Lookahead, MAX_STRIP, OnlineSoftmax, PackedQueries, Pairing, Split,
+    Stream, Weighing,
 };
 
 /// The width of a key, and of a value.
@@ -34,6 +37,24 @@ pub fn microkernels(backend: Backend) -> Result<Vec<Load>> {
     for kernel in isa.geometry.kernels().filter(|kernel| kernel.prefills()) {
         let (name, strip, product, packing) = (kernel.name, kernel.strip, kernel.product(), kernel.packing);
         let kernel = isa.microkernels(kernel);
+        if let Some(overlap) = kernel.overlap() {
+            add(
+                &format!("PV beside softmax {name}"),
+                KEY_TILE * WIDTH * strip,
+                overlapped(overlap, product.parts(), strip),
+            );
+            continue;
+        }
+        if packing == Packing::Int8Quads {
+            let depth = WIDTH / BLOCK * STEPS;
+            let (a, b, mut c) = (ones(KEY_TILE * depth), ones(depth * strip), ones(KEY_TILE * strip));
+            let run = move || {
+                let gemm = &mut Gemm::new(Matrix::new(&a, KEY_TILE, depth, depth), &b, &mut c, strip);
+                kernel.quads().multiply(gemm, DType::Q8_0, &mut Lookahead::none());
+            };
+            add(&format!("gemm QK {name}"), KEY_TILE * WIDTH * strip, Box::new(run));
+            continue;
+        }
         for (form, rows, depth) in [("QK", KEY_TILE, WIDTH), ("PV", WIDTH, KEY_TILE)] {
             let (items, depth) = (rows * depth * strip, depth / product.per_lane());
             let (a, b, mut c) = (ones(rows * depth), ones(depth * strip), ones(rows * strip));
@@ -120,6 +141,25 @@ pub fn microkernels(backend: Backend) -> Result<Vec<Load>> {
         }
     }
     Ok(loads)
+}
+
+fn overlapped(overlap: &'static OverlapRoutines<f32>, parts: usize, width: usize) -> Box<dyn FnMut()> {
+    let (pairs, scores) = (KEY_TILE / 2, vec![1.0; KEY_TILE * width]);
+    let (a, mut sums, mut data) =
+        (vec![1.0; WIDTH * pairs], vec![0.0; WIDTH * width], vec![0.0; parts * pairs * width]);
+    Box::new(move || {
+        let operands =
+            [[Matrix::new(&a, WIDTH, pairs, pairs), Matrix::new(&scores, pairs, width, width)]; MOST_PARTS];
+        let job = &mut Exponentiation {
+            scores: &scores,
+            width,
+            weights: Split { data: &mut data, parts, apart: pairs * width },
+            state: &mut { OnlineSoftmax::EMPTY },
+            max_then_rescale: &mut [1.0; MAX_STRIP],
+        };
+        let gemm = &mut Gemm::strided(operands[0][0], operands[0][1], &mut sums);
+        overlap.run((Some((gemm, &operands[1..parts])), Some(job)), &mut Lookahead::none());
+    })
 }
 
 fn stream<'a>(rows: &'a Rows<'a>) -> Stream<'a, f32> {

@@ -65,6 +65,24 @@ fn each_kernel_that_the_cpu_supports_is_available() {
     }
 }
 
+#[test]
+fn each_back_end_has_room_for_all_its_kernels() {
+    for backend in super::Backend::ALL {
+        let count = Kernel::all().iter().filter(|kernel| kernel.backend == backend).count();
+        assert!(count <= super::geometry::MOST_KERNELS, "{backend}");
+    }
+}
+
+#[test]
+fn each_kernel_has_a_load_that_runs() {
+    let mut loads =
+        Vec::from_iter(backends().into_iter().flat_map(|backend| super::microkernels(backend).unwrap()));
+    loads.iter_mut().for_each(|load| (load.run)());
+    for kernel in available_kernels() {
+        assert!(loads.iter().any(|load| load.name.ends_with(kernel.name)), "{kernel}");
+    }
+}
+
 /// Small integers, whose products and sums are exact in every type.
 fn integers<T: Real>(count: usize, seed: usize) -> Vec<T> {
     (0..count).map(|at| T::of(((at * at + seed) * 2_654_435 % 1009 % 15) as f64 - 7.0)).collect()

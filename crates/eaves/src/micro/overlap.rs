@@ -7,9 +7,10 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::gemm::matrix::{self, Beside};
+use super::parts::LIFT;
 use super::softmax::{self, Column, Paired, Weights};
 use super::{Gemm, Lanes, Lookahead, LowerParts, OnlineSoftmax, RowStats, Split};
-use crate::base::fault;
+use crate::base::{Real, fault};
 use crate::simd::{MatrixUnit, Pairs, Simd, Unpair};
 
 /// The lines of a column that are taken at once. That is about as long as one product of 2 x 2 squares.
@@ -39,13 +40,13 @@ pub(crate) unsafe fn in_bf16<S: Simd, U: MatrixUnit<S>, P: Pairs<S>>(
     ahead: &mut Lookahead<'_>,
 ) {
     if let Some(job) = &both.1 {
-        job.weights.checked::<P>(job.scores.len() / 2);
+        job.weights.checked::<P>(job.scores.len() / 2, S::Real::ONE);
     }
     // SAFETY: the caller's promise, and the room was just checked.
     unsafe { run::<S, U, _, false>(simd, both, Some(Paired::<P>(PhantomData)), ahead) }
 }
 
-/// For operands and weights of several parts.
+/// For operands and weights of several parts. The weights are stored times [`LIFT`].
 ///
 /// # Safety
 /// As for [`in_bf16`].
@@ -55,7 +56,8 @@ pub(crate) unsafe fn in_parts<S: Simd, U: MatrixUnit<S>, P: Unpair<S>>(
     both: Both<'_, '_, '_, S::Real>,
     ahead: &mut Lookahead<'_>,
 ) {
-    let weights = both.1.as_ref().map(|job| job.weights.checked::<P>(job.scores.len() / 2));
+    let weights =
+        both.1.as_ref().map(|job| job.weights.checked::<P>(job.scores.len() / 2, S::Real::of(LIFT)));
     // SAFETY: the caller's promise, and the room was just checked.
     unsafe { run::<S, U, _, true>(simd, both, weights, ahead) }
 }

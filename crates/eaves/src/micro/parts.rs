@@ -16,6 +16,9 @@ pub(crate) const MOST_PARTS: usize = 3;
 /// worth less than `2^-74` in a product.
 pub(crate) const SPLIT_LIMIT: f64 = (1_u64 << 52) as f64;
 
+/// Weights and values are split times this, so that the unit flushes no part of even the smallest.
+pub(crate) const LIFT: f64 = (1 << 24) as f64;
+
 /// Room for numbers in parts: lines of pairs, all those of one part and then those of the next.
 pub(crate) struct Split<'s, T> {
     pub data: &'s mut [T],
@@ -25,26 +28,27 @@ pub(crate) struct Split<'s, T> {
 }
 
 impl<T> Split<'_, T> {
-    /// How to store the parts. Each must have room for `len`.
+    /// How to store numbers times `factor`. Each part must have room for `len`.
     #[inline(always)]
-    pub(super) fn checked<P>(&self, len: usize) -> InParts<P> {
+    pub(super) fn checked<P>(&self, len: usize, factor: T) -> InParts<T, P> {
         let (parts, apart) = (self.parts, self.apart);
         let fits =
             (1..=MOST_PARTS).contains(&parts) && len <= apart && apart <= isize::MAX as usize / MOST_PARTS;
         if !fits || (parts - 1) * apart + len > self.data.len() {
             fault();
         }
-        InParts { parts, apart, product: PhantomData }
+        InParts { parts, apart, factor, product: PhantomData }
     }
 }
 
-pub(super) struct InParts<P> {
+pub(super) struct InParts<T, P> {
     parts: usize,
     apart: usize,
+    factor: T,
     product: PhantomData<P>,
 }
 
-impl<S: Simd, P: Unpair<S>> Weights<S> for InParts<P> {
+impl<S: Simd, P: Unpair<S>> Weights<S> for InParts<S::Real, P> {
     const LINES: usize = 2;
 
     #[inline(always)]
@@ -54,7 +58,8 @@ impl<S: Simd, P: Unpair<S>> Weights<S> for InParts<P> {
 
     #[inline(always)]
     unsafe fn store(&self, simd: S, lines: &[S::Vector], to: *mut S::Real) {
-        let (mut low, mut high) = (lines[0], lines[1]);
+        let factor = simd.splat(self.factor);
+        let (mut low, mut high) = (simd.mul(lines[0], factor), simd.mul(lines[1], factor));
         for part in 0..MOST_PARTS {
             // SAFETY: the caller's promise covers each part.
             let taken = unsafe {
@@ -87,7 +92,7 @@ pub(crate) unsafe fn split<S: Simd, P: Unpair<S>>(
     else {
         fault()
     };
-    let (parts, mut marks) = (to.checked::<P>(lines.saturating_mul(width)), simd.zero());
+    let (parts, mut marks) = (to.checked::<P>(lines.saturating_mul(width), factor), simd.zero());
     // It takes the limit to infinity.
     let overflow = simd.splat(S::Real::of(f64::from_bits((1023 + 128) << 52) / SPLIT_LIMIT));
     for line in 0..lines {
@@ -96,7 +101,7 @@ pub(crate) unsafe fn split<S: Simd, P: Unpair<S>>(
                 [simd.get(from, line * stride + lane), simd.get(from, line * stride + lane + apart)];
             for half in &mut halves {
                 let mark = simd.mul(simd.mul(*half, overflow), simd.zero());
-                (*half, marks) = (simd.mul_add(*half, simd.splat(factor), mark), simd.add(marks, mark));
+                (*half, marks) = (simd.add(*half, mark), simd.add(marks, mark));
             }
             // SAFETY: the caller's promise, and each part was checked to have room for the lines.
             unsafe { parts.store(simd, &halves, to.data.as_mut_ptr().add(line * width + lane)) };

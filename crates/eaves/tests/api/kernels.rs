@@ -81,6 +81,13 @@ fn a_kernel_that_rearranges_another_has_its_bits() {
 }
 
 #[test]
+fn each_kernel_takes_keys_and_values_of_no_width() {
+    for [width, value_width] in [[0, 8], [8, 0]] {
+        Case::plain([1, 1, 1, 70, 150, width, value_width]).inputs().check_forward();
+    }
+}
+
+#[test]
 fn queries_need_not_lie_in_the_range_of_f16_keys() {
     let inputs = decode_from_f16(DType::F32).inputs();
     for (kernel, size) in

@@ -87,6 +87,19 @@ fn three_parts_give_a_lone_value_back() {
 }
 
 #[test]
+fn three_parts_keep_every_bit_of_a_tiny_weight() {
+    let mut inputs = Case::plain([1, 1, 1, 1, 2, 1, 1]).inputs();
+    inputs.q = Tensor::full(DType::F32, &inputs.q.shape, 1.0);
+    inputs.k = Tensor::dense(DType::F32, &inputs.k.shape, &[0.0, -86.0]);
+    inputs.v = Tensor::dense(DType::F32, &inputs.v.shape, &[0.0, 1e15]);
+    for kernel in kernels("bf16x3") {
+        let out = inputs.run(&Options::new().kernel(kernel)).out.values()[0];
+        // The exponential of 86 has an error of its own.
+        assert!((out / (1e15 * (-86_f64).exp()) - 1.0).abs() < 1e-5, "{kernel}: {out:e}");
+    }
+}
+
+#[test]
 fn infinities_and_nan_mean_what_they_do_in_f32() {
     let odd = [f64::INFINITY, f64::NEG_INFINITY, f64::NAN, f32::MAX.into()];
     for (which, number, softcap) in

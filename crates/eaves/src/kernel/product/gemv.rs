@@ -84,7 +84,8 @@ impl Gemv {
             Product::Bf16 if is_plain => Streaming::InPlace,
             Product::F16 if is_plain && rows.is_dense() => Streaming::InPlace,
             Product::Float if is_plain && is_loaded => format.streaming(),
-            _ => Streaming::Staged,
+            Product::Bf16 | Product::F16 | Product::Float => Streaming::Staged,
+            Product::Bf16x2 | Product::Bf16x3 | Product::Int8 => unreachable!("these do not decode"),
         };
         let (plane, factor) = match streaming {
             Streaming::InPlace => {
@@ -124,7 +125,7 @@ impl Gemv {
         let dtype = match self.0 {
             Product::Bf16 => DType::BF16,
             Product::F16 => DType::F16,
-            _ => T::DTYPE,
+            Product::Float | Product::Int16 | Product::Bf16x2 | Product::Bf16x3 | Product::Int8 => T::DTYPE,
         };
         let stride = context.padded(width);
         Plane::of(copy, dtype, count, stride).slice_columns(0..width.max(context.geometry.lanes).min(stride))

@@ -13,12 +13,12 @@ use crate::base::{Matrix, Real, Rows, cut};
 use crate::isa::KEY_TILE;
 use crate::kernel::{Context, Filter};
 use crate::kv::Sequence;
-use crate::micro::parts::{MOST_PARTS, SPLIT_LIMIT};
+use crate::micro::parts::{LIFT, MOST_PARTS, SPLIT_LIMIT};
 use crate::micro::{Gemm, Lanes, Lookahead, MAX_STRIP, OnlineSoftmax, Pairing, Split};
 use crate::simd::MAX_LANES;
 
-/// Values are split times this, so that the unit flushes no part of even the smallest.
-pub(super) const VALUE_FACTOR: f64 = (1_u64 << 48) as f64;
+/// The most runs of depth that the unit sums at once. Each product of parts rounds the sum, so more lose too much.
+const RUNS: usize = 8;
 
 /// The count of parts.
 pub(super) struct Parts(pub usize);
@@ -106,14 +106,21 @@ impl<T: Real> Qk<T> for Parts {
     ) {
         let (context, pairs) = (packer.context, pairs(packer.context));
         let ([count, ..], lines, width) = (k.layout, k.own(&scores.keys), scores.width);
-        let operands: [_; MOST_PARTS] = std::array::from_fn(|part| {
-            let place = (2 + part.min(self.0 - 1)) * pairs;
-            let keys = Matrix::new(&k.data[place * count..], count, pairs, pairs).slice_rows(lines.clone());
-            [keys, Matrix::new(&q.data[place * width..], pairs, width, width)]
-        });
-        let mut gemm = Gemm::strided(operands[0][0], operands[0][1], scores.lines());
-        gemm.max = max.as_deref_mut();
-        overlap(context).run((Some((&mut gemm, &operands[1..self.0])), None), ahead);
+        let (ones, step) = ([T::ONE; MAX_STRIP], RUNS * context.geometry.lanes);
+        // Keys of no width have scores too.
+        for depth in (0..pairs.max(1)).step_by(step).map(|first| first..pairs.min(first + step)) {
+            let operands: [_; MOST_PARTS] = std::array::from_fn(|part| {
+                let place = (2 + part.min(self.0 - 1)) * pairs;
+                let keys =
+                    Matrix::new(&k.data[place * count..], count, pairs, pairs).slice_rows(lines.clone());
+                let queries = Matrix::new(&q.data[place * width..], pairs, width, width);
+                [keys.slice_columns(depth.clone()), queries.slice_rows(depth.clone())]
+            });
+            let mut gemm = Gemm::strided(operands[0][0], operands[0][1], scores.lines());
+            gemm.rescale = (depth.start > 0).then_some(&ones);
+            gemm.max = max.as_deref_mut().filter(|_| depth.end == pairs);
+            overlap(context).run((Some((&mut gemm, &operands[1..self.0])), None), ahead);
+        }
         if k.scales[0] + q.scales[0] != T::ZERO {
             mend(packer, k, q, scores, max);
         }
@@ -178,7 +185,7 @@ impl<T: Real> Pv<T> for Parts {
                 parts: self.0,
                 apart: context.padded(count) * stride,
             };
-            overlap(context).split(&pairing, T::of(VALUE_FACTOR), parts, [lines.len(), stride]);
+            overlap(context).split(&pairing, T::of(LIFT), parts, [lines.len(), stride]);
             context.packed(keys.len(), width, 0);
         }
     }
@@ -211,7 +218,7 @@ impl<T: Real> Pv<T> for Parts {
         };
         let (from, [mut parts, _]) = (weights.whole_pairs(T::ZERO), pipeline::slots(packer, 0));
         let pairing = Pairing { from, stride: 2 * width, apart: width, scales: None };
-        overlap(context).split(&pairing, T::ONE, &mut parts, [from.len() / (2 * width), width]);
+        overlap(context).split(&pairing, T::of(LIFT), &mut parts, [from.len() / (2 * width), width]);
         pipeline::pv(context, v, (weights, &parts), (sums, rescale), None, ahead);
     }
 

@@ -12,13 +12,12 @@
 
 use std::ops::Range;
 
-use super::parts::VALUE_FACTOR;
 use super::{Packer, Panel, Qk, ScoreTile, Sums, TileStep};
 use crate::base::{Matrix, Real};
 use crate::isa::{KEY_TILE, OverlapRoutines};
 use crate::kernel::Context;
 use crate::kernel::profile::Loop;
-use crate::micro::parts::MOST_PARTS;
+use crate::micro::parts::{LIFT, MOST_PARTS};
 use crate::micro::{Exponentiation, Lanes, Lookahead, MAX_STRIP, Split};
 
 /// One part of a tile's weights.
@@ -150,7 +149,7 @@ pub(super) fn pv<T: Real>(
         let weights = Matrix::new(&weights.data[part * weights.apart..], lines.len(), width, width);
         [v.by_columns(context, (part, parts), lines.clone()).transposed(), weights]
     });
-    let ([values, weights], unscale) = (operands[0], [T::of(1.0 / VALUE_FACTOR); MAX_STRIP]);
+    let ([values, weights], unscale) = (operands[0], [T::of(1.0 / (LIFT * LIFT)); MAX_STRIP]);
     let mut gemm =
         Sums::ByElement(sums).gemm(values.transposed(), weights, [rescale, (parts > 1).then_some(&unscale)]);
     gemm.first_step = tile.keys.start / 2;

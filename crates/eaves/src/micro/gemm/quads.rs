@@ -190,14 +190,12 @@ unsafe fn tile<S: Simd, Q: Quads<S>, const VECTORS: usize, const ROWS: usize>(
         let blocks = (0..a.shape()[1] / STEPS).map(|block| block * STEPS);
         for first in blocks.clone() {
             let mut sums = [queries!(first + START); ROWS];
-            for four in (0..opaque(START / 4)).map(|four| first + 4 * four) {
-                for step in (0..4).map(|step| four + step) {
-                    let queries = queries!(step);
-                    for r in 0..ROWS {
-                        let key = key!(r, step);
-                        for v in 0..VECTORS {
-                            sums[r][v] = Q::mul_add(simd, key, queries[v], sums[r][v]);
-                        }
+            for step in (0..START).map(|step| first + step) {
+                let queries = queries!(step);
+                for r in 0..ROWS {
+                    let key = key!(r, step);
+                    for v in 0..VECTORS {
+                        sums[r][v] = Q::mul_add(simd, key, queries[v], sums[r][v]);
                     }
                 }
             }
