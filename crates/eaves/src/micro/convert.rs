@@ -274,6 +274,7 @@ pub(crate) fn transpose_rows<S: Simd>(
     to: &mut [S::Real],
     width: usize,
 ) {
+    simd.align_stack();
     let (starts, elements) = (rows.starts(), rows.width() * rows.dtype().size() / size_of::<S::Real>());
     let Some(&last) = starts.last() else { fault() };
     if !rows.is_dense() || elements < TRANSPOSED_AT_ONCE || elements * width > to.len() {

@@ -38,6 +38,7 @@ pub(crate) fn merge<S: Simd>(
     other: &State<'_, S::Real>,
     rows: usize,
 ) {
+    simd.align_stack();
     let stride = into.stride;
     across!(lane in rows, {
         let maxima = [simd.get(into.max, lane), simd.get(other.max, lane)];
@@ -267,6 +268,7 @@ unsafe fn exponentiate_as<S: Simd, W: Weights<S>>(
     state: &mut OnlineSoftmax<S::Real>,
     max_then_rescale: &mut Lanes<S::Real>,
 ) {
+    simd.align_stack();
     across!(lane in width, {
         let mut column = Column::start(simd, state, max_then_rescale, lane);
         macro_rules! steps_of {
@@ -316,6 +318,7 @@ pub(crate) fn exponentiate_rows<S: Simd>(
     max: &mut [S::Real],
     sum: &mut [S::Real],
 ) {
+    simd.align_stack();
     // Step by step through all rows, so that their long chains of dependent steps overlap.
     let rows = scores.as_chunks_mut::<DECODE_TILE>().0;
     let (mut sums, used) = ([S::Real::ZERO; MAX_LANES], keys.min(DECODE_TILE).next_multiple_of(S::LANES));
@@ -386,6 +389,7 @@ pub(super) fn backward_of_lanes<S: Simd>(
     rows: &RowStats<S::Real>,
     [probability_factor, slope_factor]: [S::Real; 2],
 ) {
+    simd.align_stack();
     if gradient.len() < scores.len() {
         fault();
     }

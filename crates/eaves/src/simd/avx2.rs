@@ -2,7 +2,7 @@
 
 use std::arch::asm;
 use std::arch::x86_64::*;
-use std::mem::transmute;
+use std::mem::{MaybeUninit, transmute};
 
 use super::{Integers, Multiply, Pairs, Round, Simd, integer_intrinsics, intrinsics, lanewise};
 use crate::base::DType;
@@ -74,6 +74,11 @@ impl Simd for Avx2 {
             let [low, high, ..] = fours;
             _mm256_add_ps(_mm256_blend_ps::<0xf0>(low, high), _mm256_permute2f128_ps::<0x21>(low, high))
         };
+    }
+
+    #[inline(always)]
+    fn align_stack(self) {
+        std::hint::black_box(&MaybeUninit::<__m256>::uninit());
     }
 
     #[inline(always)]

@@ -267,6 +267,11 @@ pub(crate) trait Simd: Copy {
         self.mul_add(a, b, sum)
     }
 
+    /// For a loop that spills vectors. Unasked, the compiler aligns them to only 16 bytes, and one that straddles two pages
+    /// halves the loop's speed. A worker's stack lies alike in every run, so it would do so always.
+    #[inline(always)]
+    fn align_stack(self) {}
+
     #[inline(always)]
     fn zero(self) -> Self::Vector {
         self.splat(Self::Real::ZERO)

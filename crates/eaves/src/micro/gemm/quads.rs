@@ -111,6 +111,7 @@ pub(crate) unsafe fn multiply<S: Simd, Q: Quads<S>>(
     format: DType,
     ahead: &mut Lookahead<'_>,
 ) {
+    simd.align_stack();
     if gemm.a.strides()[1] != 1 || !gemm.a.shape()[1].is_multiple_of(STEPS) {
         fault();
     }
