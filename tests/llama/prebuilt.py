@@ -50,22 +50,23 @@ def test_a_hybrid_model(tmp_path):
     assert served(done.stderr) == (10 * 2, 6 + 6)
 
 
-def test_an_embedding_model():
-    texts = "\n".join(["The eaves keep the rain off the wall.", " ".join(TEXT.read_text().split()[:150])])
-    command = [
-        BIN / "llama-embedding",
-        "-m",
-        HOME / "minilm.gguf",
-        "--embd-output-format",
-        "array",
-        "-p",
-        texts,
-    ]
-    done = run(*EAVES, "--", *command, "--no-warmup")
-    assert served(done.stderr) == (6, 0)
-    np.testing.assert_allclose(
-        json.loads(done.stdout), json.loads(run(*command, "-fa", "off").stdout), atol=1e-3
-    )
+def server(launcher, port, options, log):
+    command = [*launcher, BIN / "llama-server", "--host", "127.0.0.1", "--port", port, *options]
+    return serving(command, (port, "/health"), log)
+
+
+def test_an_embedding_model(tmp_path):
+    """Through the server: on a busy machine, llama-embedding exits before it has printed all its numbers."""
+    texts = ["The eaves keep the rain off the wall.", " ".join(TEXT.read_text().split()[:150])]
+    model, log = ["-m", HOME / "minilm.gguf", "--embedding", "--no-warmup"], tmp_path / "log"
+
+    def embed(launcher, *options):
+        with server(launcher, port := free_port(), [*model, *options], log):
+            return [item["embedding"] for item in ask(port, "/v1/embeddings", {"input": texts})["data"]]
+
+    expected = embed([], "-fa", "off")
+    np.testing.assert_allclose(embed([*EAVES, "--"]), expected, atol=1e-3)
+    assert served(log.read_text()) == (6, 0)
 
 
 @pytest.mark.parametrize(
@@ -91,22 +92,10 @@ def test_the_comparison():
 
 def serve(launcher, options, log):
     """For three requests at once, the log-probability of each first token, and the texts."""
-    port = free_port()
-    command = [
-        *launcher,
-        BIN / "llama-server",
-        "-m",
-        MODEL,
-        "-c",
-        1024,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        port,
-    ]
+    port, options = free_port(), ["-m", MODEL, "-c", 1024, *options]
     prompts = [TEXT.read_text()[200:400], "1, 2, 3, 4, 5, 6,", "Monday, Tuesday, Wednesday,"]
     bodies = [{"prompt": prompt, "n_predict": 4, "temperature": 0, "n_probs": 1} for prompt in prompts]
-    with serving(command + options, (port, "/health"), log), ThreadPoolExecutor(len(bodies)) as pool:
+    with server(launcher, port, options, log), ThreadPoolExecutor(len(bodies)) as pool:
         replies = list(pool.map(lambda body: ask(port, "/completion", body), bodies))
     return [reply["completion_probabilities"][0]["logprob"] for reply in replies], [
         r["content"] for r in replies
