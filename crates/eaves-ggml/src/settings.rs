@@ -23,11 +23,14 @@ impl Settings {
         })
     }
 
-    /// The products for keys and values of these types. int16's rounding vanishes beside that of a coarse
-    /// type, but beside f16's it takes the error past stock's; docs/llama-cpp.md has the figures.
+    /// The products for keys and values of these types: the narrowest whose rounding vanishes beside the
+    /// cache's own. int16's does not beside f16, nor int8's beside q8_0; docs/llama-cpp.md has the figures.
     pub fn compute(&self, stored: [DType; 2]) -> Compute {
-        let is_coarse = stored.iter().any(|dtype| !matches!(dtype, DType::F32 | DType::F16));
-        self.compute.unwrap_or(if is_coarse { Compute::Int16 } else { Compute::Auto })
+        self.compute.unwrap_or(match stored {
+            [DType::F32 | DType::F16, DType::F32 | DType::F16] => Compute::Auto,
+            [keys, _] if DType::BLOCKS.contains(&keys) && keys != DType::Q8_0 => Compute::Int8,
+            _ => Compute::Int16,
+        })
     }
 }
 
@@ -36,4 +39,20 @@ fn variable<T: FromStr>(name: &str, choices: &str) -> Result<Option<T>, String> 
     let text = value.to_string_lossy().trim().to_lowercase();
     let parse = || text.parse().map_err(|_| format!("{name} is {value:?}, but must be {choices}"));
     (!text.is_empty()).then(parse).transpose()
+}
+
+#[test]
+fn coarser_caches_take_narrower_products_unless_the_user_chose() {
+    let default = Settings { compute: None, min_keys: 0, threads: 1 };
+    for (stored, compute) in [
+        ([DType::F16, DType::F32], Compute::Auto),
+        ([DType::F16, DType::Q4_0], Compute::Int16),
+        ([DType::Q8_0, DType::Q4_0], Compute::Int16),
+        ([DType::BF16, DType::BF16], Compute::Int16),
+        ([DType::Q5_1, DType::F16], Compute::Int8),
+        ([DType::Q4_0, DType::Q4_0], Compute::Int8),
+    ] {
+        assert_eq!(default.compute(stored), compute, "{stored:?}");
+        assert_eq!(Settings { compute: Some(Compute::F32), ..default }.compute(stored), Compute::F32);
+    }
 }

@@ -13,8 +13,8 @@ pub(super) static ALL: &[&Kernel] = &[
     &AMX_BF16X3,
     &AVX512_INT8,
     &AVX512_F32,
-    &AVX2_INT16,
     &AVXVNNI_INT16,
+    &AVX2_INT16,
     &AVXVNNI_INT8,
     #[cfg(any(test, feature = "models"))]
     &MODEL_INT8,
@@ -93,8 +93,8 @@ const PIPELINED: Kernel =
 /// Splitting a tile of keys and values costs about as much as a strip or two of its products.
 const IN_PARTS: Kernel = Kernel { block_elements: 3 << 16, break_even: 64, ..PIPELINED };
 
-/// Its other product is that of [`INT16`].
-const INT8: Kernel = Kernel { packing: Packing::Int8Quads, decodes: false, is_faster: || false, ..INT16 };
+/// Its other product is that of [`INT16`]. It rounds the queries coarsely, so `"auto"` leaves it out.
+const INT8: Kernel = Kernel { packing: Packing::Int8Quads, decodes: false, ..INT16 };
 
 pub(super) static AMX_BF16: Kernel = Kernel {
     name: "amx-bf16",
@@ -182,7 +182,6 @@ pub(super) static AVXVNNI_INT16: Kernel = Kernel {
     name: "avxvnni-int16",
     is_supported: || x86_has!("avxvnni"),
     microkernels: on!("x86_64", Some(&avx2::vnni::MICROKERNELS), None),
-    is_faster: || false,
     ..AVX2_INT16
 };
 
@@ -309,6 +308,7 @@ mod models {
         name: "model-int8",
         is_supported: || true,
         microkernels: on!("x86_64", Some(&avx2::model::MICROKERNELS), None),
+        is_faster: || false,
         ..AVXVNNI_INT8
     };
 }
