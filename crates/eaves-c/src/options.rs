@@ -1,6 +1,7 @@
 //! The options of a call as C describes them.
 
 use std::ffi::{c_char, c_void};
+use std::mem::offset_of;
 
 use crate::array::{Array, Integers, Reals, list, optional_input};
 use crate::executor::Executor;
@@ -81,7 +82,11 @@ pub struct Options {
 
 // SAFETY: the size comes first, and the rest are numbers and nullable pointers without padding.
 unsafe impl Descriptor for Options {
-    const FIRST_SIZE: usize = std::mem::offset_of!(Self, block_mask);
+    const SIZES: &[usize] = &[
+        offset_of!(Self, block_mask),
+        offset_of!(Self, kernel),
+        offset_of!(Self, kernel) + size_of::<*const c_char>(),
+    ];
 }
 // SAFETY: the one field used through a shared reference, `should_stop`, is polled on the calling thread.
 unsafe impl Sync for Options {}

@@ -9,10 +9,10 @@ use crate::status::{EAVES_ERROR_OUT_OF_MEMORY, EAVES_ERROR_UNSUPPORTED, EAVES_ER
 /// A struct that later versions may lengthen.
 ///
 /// # Safety
-/// It starts with its `struct_size`, ends without padding, and is valid for any bytes, zeros included.
+/// It starts with its `struct_size`, ends without padding, and is valid for any bytes, zeros included. `SIZES` rise.
 pub(crate) unsafe trait Descriptor: Sized {
-    /// Its size when first released. The fields after that came together, and count only if all are there.
-    const FIRST_SIZE: usize = size_of::<Self>();
+    /// Its size in each version of the header, oldest first. Fields that came together count only if all are there.
+    const SIZES: &[usize] = &[size_of::<Self>()];
 }
 
 /// Copies a descriptor from a caller built against any version of the header.
@@ -23,10 +23,11 @@ pub(crate) unsafe fn optional<T: Descriptor>(name: &str, from: *const T) -> Resu
     if from.is_null() {
         return Ok(None);
     }
+    const { assert!(T::SIZES[T::SIZES.len() - 1] == size_of::<T>(), "a longer struct adds its size to `SIZES`") };
     let mut copy = MaybeUninit::<T>::zeroed();
-    // SAFETY: the caller's promise; `copy` has room for a `T`, and any bytes are a valid `Descriptor`.
+    // SAFETY: the caller's promise; `copy` has room for the last size, and any bytes are a valid `Descriptor`.
     unsafe {
-        copy_descriptor(name, from.cast(), copy.as_mut_ptr().cast(), [T::FIRST_SIZE, size_of::<T>()])?;
+        copy_descriptor(name, from.cast(), copy.as_mut_ptr().cast(), T::SIZES)?;
         Ok(Some(copy.assume_init()))
     }
 }
@@ -42,14 +43,9 @@ pub(crate) unsafe fn required<T: Descriptor>(name: &str, from: *const T) -> Resu
 ///
 /// # Safety
 /// - `from` points to as many bytes as its `struct_size` says.
-/// - `to` has room for `whole` bytes, and `first` is no more.
+/// - `to` has room for each of `sizes`.
 #[inline(never)]
-unsafe fn copy_descriptor(
-    name: &str,
-    from: *const u8,
-    to: *mut u8,
-    [first, whole]: [usize; 2],
-) -> Result<()> {
+unsafe fn copy_descriptor(name: &str, from: *const u8, to: *mut u8, sizes: &[usize]) -> Result<()> {
     /// Anything longer is taken for an uninitialised `struct_size`.
     const LONGEST: usize = 4096;
     // SAFETY: every descriptor starts with its size.
@@ -58,11 +54,11 @@ unsafe fn copy_descriptor(
         let fault = format_args!("struct_size is {size}; set it to the sizeof of the struct");
         return Err(Failure::new(EAVES_ERROR_VALUE, name, &fault));
     }
-    let known = if size < whole { first } else { whole };
-    // SAFETY: `from` has `size` bytes and `to` has `known`.
+    let known = sizes.iter().copied().rfind(|&known| known <= size).unwrap_or(size);
+    // SAFETY: `from` has `size` bytes and `to` has `known`, which is no more.
     let unknown = unsafe {
-        ptr::copy_nonoverlapping(from, to, size.min(known));
-        slice::from_raw_parts(from.add(size.min(known)), size.saturating_sub(known))
+        ptr::copy_nonoverlapping(from, to, known);
+        slice::from_raw_parts(from.add(known), size - known)
     };
     if unknown.iter().any(|&byte| byte != 0) {
         return Err(Failure::new(EAVES_ERROR_UNSUPPORTED, name, &"a field that this version lacks is set"));

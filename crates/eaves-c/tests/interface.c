@@ -422,6 +422,10 @@ static void block_masks(void) {
     NEAR(with(&o) / expected(HIDDEN, 1, 2), 1);
     o.mask_function_context = &(size_t){2};  // which is in the full block
     NEAR(with(&o) / expected(0, 1, 2), 1);
+    o.struct_size = offsetof(eaves_options, kernel);  // as in the first header with block masks
+    o.kernel = "past the end, so never read";
+    o.mask_function_context = &(size_t){0};
+    NEAR(with(&o) / expected(HIDDEN, 1, 2), 1);
     o.block_size[0] = 0;
     FAILS(try_with(&o), EAVES_ERROR_VALUE, "block_mask");
 }
