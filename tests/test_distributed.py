@@ -42,7 +42,8 @@ def serve(rank, rendezvous, pipe):
         if call.pop("in_subgroup", False):
             call["group"] = outer_ranks
         try:
-            pipe.send(eaves.distributed.attention(**call))
+            with torch.autocast("cpu", enabled=call.pop("under_autocast", False)):
+                pipe.send(eaves.distributed.attention(**call))
         except Exception as error:
             pipe.send((type(error), str(error)))
     dist.destroy_process_group()
@@ -88,6 +89,11 @@ def test_every_rank_gets_attention_over_the_joined_keys(on_ranks, lengths, case)
 def test_the_result_is_rounded_once_to_the_querys_dtype(on_ranks, dtype):
     want = reference.attention(Q.to(dtype), K.to(dtype), V.to(dtype))[0].to(dtype)
     assert_close(on_ranks(sharded(dtype=dtype, compute="auto" if dtype.itemsize == 8 else "f32"))[0], want)
+
+
+def test_autocast_is_as_if_the_inputs_were_cast(on_ranks):
+    cast = on_ranks(sharded(dtype=torch.bfloat16))
+    assert_close(on_ranks(sharded(under_autocast=True)), cast, rtol=0, atol=0)
 
 
 def test_no_keys_anywhere(on_ranks):

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.nn import functional
 from torch.nn.attention import flex_attention as stock
+from torch.utils.flop_counter import FlopCounterMode
 
 from eaves.torch import flex_attention
 from flex_reference import blocks, check, dense, learned, mask_mods, score_mods, with_gradients
@@ -382,6 +383,22 @@ def test_a_second_derivative_is_refused():
     (d_q,) = torch.autograd.grad(flex_attention(q, k, v, lambda s, *_: s.tanh()).sum(), q, create_graph=True)
     with pytest.raises(NotImplementedError, match="second derivative"):
         d_q.sum().backward()
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.vmap])
+def test_a_transform_is_refused_by_name(transform):
+    q, k, v = qkv(kv_heads=4)
+    with pytest.raises(NotImplementedError, match=r"torch\.func or torch\.vmap"):
+        transform(lambda x: flex_attention(x.reshape(q.shape), k, v).sum())(q[None])
+
+
+def test_flops_are_counted_as_for_dense_attention():
+    q, k, v = (randn(2, 4, *shape).requires_grad_() for shape in ((5, 16), (7, 16), (7, 3)))
+    with FlopCounterMode(display=False) as counter:
+        out = flex_attention(q, k, v, lambda s, *_: s.tanh())
+        assert counter.get_total_flops() == 2 * (2 * 4 * 5 * 7) * (16 + 3)
+        out.sum().backward()
+    assert counter.get_total_flops() == 2 * (2 * 4 * 5 * 7) * (4 * 16 + 3 * 3)
 
 
 def test_it_needs_no_compiler():

@@ -119,7 +119,7 @@ def merge(outs: Sequence[Array], lses: Sequence[Array], *, sinks: Floats | None 
     """Joins the `(out, lse)` results of the same queries over disjoint sets of keys.
 
     Pass `sinks` here and not to the parts. A row whose every bias is near `finfo.min` has lost its
-    weights in lse, so its parts count equally.
+    weights in lse, which is a `ValueError`.
     """
     try:
         outs, lses = list(outs), list(lses)

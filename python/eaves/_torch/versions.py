@@ -56,6 +56,8 @@ has_dispatch_mode = _optional("_C._len_torch_dispatch_stack", lambda: True)
 has_transform = _optional("_C._are_functorch_transforms_active", lambda: True)
 has_amx = _optional("cpu._is_amx_tile_supported", lambda: False)
 is_jit_tracing = _optional("_C._is_tracing", _optional("jit.is_tracing", lambda: False))
+is_batched = _optional("_C._functorch.is_batchedtensor", lambda _: False)
+is_grad_tracking = _optional("_C._functorch.is_gradtrackingtensor", lambda _: False)
 is_exporting = _optional("compiler.is_exporting", lambda: False)
 # Negative unless tensors may carry forward-mode tangents.
 dual_level: Callable[[], int] = functools.partial(getattr, torch.autograd.forward_ad, "_current_level", 0)

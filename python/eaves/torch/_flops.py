@@ -8,6 +8,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from eaves._torch import block_operators  # noqa: F401  It defines its operators.
 from eaves._torch.operators import unpack
+from eaves.torch._flex import operators  # noqa: F401  Likewise.
 
 
 def _flops(out: Tensor, operands: tuple[Any, ...], key_products: int, value_products: int) -> int:
@@ -38,6 +39,22 @@ def _backward(*arguments: Any, out_val: object) -> int:
     return _flops(out, tuple(operands), 3, 2)
 
 
+def _flex_flops(out: Tensor, tensors: list[Tensor], key_products: int, value_products: int) -> int:
+    keys, width = tensors[1].shape[-2:]
+    return 2 * out.shape[:-1].numel() * keys * (key_products * width + value_products * out.shape[-1])
+
+
+def _flex_forward(tensors: list[Tensor], call: str, out_val: tuple[Tensor, ...]) -> int:
+    return _flex_flops(out_val[0], tensors, 1, 1)
+
+
+def _flex_backward(*arguments: Any, out_val: object) -> int:
+    _, _, out, _, tensors, _, _ = arguments
+    return _flex_flops(out, tensors, 3, 2)
+
+
 register_flop_formula(torch.ops.eaves.attention, get_raw=True)(_forward)
 register_flop_formula(torch.ops.eaves.block_attention, get_raw=True)(_block_forward)
 register_flop_formula(torch.ops.eaves.attention_backward, get_raw=True)(_backward)
+register_flop_formula(torch.ops.eaves.flex_attention, get_raw=True)(_flex_forward)
+register_flop_formula(torch.ops.eaves.flex_attention_backward, get_raw=True)(_flex_backward)

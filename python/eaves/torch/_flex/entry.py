@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from eaves._torch import versions
 from eaves._torch.ragged import check_axes, check_equal_heads
 from eaves.torch._flex import tracing
 from eaves.torch._flex.tracing import Mod
@@ -69,6 +70,8 @@ def serve(
         from eaves.torch._flex import compiled
 
         results = compiled.attend(inputs, score_mod, block_mask, scale, fallback)
+    elif any(versions.is_batched(x) or versions.is_grad_tracking(x) for x in inputs):
+        raise NotImplementedError("flex_attention does not work under torch.func or torch.vmap")
     elif block_mask is None:
         results = tracing.attend(inputs, score_mod, None, (), (), scale)
     else:
