@@ -27,7 +27,7 @@ jobs:
         with:
           init-shell: none
       - run: tools/build-artifacts
-      - run: tools/test-artifacts linkage linux arm
+      - run: tools/test-artifacts linkage linux glibc
       - uses: actions/upload-artifact@v4
         with:
           name: dist
