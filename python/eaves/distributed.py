@@ -49,13 +49,13 @@ def attention(
         raise ValueError(f"group must include this process, but rank {dist.get_rank()} is not in it")
     lengths = _on_every_rank(lambda: _describe(q, k_shard, v_shard, options), group)
     partial = []
-    q, k_shard, v_shard = autocast(q, k_shard, v_shard)
 
     def attend_to_shard() -> tuple[int, object]:
+        nonlocal q  # The result has its type.
+        q, k, v = autocast(q, k_shard, v_shard)
         local = _shard_options(options, q.shape[-2], lengths, rank)
         wide = torch.float64 if q.dtype == torch.float64 else torch.float32
-        local |= {"return_lse": True, "out_dtype": wide}
-        out, _, stats = _native.forward(q, k_shard, v_shard, local, True)
+        out, _, stats = _native.forward(q, k, v, {**local, "return_lse": True, "out_dtype": wide}, True)
         _check_output(options, out.shape)
         partial.append(torch.cat([out, stats], dim=-1).contiguous())
         return 0, out.shape
