@@ -15,7 +15,7 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
-from eaves._bench.timing import Comparison, interleave, seconds_text, timer_of
+from eaves._bench.timing import Comparison, interleave, timer_of
 
 DOWNLOADS = {"minilm": "model", "minilm-int8": "model_quantized"}
 # transformers' attention, and the opset. The older exporter makes opset 17.
@@ -122,11 +122,8 @@ def row(path: Path, optimized: Path, size: Size, rounds: int) -> list[str]:
         *(Comparison(times[x], best) for x in ("eaves", "both")),
     ]
     return [
-        *(
-            f"{seconds_text(times[form].median)} +-{times[form].spread or 0:.0%}"
-            for form in ("stock", "optimized", "eaves")
-        ),
-        *(f"{gain.speedup:.2f}x{', tied' * gain.is_tie}" for gain in gains),
+        *(str(times[form]) for form in ("stock", "optimized", "eaves")),
+        *map(str, gains),
         f"{memory[0]:,} to {memory[1]:,} MB",
         f"{error:.0e}",
     ]

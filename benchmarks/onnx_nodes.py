@@ -11,7 +11,7 @@ import onnx.parser
 import onnxruntime
 
 import eaves.onnxruntime
-from eaves._bench.timing import Comparison, interleave, seconds_text, timer_of
+from eaves._bench.timing import Comparison, interleave, timer_of
 
 HEADER = '<ir_version: 10, opset_import: ["" : 20, "com.microsoft" : 1]>'
 DENSE = "float[b, h, l, e] q, float[b, h, e, s] k, float[b, h, s, e] v"
@@ -79,8 +79,7 @@ def main() -> None:
         np.testing.assert_allclose(got, want, atol=1e-4)
         times = interleave({"stock": timer_of(stock), "eaves": timer_of(ours)}, rounds, lambda: None)
         gain = Comparison(times["eaves"], times["stock"])
-        cells = (f"{seconds_text(timing.median)} +-{timing.spread or 0:.0%}" for timing in times.values())
-        print(name, *cells, f"{gain.speedup:.2f}x{', tied' * gain.is_tie}", sep=" | ", flush=True)
+        print(name, *times.values(), gain, sep=" | ", flush=True)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import argparse
 import torch
 
 import eaves.torch
-from eaves._bench.timing import Comparison, interleave, seconds_of, seconds_text
+from eaves._bench.timing import Comparison, interleave, seconds_of
 
 # Texts, tokens, and the share of those that the shortest text has.
 JOBS = [(1, 16, 1), (8, 128, 1), (4, 512, 1), (16, 256, 0.1), (1, 2048, 1)]
@@ -24,11 +24,7 @@ def row(encoder: torch.nn.Module, texts: int, tokens: int, shortest: float, roun
 
     times = interleave({"stock": stock, "eaves": patched}, rounds, lambda: None)
     gain = Comparison(times["eaves"], times["stock"])
-    return [
-        f"{texts} x {tokens:,}{', padded' * (shortest < 1)}",
-        *(f"{seconds_text(timing.median)} +-{timing.spread or 0:.0%}" for timing in times.values()),
-        f"{gain.speedup:.2f}x{', tied' * gain.is_tie}",
-    ]
+    return [f"{texts} x {tokens:,}{', padded' * (shortest < 1)}", *map(str, times.values()), str(gain)]
 
 
 def main() -> None:

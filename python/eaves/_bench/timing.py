@@ -40,6 +40,9 @@ class Timing:
         low, _, high = statistics.quantiles(self.rounds, n=4, method="inclusive")
         return (high - low) / 2 / self.median
 
+    def __str__(self) -> str:
+        return f"{seconds_text(self.median)} +-{self.spread or 0:.0%}"
+
     def to_dict(self) -> dict[str, object]:
         return {"seconds": self.median, "spread": self.spread, "rounds": list(self.rounds)}
 
@@ -59,6 +62,9 @@ class Comparison:
         """Whether the medians, each give or take its spread, overlap."""
         reach = sum(x.median * max(x.spread or 0, _LEAST_SPREAD) for x in (self.ours, self.theirs))
         return abs(self.ours.median - self.theirs.median) <= reach
+
+    def __str__(self) -> str:
+        return f"{self.speedup:.2f}x{', tied' * self.is_tie}"
 
 
 def comparison_fields(comparison: Comparison | None) -> dict[str, object]:
